@@ -1,0 +1,51 @@
+"""Await the GPU: every asyncio task gets its own CUDA stream."""
+
+import os as _os
+from typing import Any as _Any
+
+from aiogpu import testing
+from aiogpu._api import info as _info
+from aiogpu._api.info import backend, device_count, memory
+from aiogpu._api.launch import Launch, launch, synchronize
+from aiogpu._api.run import install, run
+from aiogpu._api.scopes import current_stream, device, priority
+from aiogpu._api.threads import to_thread
+from aiogpu._api.transfers import download, empty_pinned, upload
+from aiogpu._errors import AiogpuError, DeviceError, KernelError
+
+__all__ = [
+    "AiogpuError",
+    "DeviceError",
+    "KernelError",
+    "Launch",
+    "backend",
+    "current_stream",
+    "device",
+    "device_count",
+    "download",
+    "empty_pinned",
+    "install",
+    "launch",
+    "memory",
+    "priority",
+    "run",
+    "synchronize",
+    "testing",
+    "to_thread",
+    "upload",
+    "xp",
+]
+
+# With CUDA's default of 8 hardware queues, only 8 chains of kernels overlap. The driver reads
+# this once, when the context is made.
+_os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "32")
+
+xp: _Any
+"""The array namespace: `cupy` on a GPU, and NumPy behind device arrays on the CPU."""
+
+
+def __getattr__(name: str) -> _Any:
+    # Asking for `xp` picks the backend, which importing the package must not do.
+    if name == "xp":
+        return _info.namespace()
+    raise AttributeError(f"module 'aiogpu' has no attribute {name!r}")

@@ -1,0 +1,325 @@
+"""Runs each step of each task of one loop inside that task's lane.
+
+A task factory would miss the main task, notebook cells and tasks that a library makes itself.
+But every step of every task is scheduled through `loop.call_soon`, so the driver shadows that
+on the loop instance, along with the few other ways in which one piece of code starts another.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import inspect
+import sys
+import weakref
+from collections.abc import Callable
+from contextvars import Context, copy_context
+from functools import partial
+from typing import Any
+
+from aiogpu._aio import debugging, handoffs
+from aiogpu._aio.futures import Future
+from aiogpu._aio.latecomers import Latecomer
+from aiogpu._aio.poller import Poller
+from aiogpu._aio.tasks import LANE, Task, TaskLane, finishing
+from aiogpu._backends.protocol import Place, here
+from aiogpu._core.lane import PLACE
+from aiogpu._core.ordering import carry, merge, release
+from aiogpu._core.pool import Pools
+from aiogpu._core.runtime import runtime
+from aiogpu._errors import AiogpuError
+from aiogpu._patches import Function, Patches
+
+_AnyTask = asyncio.Task
+_EAGER_FACTORY = getattr(asyncio, "eager_task_factory", object())
+_WAKES_ITSELF = asyncio.futures._set_result_unless_cancelled  # type: ignore[attr-defined]
+
+
+class Driver:
+    def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
+        self.loop = loop
+        self.runtime = runtime()
+        self.pools = Pools(self.runtime)
+        self.place = Place(self.runtime.backend.current_device(), "normal")
+        self.poller = Poller(loop)
+        self.soon: Function = loop.call_soon
+        self.latecomer: Latecomer | None = None
+        self.unseen: weakref.WeakSet[TaskLane] = weakref.WeakSet()  # scheduled before the hooks
+        self._unborn: dict[int, TaskLane] = {}  # by the id of the coroutine in a factory's hands
+        self._patches = Patches()
+        handoffs.install()
+        self._hook_loop()
+        self._adopt_existing()
+        debugging.switch(self, loop.get_debug())
+        here.loops += 1
+        here.adopt = _adopt_running
+
+    def step(self, lane: TaskLane, task: Any, callback: Function, *args: Any) -> None:
+        if self.latecomer is not None:
+            self.latecomer.end()
+        if lane.coro is None:
+            self._before_bare_step(lane)
+        lane.enter()
+        try:
+            if PLACE.get(self.place) is not lane.place:
+                lane.move(PLACE.get(self.place))  # an eager child has moved it, or the reverse
+            callback(*args)
+        finally:
+            lane.leave()
+            if task.done():
+                lane.finish(task)
+
+    def call_soon(self, callback: Any, *args: Any, context: Context | None = None) -> Any:
+        task = getattr(callback, "__self__", None)
+        running: TaskLane = here.lane
+        lane = None
+        if isinstance(task, _AnyTask):
+            lane = getattr(task, "_aiogpu", None) or self.adopt(task, context)
+            if lane is running:
+                return self.soon(self.step, lane, task, callback, *args, context=context)
+        if (
+            args
+            and running is not None
+            and isinstance(ended := args[0], _AnyTask)
+            and getattr(ended, "_aiogpu", None) is running
+            and running.coro is None
+            and ended.done()
+            and (verdict := running.hold_back(ended))
+        ):
+            verdict.add_done_callback(partial(self._join, callback, ended, context))
+            return None
+        events = release()
+        if lane is not None:
+            if events:
+                lane.follow(events)
+            return self.soon(self.step, lane, task, callback, *args, context=context)
+        if events and args and isinstance(args[0], _AnyTask):
+            handoffs.leave_with_group(callback, events)
+        if self.loop.get_debug():
+            _refuse_coroutines(callback)
+        return self.soon(carry, events, callback, *args, context=context)
+
+    def nested(self, task: asyncio.Task[Any]) -> TaskLane:
+        """The lane of the running task, whose eager first step we did not see begin."""
+        lane: TaskLane | None = getattr(task, "_aiogpu", None)
+        if lane is None:
+            lane = self.adopt(task, None)
+            failures = lane.failures
+            task.add_done_callback(lambda _: failures.close())  # it may never take another step
+        return lane
+
+    def adopt(self, task: Any, context: Context | None) -> TaskLane:
+        """Give a lane to a task that we did not make, or that is still being made."""
+        coro = _AnyTask.get_coro(task)
+        lane = self._unborn.get(id(coro))
+        if lane is None:
+            context = copy_context() if context is None else context
+            lane = TaskLane(self, context.get(PLACE, self.place))
+            lane.creator = context.get(LANE)
+            maker = lane.creator and lane.creator()
+            began = getattr(coro, "cr_running", False) or getattr(coro, "cr_suspended", False)
+            if began and maker and maker.driver is self:
+                lane.ran_in = maker
+        task._aiogpu = lane
+        return lane
+
+    def enter_late(self) -> TaskLane:
+        """Put the rest of the running step or callback in a lane."""
+        if self.latecomer is not None:
+            self.latecomer.end()
+        task = asyncio.current_task(self.loop)
+        if task is None:
+            lane = TaskLane(self, PLACE.get(self.place))
+        else:
+            lane = getattr(task, "_aiogpu", None) or self.adopt(task, None)
+            self._before_bare_step(lane)
+        Latecomer(self, lane, task)
+        lane.move(PLACE.get(self.place))
+        return lane
+
+    def _before_bare_step(self, lane: TaskLane) -> None:
+        if lane.ran_in is not None:
+            maker, lane.ran_in = lane.ran_in, None
+            lane.follow(merge(maker.frontier(), maker.waits))
+        reference = weakref.ref(lane)
+        if LANE.get(None) is not reference:
+            LANE.set(reference)
+            self.unseen.discard(lane)
+
+    def _join(self, callback: Any, task: Any, context: Context | None, verdict: Any) -> None:
+        """Tell a joiner of a task that we could not wrap, now that its work is done."""
+        # A task that awaits another reads the outcome in C, so it is given the failure itself.
+        awaits = isinstance(getattr(callback, "__self__", None), _AnyTask)
+        failed = awaits and verdict._exception is not None
+        self.call_soon(callback, verdict if failed else task, context=context)
+
+    def _creating(self, create_task: Function) -> Function:
+        loop = self.loop
+
+        def create(coro: Any, **options: Any) -> Any:
+            if not asyncio.iscoroutine(coro):
+                return create_task(coro, **options)  # raises
+            context = options.get("context")
+            place = PLACE.get(self.place) if context is None else context.get(PLACE, self.place)
+            lane = TaskLane(self, place)
+            lane.coro = coro
+            lane.waits = release() if loop.is_running() else self.runtime.backend.outstanding()
+            wrapper: Any = finishing(coro, lane)
+            factory = loop.get_task_factory()
+            if factory is None or factory is _EAGER_FACTORY:
+                if options.get("eager_start") is None:
+                    options.pop("eager_start", None)
+                    if factory:
+                        options["eager_start"] = True
+                task: Any = Task.__new__(Task)
+                task._aiogpu = lane
+                if options.get("eager_start"):
+                    self._start(lane, partial(task.__init__, wrapper, loop=loop, **options))
+                else:
+                    outer, here.muted = here.muted, True  # it has its waits already
+                    try:
+                        task.__init__(wrapper, loop=loop, **options)
+                    finally:
+                        here.muted = outer
+            else:
+                wrapper.__qualname__ = getattr(coro, "__qualname__", wrapper.__qualname__)
+                lane.creator = LANE.get(None)
+                self._unborn[id(wrapper)] = lane
+                try:
+                    task = self._start(lane, partial(create_task, wrapper, **options))
+                finally:
+                    del self._unborn[id(wrapper)]
+                task._aiogpu = lane
+            if task.done():
+                lane.finish(task)
+            return task
+
+        return create
+
+    @staticmethod
+    def _start(lane: TaskLane, construct: Callable[[], Any]) -> Any:
+        """Construct a task that may take its first step at once."""
+        lane.enter()
+        try:
+            return construct()
+        finally:
+            lane.leave()
+
+    def _timing(self, call_at: Function) -> Function:
+        def schedule(when: float, callback: Any, *args: Any, context: Any = None) -> Any:
+            if callback is _WAKES_ITSELF:  # asyncio.sleep
+                return call_at(when, callback, *args, context=context)
+            if self.loop.get_debug():
+                _refuse_coroutines(callback)
+            return call_at(when, carry, release(), callback, *args, context=context)
+
+        return schedule
+
+    def _from_any_thread(self, call_soon_threadsafe: Function) -> Function:
+        def schedule(callback: Any, *args: Any, context: Any = None) -> Any:
+            if self.loop.get_debug():
+                _refuse_coroutines(callback)
+            return call_soon_threadsafe(carry, release(), callback, *args, context=context)
+
+        return schedule
+
+    def _debugging(self, set_debug: Function) -> Function:
+        def switch(enabled: bool) -> None:
+            set_debug(enabled)
+            debugging.switch(self, enabled)
+
+        return switch
+
+    def _closing(self, close: Function) -> Function:
+        def finish() -> None:
+            if not self.loop.is_running():  # else `close` refuses
+                if self.latecomer is not None:
+                    self.latecomer.end()
+                self._patches.undo()
+                self.poller.close()
+                debugging.switch(self, None)
+                self.runtime.restock(self.pools.streams())
+                here.loops = max(here.loops - 1, 0)
+            close()
+
+        return finish
+
+    def _hook_loop(self) -> None:
+        loop, patches = self.loop, self._patches
+        seen: list[object] = []
+        try:
+            # A task schedules its steps as this future schedules its callback.
+            patches.set(loop, "call_soon", lambda *args, **kwargs: seen.append(args))
+            probe: asyncio.Future[None] = asyncio.Future(loop=loop)
+            probe.add_done_callback(id)
+            probe.set_result(None)
+            patches.undo()
+        except (AttributeError, TypeError):
+            pass
+        if not seen:
+            raise AiogpuError(
+                f"aiogpu cannot see the steps of tasks on a {type(loop).__name__}. "
+                "Use asyncio's own loop, or uvloop"
+            )
+        patches.set(loop, "_aiogpu", self)
+        patches.set(loop, "call_soon", self.call_soon)
+        patches.set(loop, "create_future", partial(Future, loop=loop))
+        patches.wrap(loop, "create_task", self._creating)
+        patches.wrap(loop, "call_soon_threadsafe", self._from_any_thread)
+        patches.wrap(loop, "set_debug", self._debugging)
+        patches.wrap(loop, "close", self._closing)
+        # Each loop builds one of its two timer calls on the other.
+        stock = isinstance(loop, asyncio.BaseEventLoop)
+        patches.wrap(loop, "call_at" if stock else "call_later", self._timing)
+
+    def _adopt_existing(self) -> None:
+        # What ran before was on the default stream, which follows everything.
+        earlier = self.runtime.backend.outstanding()
+        task: Any
+        for task in asyncio.all_tasks(self.loop):
+            lane = task._aiogpu = TaskLane(self, self.place)
+            lane.waits = earlier
+            self.unseen.add(lane)
+        for handle in getattr(self.loop, "_ready", ()):
+            task = getattr(handle._callback, "__self__", None)
+            if isinstance(task, _AnyTask) and hasattr(task, "_aiogpu"):
+                handle._args = (task._aiogpu, task, handle._callback, *handle._args)
+                handle._callback = self.step
+
+
+def _refuse_coroutines(callback: object) -> None:
+    """The check that asyncio's debug mode makes, which `carry` would hide from it."""
+    if asyncio.iscoroutine(callback) or inspect.iscoroutinefunction(callback):
+        raise TypeError("coroutines cannot be used as callbacks")
+    if not callable(callback):
+        raise TypeError(f"a callable object was expected, got {callback!r}")
+
+
+def install() -> Driver:
+    """The running loop's driver."""
+    runtime()  # refuses in a forked child
+    loop = asyncio._get_running_loop()
+    if loop is None:
+        other = " It does not support trio." if "trio" in sys.modules else ""
+        raise AiogpuError(
+            f"aiogpu needs a running asyncio loop in this thread.{other} Call it from a "
+            "coroutine that you start with `aiogpu.run(main())`; in a launched function or a "
+            "thread, use plain array code"
+        )
+    driver: Driver = getattr(loop, "_aiogpu", None) or Driver(loop)
+    return driver
+
+
+def current_lane() -> TaskLane:
+    """The lane of the running step or callback."""
+    lane = here.lane
+    if type(lane) is TaskLane:
+        latecomer = lane.driver.latecomer
+        if latecomer is None or latecomer.lane is not lane or latecomer.running():
+            return lane
+    return install().enter_late()
+
+
+def _adopt_running() -> None:
+    loop = asyncio._get_running_loop()
+    if hasattr(loop, "_aiogpu") and asyncio.current_task():
+        current_lane()

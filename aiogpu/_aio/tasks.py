@@ -1,0 +1,167 @@
+"""A task's lane, and how the task waits for the device and ends."""
+
+from __future__ import annotations
+
+import asyncio
+import weakref
+from collections.abc import Callable, Coroutine, Generator
+from contextvars import Context, ContextVar
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from aiogpu._aio.futures import attach
+from aiogpu._aio.poller import Call, Watch
+from aiogpu._backends.protocol import Event, Events, Place
+from aiogpu._core.failures import Failures
+from aiogpu._core.lane import Lane
+from aiogpu._core.ordering import merge
+
+if TYPE_CHECKING:
+    from aiogpu._aio.driver import Driver
+
+T = TypeVar("T")
+
+LANE: ContextVar[weakref.ref[TaskLane]] = ContextVar("aiogpu.lane")
+"""The running task's lane. A child's copy of the context names its creator, until it runs."""
+
+
+class TaskLane(Lane):
+    __slots__ = ("driver", "failures", "coro", "creator", "ran_in", "verdict")
+
+    def __init__(self, driver: Driver, place: Place) -> None:
+        Lane.__init__(self, driver.pools, place)
+        self.driver = driver
+        self.failures = Failures()
+        self.coro: Coroutine[Any, Any, Any] | None = None  # the user's, if we got to wrap it
+        self.creator: weakref.ref[TaskLane] | None = None
+        self.ran_in: TaskLane | None = None  # the lane that an eager first step ran in
+        self.verdict: asyncio.Future[None] | None = None
+
+    def follow(self, events: Events) -> None:
+        """Order the task after `events`, whether or not it is running."""
+        if self.in_use:
+            self.acquire(events)
+        else:
+            self.waits = merge(self.waits, events)
+
+    def finish(self, task: asyncio.Task[Any] | None) -> None:
+        """After the last step: leave the unfinished work to whoever joins the task."""
+        if self.coro is not None:
+            self.coro.close()  # if it was cancelled before it began
+        if self.stream is not None and task is not None:
+            events = self.frontier()
+            # Awaiting a finished task of asyncio's own class cannot be seen, so the likeliest
+            # joiner takes the work now.
+            if events and not attach(task, events) and self.creator and (maker := self.creator()):
+                maker.follow(events)
+        if self.seats:
+            self.vacate()
+        if self.verdict is None:
+            self.failures.close()
+
+    def hold_back(self, task: asyncio.Task[Any]) -> asyncio.Future[None] | None:
+        """For a task whose coroutine we could not wrap, which has just returned.
+
+        Its joiners are to be told only when this future is done.
+        """
+        if self.verdict is None and not task.cancelled() and task._exception is None:
+            event = self.own_work() or (self.stream.record() if self.failures.unseen else None)
+            if event:
+                self.verdict = asyncio.Future(loop=self.driver.loop)
+                Call(self.driver.poller, event, lambda: self._judge(task, event))
+        return self.verdict
+
+    def _judge(self, task: Any, event: Event) -> None:
+        assert self.verdict is not None
+        try:
+            self.check(event)
+        except Exception as error:
+            self.verdict.set_exception(error)
+            task.result, task.exception = self.verdict.result, self.verdict.exception
+        else:
+            self.verdict.set_result(None)
+        self.failures.close()
+
+    def check(self, event: Event | None) -> None:
+        """Raise what went wrong up to the end of the task's work."""
+        if event is not None and event.seq > event.stream.reached:
+            self.backend.check()
+        if self.failures.unseen and (error := self.failures.take()):
+            raise error
+
+
+async def finishing(coro: Coroutine[Any, Any, T], lane: TaskLane) -> T:
+    """What a task runs: returning means that its work on the device is done."""
+    LANE.set(weakref.ref(lane))
+    result = await coro
+    if (event := lane.own_work()) and event.pending():
+        await Waiter(lane.driver, event)
+    lane.check(event)
+    return result
+
+
+class Task(asyncio.Task[Any]):
+    """A task that shows the user's coroutine in place of `finishing`."""
+
+    _aiogpu: TaskLane
+
+    def get_coro(self) -> Any:
+        coro = self._aiogpu.coro
+        # anyio cancels only a task whose coroutine is under way, and draining must be cancellable.
+        draining = getattr(coro, "cr_frame", True) is None and not self.done()
+        return super().get_coro() if draining else coro
+
+    _coro = property(get_coro)
+
+
+class Waiter(Watch):
+    """The least that a task needs of a future, so that the poller can resume it directly."""
+
+    __slots__ = ("driver", "_loop", "_asyncio_future_blocking", "_wakeup", "_context", "_message")
+
+    _wakeup: Any
+    _context: Context
+    _message: tuple[Any, ...] | None
+
+    def __init__(self, driver: Driver, event: Event) -> None:
+        self.driver = driver
+        self.event = event
+        self.live = True
+        self._loop = driver.loop
+        self._asyncio_future_blocking = True
+        self._message = None
+
+    def __await__(self) -> Generator[Any, None, None]:
+        yield self
+
+    def __repr__(self) -> str:
+        return "<waiting for the device>"
+
+    def add_done_callback(self, wakeup: Callable[[Any], None], *, context: Context) -> None:
+        self._wakeup = wakeup
+        self._context = context
+        driver = self.driver
+        driver.poller.add(self)
+        if driver.latecomer is not None:
+            driver.latecomer.suspended(self._wakeup.__self__)
+
+    def fire(self) -> None:
+        wakeup, driver = self._wakeup, self.driver
+        task = wakeup.__self__
+        lane = getattr(task, "_aiogpu", None) or driver.adopt(task, self._context)
+        self._context.run(driver.step, lane, task, wakeup, self)
+
+    def cancel(self, msg: Any = None) -> bool:
+        if not self.live:
+            return False
+        self._message = () if msg is None else (msg,)
+        self.driver.poller.cancel(self)
+        self._loop.call_soon(self._wakeup, self, context=self._context)
+        del self._wakeup, self._context  # the poller may keep us for as long as the kernel runs
+        return True
+
+    def done(self) -> bool:
+        return not self.live
+
+    def result(self) -> None:
+        if self._message is not None:
+            raise asyncio.CancelledError(*self._message)

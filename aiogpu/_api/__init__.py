@@ -1,0 +1,1 @@
+"""The public functions, with their checks of the user's input."""

@@ -1,0 +1,37 @@
+"""Array code that blocks the host."""
+
+import asyncio
+import inspect
+from collections.abc import Callable
+from typing import ParamSpec, TypeVar
+
+from aiogpu._aio.driver import current_lane
+from aiogpu._core.lane import ThreadLane
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+async def to_thread(fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
+    """Call `fn` in a thread, on the task's stream, and return its value.
+
+    This is for array code that makes the host wait, such as `nonzero`, `svd` or a kernel's
+    first compilation. Cancelling ends the wait at once, and a call that has begun runs on. ::
+
+        indices = await aiogpu.to_thread(xp.nonzero, mask)
+    """
+    if not callable(fn) or inspect.iscoroutinefunction(fn):
+        raise TypeError(f"to_thread() takes a plain function, not {fn!r}: write to_thread(f, x)")
+    owner = current_lane()
+    owner.backend.check()
+    lane = ThreadLane(owner)
+
+    def call() -> T:
+        lane.enter()
+        try:
+            result: T = lane.stream.call_now(fn, args, kwargs)
+            return result
+        finally:
+            lane.leave()
+
+    return await asyncio.to_thread(call)

@@ -1,0 +1,128 @@
+"""Copies between the host and the device."""
+
+import operator
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
+
+from aiogpu._aio.driver import current_lane
+from aiogpu._aio.tasks import TaskLane
+from aiogpu._api.launch import Launch
+from aiogpu._backends.protocol import HostArray
+from aiogpu._core.runtime import runtime
+
+
+def upload(host: ArrayLike, out: Any = None) -> Launch[Any]:
+    """Copy host data to a new device array, or into `out`, in the task's stream order.
+
+    `host` is a NumPy array in any layout or byte order, or a list. It belongs to the transfer
+    until the launch is done, also if an await of it is cancelled. ::
+
+        x = await aiogpu.upload(np.load("signal.npy", mmap_mode="r"))
+    """
+    lane = current_lane()
+    array_type = lane.backend.xp.ndarray
+    if isinstance(host, array_type) or hasattr(host, "__cuda_array_interface__"):
+        raise TypeError(
+            "upload() takes host data, and this array is on the device already. "
+            "Use it as it is, or write xp.asarray(array) or array.copy()"
+        )
+    if isinstance(host, np.ma.MaskedArray):
+        raise TypeError("upload() would lose the mask: write upload(array.filled(fill_value))")
+    source = np.asarray(host)
+    _check_supported(source.dtype, "upload")
+    if out is not None:
+        if not isinstance(out, array_type):
+            raise TypeError(
+                f"upload(out=) takes a device array, not a {_type_name(out)}: "
+                "make one with xp.empty(shape, dtype)"
+            )
+        if isinstance(host, list | tuple | int | float | complex) and _holds(out.dtype, source):
+            source = np.asarray(host, out.dtype)  # Python's numbers have no width of their own
+        _check_device(lane, out, "upload")
+        _check_out(source, out, "upload")
+    queued: Launch[Any] = Launch("upload", lane)
+    lane.begin_work().upload(queued, source, out)
+    return queued
+
+
+def download(array: Any, out: HostArray | None = None) -> Launch[HostArray]:
+    """Copy a device array to a new NumPy array, or into `out`, in the task's stream order.
+
+    `out` belongs to the transfer until the launch is done, also if an await of it is cancelled. ::
+
+        result = await aiogpu.download(xp.abs(x))
+    """
+    lane = current_lane()
+    if not isinstance(array, lane.backend.xp.ndarray):
+        hint = "await it first" if isinstance(array, Launch) else "write xp.asarray(array)"
+        if isinstance(array, np.ndarray):
+            hint = "it is on the host already"
+        raise TypeError(f"download() takes a device array, not a {_type_name(array)}: {hint}")
+    _check_device(lane, array, "download")
+    if out is not None:
+        if not isinstance(out, np.ndarray) or isinstance(out, np.ma.MaskedArray):
+            raise TypeError(
+                f"download(out=) takes a NumPy array, not a {_type_name(out)}: "
+                "make one with aiogpu.empty_pinned(shape, dtype)"
+            )
+        if not out.flags.writeable:
+            raise ValueError("download(out=) cannot write to a read-only array: leave out `out`")
+        _check_out(array, out, "download")
+    queued: Launch[HostArray] = Launch("download", lane)
+    lane.begin_work().download(queued, array, out)
+    return queued
+
+
+def empty_pinned(shape: int | Iterable[int], dtype: DTypeLike = float) -> HostArray:
+    """An uninitialised NumPy array that the device copies to and from at full speed.
+
+    Making one is slow, so keep it for many transfers. ::
+
+        buffer = aiogpu.empty_pinned(x.shape, x.dtype)
+        await aiogpu.download(x, out=buffer)
+    """
+    sizes = tuple(map(operator.index, shape if isinstance(shape, Iterable) else [shape]))
+    if any(size < 0 for size in sizes):
+        raise ValueError(f"empty_pinned() needs sizes of 0 or more, not {sizes}")
+    _check_supported(np.dtype(dtype), "empty_pinned")
+    return runtime().backend.empty_pinned(sizes, np.dtype(dtype))
+
+
+def _check_supported(dtype: np.dtype[Any], call: str) -> None:
+    if dtype.kind not in "biufcV" or dtype.char in "gG" or dtype.hasobject or not dtype.itemsize:
+        raise TypeError(
+            f"{call}() cannot put dtype {dtype} on a device. It takes booleans, integers, and "
+            "floats and complex numbers of up to 64 bits a part: convert with array.astype()"
+        )
+
+
+def _holds(dtype: np.dtype[Any], values: HostArray) -> bool:
+    integers = values.dtype.kind == "i" and dtype.kind == "u"
+    return integers or not values.size or np.can_cast(values.dtype, dtype, "same_kind")
+
+
+def _check_device(lane: TaskLane, array: Any, call: str) -> None:
+    if lane.backend.device_count > 1 and array.size and array.device.id != lane.place.device:
+        raise ValueError(
+            f"the array is on device {array.device.id}, and this task on {lane.place.device}: "
+            f"call {call}() inside `with aiogpu.device({array.device.id}):`"
+        )
+
+
+def _check_out(source: Any, out: Any, call: str) -> None:
+    if out.shape != source.shape:
+        raise ValueError(f"{call}(out=) needs shape {source.shape}, and `out` has {out.shape}")
+    if not np.can_cast(source.dtype, out.dtype, "equiv"):
+        raise TypeError(
+            f"{call}(out=) needs dtype {source.dtype}, and `out` has {out.dtype}: "
+            f"write {call}(array.astype(out.dtype), out=out)"
+        )
+    if out.size and any(n > 1 and not step for n, step in zip(out.shape, out.strides, strict=True)):
+        raise ValueError(f"{call}(out=) cannot write to a broadcast array: leave out `out`")
+
+
+def _type_name(value: object) -> str:
+    return f"{type(value).__module__}.{type(value).__name__}".removeprefix("builtins.")

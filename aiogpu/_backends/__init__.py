@@ -1,0 +1,1 @@
+"""The devices: one protocol, and its CUDA and CPU implementations."""

@@ -1,0 +1,1 @@
+"""The CPU backend: streams on threads, and device arrays over NumPy."""

@@ -1,0 +1,57 @@
+"""Puts the CPU backend together."""
+
+import os
+from typing import Any
+
+import numpy as np
+
+from aiogpu._backends.cpu.namespace import Namespace
+from aiogpu._backends.cpu.ordering import Block, current_device
+from aiogpu._backends.cpu.streams import CpuStream
+from aiogpu._backends.cpu.workers import Workers
+from aiogpu._backends.protocol import Backend, Event, HostArray, Memory, Observer, Place, Step
+from aiogpu._errors import AiogpuError
+
+
+class CpuBackend(Backend):
+    name = "cpu"
+    stream_type = CpuStream
+    xp = Namespace()
+
+    def __init__(self) -> None:
+        super().__init__()
+        count = os.environ.get("AIOGPU_CPU_DEVICES", "").strip() or "1"
+        if not count.isdecimal() or not int(count):
+            raise AiogpuError(f"AIOGPU_CPU_DEVICES is {count!r}; set it to a number from 1 up")
+        self.device_count = int(count)
+        self.pid = os.getpid()
+        self.workers = Workers()
+        Block.streams = self.streams
+
+    def new_stream(self, place: Place) -> CpuStream:
+        stream = CpuStream(self, place)
+        self.streams.append(stream)
+        return stream
+
+    def current_device(self) -> int:
+        return current_device()
+
+    def empty_pinned(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> HostArray:
+        return np.empty(shape, dtype)
+
+    def memory(self) -> Memory:
+        # A queued launch holds its arguments, so nothing that is dropped is still in use.
+        in_use = Block.in_use[current_device()]
+        return Memory(in_use, 0, in_use)
+
+    def seal(self, step: Step, event: Event | None, final: bool) -> None:
+        if final:
+            step.newborn = None
+
+    def observe(self, observer: Observer | None) -> None:
+        Block.observer = observer
+
+    def close(self) -> None:
+        for event in self.outstanding():
+            event.block()
+        self.workers.close()

@@ -1,0 +1,180 @@
+"""In-order queues of Python calls."""
+
+from __future__ import annotations
+
+import heapq
+import itertools
+import os
+import threading
+from collections import deque
+from collections.abc import Callable
+from contextvars import copy_context
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from aiogpu._backends.cpu import arrays
+from aiogpu._backends.cpu.ordering import Block, Job, note_launch, running
+from aiogpu._backends.protocol import Event, HostArray, Outcome, Place, Stream, upload_layout
+from aiogpu._errors import AiogpuError
+
+if TYPE_CHECKING:
+    from aiogpu._backends.cpu.backend import CpuBackend
+
+_LINGER = 200e-6  # seconds. Asleep, since spinning would keep the GIL from the worker
+_tickets = itertools.count()
+
+
+class CpuEvent(Event):
+    """A stream's `seq` counts its jobs, so an event is only a number."""
+
+    __slots__ = ()
+
+    stream: CpuStream
+
+    def pending(self) -> bool:
+        return self.seq > self.stream.reached
+
+    def linger(self) -> bool:
+        return self._sleep(_LINGER)
+
+    def block(self) -> None:
+        if self.pending() and os.getpid() != self.stream.backend.pid:
+            raise AiogpuError("this array's work was left behind in the parent of a forked process")
+        self._sleep(-1)
+
+    def notify(self, callback: Callable[[], object]) -> bool:
+        stream = self.stream
+        with stream.lock:
+            if self.seq > stream.reached:
+                heapq.heappush(stream.watchers, (self.seq, next(_tickets), callback))
+                return True
+        callback()
+        return True
+
+    def _sleep(self, timeout: float) -> bool:
+        if self.seq <= self.stream.reached:
+            return True
+        alarm = threading.Lock()
+        alarm.acquire()
+        self.notify(alarm.release)
+        return alarm.acquire(timeout=timeout)
+
+
+class CpuStream(Stream):
+    def __init__(self, backend: CpuBackend, place: Place) -> None:
+        super().__init__(place)
+        self.backend = backend
+        self.lock = threading.Lock()
+        self.watchers: list[tuple[int, int, Callable[[], object]]] = []
+        self._queue: deque[Job | Event] = deque()
+        self._active = False
+
+    def __repr__(self) -> str:
+        device, priority = self.place
+        return f"<CPU stream of device {device}, {priority} priority, at {id(self):#x}>"
+
+    def enter(self) -> None:
+        """Arrays find the stream through the running step."""
+
+    def leave(self) -> None:
+        pass
+
+    def busy(self) -> bool:
+        return self.seq > self.reached
+
+    def record(self) -> CpuEvent:
+        event = CpuEvent()
+        event.stream = self
+        event.seq = self.seq
+        return event
+
+    def wait(self, event: Event) -> None:
+        if event.pending():
+            with self.lock:
+                self.seq += 1
+                self._push(event)
+
+    def call(
+        self,
+        outcome: Outcome,
+        fn: Callable[..., Any],
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+    ) -> None:
+        self._submit(outcome, fn, args, kwargs)
+        note_launch(outcome.event)
+
+    def upload(self, outcome: Outcome, host: HostArray, out: Any) -> None:
+        def copy() -> Any:
+            if out is None:
+                dtype, order = upload_layout(host, None)
+                return arrays.wrap(host.astype(dtype, order))
+            np.copyto(arrays.unwrap(out, write=True), host)
+            return out
+
+        self._submit(outcome, copy, (), {})
+        if out is not None:
+            note_launch(outcome.event)
+
+    def download(self, outcome: Outcome, array: Any, out: HostArray | None) -> None:
+        self._submit(outcome, array.get, (), {"out": out})
+
+    def occupy(
+        self, outcome: Outcome, seconds: float, expired: Callable[[], None] | None
+    ) -> Callable[[], None]:
+        released = threading.Event()
+
+        def sleep() -> None:
+            if not released.wait(seconds) and expired:
+                expired()
+
+        self._submit(outcome, sleep, (), {})
+        return released.set
+
+    def _submit(
+        self,
+        outcome: Outcome,
+        fn: Callable[..., Any],
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+    ) -> None:
+        job = Job(outcome, fn, args, kwargs, copy_context(), self)
+        with self.lock:
+            self.seq += 1
+            outcome.event = self.record()
+            if observer := Block.observer:
+                job.actor = observer.actor(outcome.event)
+            self._push(job)
+
+    def _push(self, item: Job | Event) -> None:
+        self._queue.append(item)
+        if not self._active:
+            self._active = True
+            self._schedule()
+
+    def _schedule(self) -> None:
+        self.backend.workers.submit(self._run, self.place.priority == "high")
+
+    def _run(self) -> None:
+        """Work through the queue. A stream that must wait for an event gives up its thread."""
+        more = True
+        while more:
+            item = self._queue[0]
+            if isinstance(item, Job):
+                running.job = item
+                item.run()
+                running.job = None
+            elif item.pending():
+                item.notify(self._schedule)
+                return
+            del item
+            self._queue.popleft()  # before the count moves, so that the arguments are freed by then
+            due = []
+            with self.lock:
+                self.reached += 1
+                while self.watchers and self.watchers[0][0] <= self.reached:
+                    due.append(heapq.heappop(self.watchers)[2])
+                more = self._active = bool(self._queue)
+            for callback in due:
+                callback()

@@ -1,0 +1,58 @@
+"""The threads that run the CPU backend's streams."""
+
+import threading
+from collections import deque
+from collections.abc import Callable
+
+
+class Workers:
+    """Gives every runnable stream a thread, so that none can starve another.
+
+    One thread at a time is woken, and it wakes the next if more is waiting. A burst of short
+    jobs is then done by a few threads, not by one each that fight for the GIL.
+    """
+
+    def __init__(self) -> None:
+        self._ready: deque[Callable[[], None]] = deque()
+        self._asleep: list[threading.Lock] = []
+        self._waking = False
+        self._closed = False
+        self._lock = threading.Lock()
+
+    def submit(self, work: Callable[[], None], urgent: bool) -> None:
+        with self._lock:
+            (self._ready.appendleft if urgent else self._ready.append)(work)
+            if not self._waking:
+                self._wake_one()
+
+    def close(self) -> None:
+        with self._lock:
+            self._closed = True
+            while self._asleep:
+                self._asleep.pop().release()
+
+    def _wake_one(self) -> None:
+        self._waking = True
+        if self._asleep:
+            self._asleep.pop().release()
+        else:
+            threading.Thread(target=self._serve, name="aiogpu-cpu", daemon=True).start()
+
+    def _serve(self) -> None:
+        alarm = threading.Lock()
+        alarm.acquire()
+        woken = True
+        while not self._closed:
+            with self._lock:
+                if woken:
+                    self._waking = False
+                work = self._ready.popleft() if self._ready else None
+                if work is None:
+                    self._asleep.append(alarm)
+                elif self._ready and not self._waking:
+                    self._wake_one()
+            woken = work is None
+            if work is None:
+                alarm.acquire()
+            else:
+                work()

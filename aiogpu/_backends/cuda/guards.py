@@ -1,0 +1,234 @@
+"""Makes a new array ready wherever it is first used, however it got there.
+
+A step lists the arrays that it makes. Those that may be unfinished when it ends, or when it
+hands work on, change class to a guard. The guard's first use waits for the point at which the
+array is written, and changes the class back.
+"""
+
+import functools
+from collections.abc import Callable, Iterable
+from types import SimpleNamespace
+from typing import Any
+from weakref import ref
+
+import cupy
+import numpy as np
+
+from aiogpu._backends.cuda.allocator import Block
+from aiogpu._backends.cuda.errands import Chore
+from aiogpu._backends.protocol import Event, HostArray, Step, here, is_basic_index
+from aiogpu._patches import Function
+
+ndarray = cupy.ndarray
+_peek = ndarray.__base__.__getattribute__  # reads an attribute without tripping the guard
+_set_class = vars(object)["__class__"].__set__
+_NOT_A_USE = {"__new__", "__init__", "__hash__", "__class_getitem__", "__release_buffer__"}
+
+_plain_class: dict[type, type] = {}  # of each guard class
+_alive: dict[int, ref[Any]] = {}  # by id: addresses are reused, which bounds the dead entries
+
+
+def watch_births(new: Function) -> Any:
+    """A replacement for `cupy.ndarray.__new__`, through which every array and view is made."""
+    blank = ndarray.__base__.__new__
+
+    def __new__(cls: type, *args: Any, _obj: Any = None, _no_init: bool = False, **kw: Any) -> Any:
+        if type(_obj) in _plain_class:
+            touch(_obj)  # compiled code is making a view of it
+        if _no_init and cls is ndarray:
+            array = blank(cls)
+        else:
+            array = new(_plain_class.get(cls, cls), *args, _obj=_obj, _no_init=_no_init, **kw)
+        key = id(array)
+        reference = _alive[key] = ref(array)
+        lane = here.lane
+        if lane is not None:
+            if lane.newborn is None:
+                lane.newborn = {}
+            lane.newborn[key] = reference
+        return array
+
+    return staticmethod(__new__)
+
+
+def seal(step: Step, event: Event | None, final: bool) -> None:
+    newborn = step.newborn
+    references = list(newborn.values())
+    newborn.clear()
+    if final:
+        step.newborn = None
+    for reference in references:
+        if (array := reference()) is None or (block := block_of(array)) is None:
+            continue
+        if block.cradle is newborn:
+            # At a hand-off even a finished array is guarded: if the step writes to it again,
+            # that use brings it back here, to get the later event.
+            if final and event is None:
+                event = step.stream.record()
+            block.ready = event
+            _guard(array)
+        elif block.writers or (block.ready and block.ready.seq > block.ready.stream.reached):
+            _guard(array)
+
+
+def guard_target(array: Any, writer: Chore) -> bool:
+    """Make every view of `array`'s memory wait for an upload. False if they cannot be found."""
+    if (block := block_of(array)) is None:
+        return False
+    target = addresses(array)
+    block.writers = (*(w for w in block.writers if not w[0].finished()), (writer, target))
+    for key, reference in list(_alive.items()):
+        if (other := reference()) is None:
+            if _alive.get(key) is reference:
+                del _alive[key]
+        elif block_of(other) is block and np.may_share_memory(addresses(other), target):
+            _guard(other)
+    return True
+
+
+def touch(array: Any) -> None:
+    """Wait until a guarded array is ready, and take its guard off."""
+    block = _peek(array, "data").mem
+    lane = here.lane
+    events = [block.ready] if block.ready else []
+    if block.writers:
+        view = addresses(array)
+        joined = (w.join() for w, target in block.writers if np.may_share_memory(view, target))
+        events += filter(None, joined)
+        block.writers = tuple(w for w in block.writers if not w[0].finished())
+    if not here.loops:
+        # No step's end would put the guard back before another thread could see the array.
+        for event in events:
+            event.block()
+    elif lane is not None:
+        lane.acquire(tuple(events))
+        if lane.newborn is None:
+            lane.newborn = {}
+        if block.cradle is lane.newborn or block.writers or any(e.pending() for e in events):
+            lane.newborn[id(array)] = ref(array)
+        elif block.ready:
+            block.ready = None
+    elif any(event.pending() for event in events):
+        # A plain callback is on the default stream, which follows every task's.
+        here.before_next_step.append(functools.partial(_guard_again, ref(array)))
+    _set_class(array, _plain_class.get(type(array), type(array)))
+
+
+def touch_all(values: Iterable[Any]) -> None:
+    for value in values:
+        if type(value) in _plain_class:
+            touch(value)
+        elif type(value) is tuple:
+            touch_all(value)
+
+
+def check_keywords(call: Function) -> Function:
+    """For ufuncs, which look at an attribute of each positional argument, but not of `out=`."""
+
+    def __call__(kernel: Any, *args: Any, **kwargs: Any) -> Any:
+        if (lane := here.lane) is not None:
+            lane.worked = True
+        if kwargs:
+            touch_all(kwargs.values())
+            return call(kernel, *args, **kwargs)
+        return call(kernel, *args)
+
+    return __call__
+
+
+def check_arguments(call: Function) -> Function:
+    """For kernels that take their arguments' addresses without asking Python."""
+
+    def __call__(kernel: Any, *args: Any, **kwargs: Any) -> Any:
+        touch_all((*args, *kwargs.values()))
+        return call(kernel, *args, **kwargs)
+
+    return __call__
+
+
+def check_raw_arguments(call: Function) -> Function:
+    """The same for `RawKernel` and `RawModule`, where each tenth of a microsecond shows."""
+
+    def __call__(function: Any, grid: Any, block: Any, args: Any, *more: Any, **kw: Any) -> Any:
+        for arg in args:
+            if type(arg) in _plain_class:
+                touch(arg)
+        if (lane := here.lane) is not None:
+            lane.worked = True
+        return call(function, grid, block, args, *more, **kw)
+
+    return __call__
+
+
+def unwatched(array: Any) -> Any:
+    """A view that is never guarded, for a thread whose work is ordered by other means."""
+    view = array.view()
+    _alive.pop(id(view))
+    here.lane.newborn.pop(id(view))
+    return view
+
+
+def addresses(array: Any) -> HostArray:
+    """A NumPy array over the same addresses, for asking what overlaps. Never read it."""
+    interface = {
+        "data": (_peek(array, "data").ptr or 1, True),
+        "shape": _peek(array, "shape"),
+        "strides": _peek(array, "strides"),
+        "typestr": f"|V{_peek(array, 'itemsize')}",
+        "version": 3,
+    }
+    return np.asarray(SimpleNamespace(__array_interface__=interface))
+
+
+def block_of(array: Any) -> Block | None:
+    block = getattr(_peek(array, "data"), "mem", None)  # no data if its allocation failed
+    return block if type(block) is Block else None
+
+
+def _guard(array: Any) -> None:
+    cls: Any = type(array)
+    if cls not in _plain_class:
+        _set_class(array, _guard_class(cls))
+
+
+def _guard_again(reference: ref[Any]) -> None:
+    if (array := reference()) is not None:
+        _guard(array)
+
+
+@functools.cache
+def _guard_class(plain: Any) -> type:
+    def __getattribute__(array: Any, name: str) -> Any:
+        touch(array)
+        return getattr(array, name)
+
+    def forward(name: str) -> Callable[..., Any]:
+        def method(array: Any, *args: Any, **kwargs: Any) -> Any:
+            touch(array)
+            return getattr(plain, name)(array, *args, **kwargs)
+
+        return method
+
+    def __getitem__(array: Any, key: Any) -> Any:
+        # Slicing must not wait for an upload into some other part of the array.
+        block = _peek(array, "data").mem
+        if not (block.writers and is_basic_index(key)):
+            touch(array)
+            return array[key]
+        _set_class(array, plain)
+        try:
+            view = array[key]
+        finally:
+            _guard(array)
+        _guard(view)
+        return view
+
+    special = {
+        name: forward(name)
+        for name, value in (*vars(ndarray.__base__).items(), ("__setattr__", setattr))
+        if name.startswith("__") and callable(value) and name not in _NOT_A_USE
+    }
+    special |= {"__getattribute__": __getattribute__, "__getitem__": __getitem__}
+    guard = type(plain.__name__, (plain,), {"__slots__": (), "__module__": "cupy", **special})
+    _plain_class[guard] = plain
+    return guard

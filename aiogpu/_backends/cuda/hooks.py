@@ -1,0 +1,86 @@
+"""Every change that aiogpu makes to CuPy outside debug mode, with its reason."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import cupy
+from cupy.random import _bit_generator
+
+from aiogpu._backends.cuda import guards, shared_state
+from aiogpu._backends.cuda.visits import Visits
+from aiogpu._patches import Function, Patches
+
+if TYPE_CHECKING:
+    from aiogpu._backends.cuda.backend import CudaBackend
+
+
+class Hook(NamedTuple):
+    owner: Any
+    name: str
+    wrapper: Callable[[Function], Function]
+
+
+def hooks(backend: CudaBackend, visits: Visits) -> Iterator[Hook]:
+    # A `with` block held across an await must not leak into other tasks.
+    stream = cupy.cuda.stream._BaseStream
+    yield Hook(stream, "__enter__", visits.enter)
+    yield Hook(stream, "__exit__", visits.exit)
+    yield Hook(stream, "use", visits.use)
+    if backend.device_count > 1:
+        yield Hook(cupy.cuda.Device, "__enter__", visits.enter_device)
+        yield Hook(cupy.cuda.Device, "__exit__", visits.exit_device)
+        yield Hook(cupy.cuda.Device, "use", visits.use_device)
+
+    # These take an array's address without a lookup that would trip its guard.
+    yield Hook(cupy.cuda.Function, "__call__", guards.check_raw_arguments)
+    yield Hook(cupy.ufunc, "__call__", guards.check_keywords)
+    yield Hook(cupy.ReductionKernel, "__call__", guards.check_arguments)
+
+    # An allocator that the user sets later must defer its frees too.
+    def deferring(install: Function) -> Function:
+        return lambda allocator=None: install(
+            backend.deferred(allocator or cupy.cuda.memory._malloc)
+        )
+
+    def deferring_locally(install: Function) -> Function:
+        return lambda allocator: install(allocator and backend.deferred(allocator))
+
+    yield Hook(cupy.cuda, "set_allocator", deferring)
+    yield Hook(cupy.cuda.memory, "set_allocator", deferring)
+    yield Hook(cupy.cuda.memory, "_set_thread_local_allocator", deferring_locally)
+
+    # `del x; pool.free_all_blocks()` should release x.
+    def collecting(free: Function) -> Function:
+        def free_all_blocks(*args: Any, **kwargs: Any) -> None:
+            backend.reclaimer.collect()
+            free(*args, **kwargs)
+
+        return free_all_blocks
+
+    yield Hook(cupy.cuda.MemoryPool, "free_all_blocks", collecting)
+
+    # Transforms that overlap need a work area each. Without cuFFT there are none.
+    with contextlib.suppress(ImportError):
+        cufft = cupy.cuda.cufft
+        for plan in (cufft.Plan1d, cufft.PlanNd, cufft.XtPlanNd):
+            yield Hook(plan, "fft", shared_state.with_own_work_area)
+
+    # Draws that overlap would repeat each other's numbers.
+    yield Hook(_bit_generator._cuRANDGenerator, "__init__", shared_state.in_turn)
+    yield Hook(_bit_generator._cuRANDGenerator, "random_raw", shared_state.in_turn)
+    for name, value in list(vars(cupy.random.Generator).items()):
+        if callable(value) and not name.startswith("_"):
+            yield Hook(cupy.random.Generator, name, shared_state.in_turn)
+
+
+def install(backend: CudaBackend, visits: Visits, patches: Patches) -> None:
+    for hook in hooks(backend, visits):
+        patches.wrap(*hook)
+    # Guards need a list of the arrays that each step makes.
+    patches.set(cupy.ndarray, "__new__", guards.watch_births(cupy.ndarray.__new__))
+    # A RandomState holds `_lock` around each draw. A property also reaches those made earlier.
+    turn = property(shared_state.turn_of, lambda state, lock: vars(state).update(_lock=lock))
+    patches.set(cupy.random.RandomState, "_lock", turn)

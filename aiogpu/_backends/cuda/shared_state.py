@@ -1,0 +1,85 @@
+"""Repairs for device state that CuPy shares between streams: FFT plans and random generators."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import threading
+from typing import Any
+
+import cupy
+from cuda import pathfinder
+
+from aiogpu._backends.protocol import Event, here
+from aiogpu._errors import KernelError
+from aiogpu._patches import Function
+
+_plan_lock = threading.RLock()
+
+
+def with_own_work_area(fft: Function) -> Function:
+    """A plan has one work area, so transforms that overlap would overwrite each other's."""
+
+    def transform(plan: Any, *args: Any, **kwargs: Any) -> Any:
+        own = plan.work_area
+        if here.lane is None or plan.gpus or not own or not own.mem.size:
+            with _plan_lock:
+                return fft(plan, *args, **kwargs)
+        area = cupy.cuda.alloc(own.mem.size)
+        with _plan_lock:
+            _set_work_area(plan, area)
+            try:
+                return fft(plan, *args, **kwargs)
+            finally:
+                _set_work_area(plan, own)
+
+    return transform
+
+
+def _set_work_area(plan: Any, area: Any) -> None:
+    if status := _cufft().cufftSetWorkArea(plan.handle, ctypes.c_void_p(area.ptr)):
+        raise KernelError(f"cufftSetWorkArea failed with status {status}")
+
+
+@functools.cache
+def _cufft() -> ctypes.CDLL:
+    return ctypes.CDLL(pathfinder.load_nvidia_dynamic_lib("cufft").abs_path)
+
+
+class Turn:
+    """A lock that also puts its holders' device work in order: a generator's draws."""
+
+    def __init__(self) -> None:
+        self._lock = threading.RLock()
+        self._last: Event | None = None
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return Turn, ()  # a copy of a generator starts a line of its own
+
+    def __enter__(self) -> None:
+        self._lock.acquire()
+        if self._last and here.lane is not None:
+            here.lane.acquire((self._last,))
+
+    def __exit__(self, *exc_info: object) -> None:
+        # Outside tasks a draw is on the default stream, which is in order with all of them.
+        if (lane := here.lane) is not None:
+            lane.worked = True
+            self._last = lane.stream.record()
+        self._lock.release()
+
+
+def turn_of(generator: Any) -> Turn:
+    attributes = vars(generator)
+    turn: Turn = attributes.get("_aiogpu") or attributes.setdefault("_aiogpu", Turn())
+    return turn
+
+
+def in_turn(method: Function) -> Function:
+    """For a method of a `Generator` or of its bit generator, whose state it advances."""
+
+    def draw(generator: Any, *args: Any, **kwargs: Any) -> Any:
+        with turn_of(getattr(generator, "bit_generator", generator)):
+            return method(generator, *args, **kwargs)
+
+    return draw

@@ -1,0 +1,199 @@
+"""Copies between host and device. Each takes the first of three ways that fits.
+
+1. Pinned memory in the right layout is copied by the stream itself.
+2. A small array goes through a pinned buffer, which the loop's thread fills or empties.
+3. Anything else is an errand for threads.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import cupy
+import numpy as np
+from cupy.cuda import runtime
+
+from aiogpu._backends.cuda import guards
+from aiogpu._backends.cuda.copiers import Copiers
+from aiogpu._backends.cuda.errands import Chore, Followup, Progress, conflicts, unfinished
+from aiogpu._backends.cuda.pinned import PinnedPool, address, is_pinned
+from aiogpu._backends.protocol import Event, HostArray, Outcome, poll, upload_layout
+
+if TYPE_CHECKING:
+    from aiogpu._backends.cuda.streams import CudaStream
+
+SMALL = 1 << 20  # bytes: the loop's thread copies this much in about 0.1 ms
+STAGING_LIMIT = 64 << 20
+RESULTS_LIMIT = 1 << 30
+
+
+class Transfers:
+    def __init__(self) -> None:
+        self.copiers = Copiers()
+        self.staging = PinnedPool(STAGING_LIMIT, 2 * SMALL, lambda pages: pages.fill(0))
+        # Large downloads are handed out in pinned memory: faulting in fresh pages to copy them
+        # to would take longer than the transfer.
+        self.results = PinnedPool(RESULTS_LIMIT, 16 << 20, self.copiers.touch)
+
+    def upload(self, stream: CudaStream, outcome: Outcome, host: HostArray, out: Any) -> None:
+        dtype, order = upload_layout(host, out)
+        source = host.T if order == "F" else host
+        pinned = bool(host.size) and is_pinned(host)
+        in_the_way = conflicts(stream.errands, host, write=False)
+        if not host.size or (pinned and not in_the_way and _is_plain(source)):
+            staged: HostArray | None = source
+        elif pinned or in_the_way or host.nbytes > SMALL:
+            staged = None
+        elif (staged := self._stage(stream, source, dtype)) is not None:
+            np.copyto(staged, source)
+        if staged is None:
+            # Only the device writes to pinned memory behind the host's back.
+            after = stream.record().block if pinned else _finisher(stream.errands, in_the_way)
+            self._upload_by_threads(stream, outcome, source, out, dtype, order, after)
+            return
+
+        array = outcome.value = cupy.empty(host.shape, dtype, order) if out is None else out
+        target = array.T if order == "F" else array
+        landing = target if target.flags.c_contiguous else cupy.empty(target.shape, dtype)
+        _copy(stream, landing.data.ptr, staged, to_device=True)
+        if landing is not target:
+            cupy.copyto(target, landing)
+
+    def download(
+        self, stream: CudaStream, outcome: Outcome, array: Any, out: HostArray | None
+    ) -> None:
+        target, outcome.value = out, out
+        if target is not None and target.flags.fnc:
+            array, target = array.T, target.T
+        if not array.size:
+            outcome.value = np.empty(array.shape, array.dtype) if out is None else out
+            return
+        source = array if array.flags.c_contiguous else array.copy()
+        pinned = target is not None and is_pinned(target)
+        in_the_way = target is not None and conflicts(stream.errands, target, write=True)
+
+        if target is not None and pinned and _is_plain(target) and not in_the_way:
+            _copy(stream, source.data.ptr, target, to_device=False)
+        elif array.nbytes <= SMALL and (staged := self._stage(stream, array)) is not None:
+            if target is None:
+                target = outcome.value = np.empty(array.shape, array.dtype)
+            _copy(stream, source.data.ptr, staged, to_device=False)
+            errand = Followup(stream.record(), lambda: np.copyto(target, staged))
+            errand.host, errand.writes_host = out, True
+            stream.add_errand(errand)
+        elif target is None and (result := self._result(stream, array)) is not None:
+            outcome.value = result
+            _copy(stream, source.data.ptr, result, to_device=False)
+        else:
+            self._download_by_threads(stream, outcome, source, source is array, target)
+
+    def close(self) -> None:
+        self.copiers.close()
+        self.staging.close()
+        self.results.close()
+
+    def _stage(self, stream: CudaStream, like: Any, dtype: Any = None) -> HostArray | None:
+        staged = self.staging.take(like, grow=False)
+        if staged is None:
+            stream.reclaimer.let_go()
+            staged = self.staging.take(like, grow=True)
+        return staged if staged is None or dtype is None else staged.view(dtype)
+
+    def _result(self, stream: CudaStream, like: Any) -> HostArray | None:
+        stream.reclaimer.let_go()
+        return self.results.take(like, grow=False) if like.nbytes > SMALL else None
+
+    def _upload_by_threads(
+        self,
+        stream: CudaStream,
+        outcome: Outcome,
+        source: HostArray,
+        out: Any,
+        dtype: np.dtype[Any],
+        order: str,
+        wait_for_source: Callable[[], None],
+    ) -> None:
+        # The thread gets a view that no guard will be put on.
+        target = None if out is None else guards.unwatched(out.T if order == "F" else out)
+        # The threads' streams cannot write to `out` while earlier work may be using it.
+        in_place = target is not None and target.flags.c_contiguous and not stream.busy()
+        outcome.value = out
+
+        def copy() -> Event | None:
+            wait_for_source()
+            runtime.setDevice(stream.place.device)
+            landing: Any = target if in_place else cupy.empty(source.shape, dtype)
+            self.copiers.upload(source, landing)
+            if target is None:
+                outcome.value = landing.T if order == "F" else landing
+            if target is None or in_place:
+                return None
+            alias = stream.alias()
+            alias.enter()
+            try:
+                cupy.copyto(target, landing)
+            finally:
+                alias.leave()
+            alias.hold(target, landing)
+            return alias.record()
+
+        chore = Chore(outcome, copy)
+        chore.host = source
+        stream.add_errand(chore, writes_device=out is not None)
+        if out is not None and not guards.guard_target(out, chore) and (queued := chore.join()):
+            stream.wait(queued)
+
+    def _download_by_threads(
+        self,
+        stream: CudaStream,
+        outcome: Outcome,
+        source: Any,
+        is_users: bool,
+        target: HostArray | None,
+    ) -> None:
+        must_block = False
+        if is_users:
+            try:
+                source = source.copy()  # later work may change the array before the threads get it
+            except MemoryError:
+                must_block = True
+        source = guards.unwatched(source)
+        written = stream.record()
+
+        def copy() -> None:
+            written.block()
+            stream.backend.check()
+            runtime.setDevice(stream.place.device)
+            if target is not None:
+                self.copiers.download(source, target)
+            elif (
+                source.nbytes > SMALL and (into := self.results.take(source, grow=True)) is not None
+            ):
+                self.copiers.copy(stream.place.device, address(into), source.data.ptr, into.nbytes)
+                outcome.value = into
+            else:
+                outcome.value = np.empty(source.shape, source.dtype)
+                self.copiers.download(source, outcome.value)
+
+        chore = Chore(outcome, copy)
+        chore.host, chore.writes_host = target, True
+        stream.add_errand(chore)
+        if must_block:
+            stream.backend.about_to_block()
+            chore.join()
+
+
+def _is_plain(host: HostArray) -> bool:
+    return host.flags.c_contiguous and host.dtype.isnative
+
+
+def _finisher(errands: Progress, needed: bool) -> Callable[[], None]:
+    return lambda: poll(lambda: needed and unfinished(errands))
+
+
+def _copy(stream: CudaStream, pointer: int, pinned: HostArray, *, to_device: bool) -> None:
+    if pinned.size:
+        target, source = (pointer, address(pinned)) if to_device else (address(pinned), pointer)
+        runtime.memcpyAsync(target, source, pinned.nbytes, runtime.memcpyDefault, stream.ptr)
+        stream.hold(pinned)

@@ -1,0 +1,103 @@
+"""Runs one suite on every backend and every kind of loop."""
+
+import asyncio
+import functools
+import logging
+import sys
+
+import pytest
+
+import aiogpu
+from aiogpu._backends import choice
+from aiogpu._backends.cpu.backend import CpuBackend
+from aiogpu._core import runtime
+from tests import simulated
+from tests.helpers import load_kernels
+
+BACKENDS = ["cpu", "simulated", pytest.param("cuda", marks=pytest.mark.gpu)]
+
+
+def eager_loop():
+    loop = asyncio.new_event_loop()
+    loop.set_task_factory(asyncio.eager_task_factory)
+    return loop
+
+
+LOOPS = {"asyncio": asyncio.new_event_loop}
+if sys.platform != "win32":
+    import uvloop
+
+    LOOPS["uvloop"] = uvloop.new_event_loop
+if sys.version_info >= (3, 12):
+    LOOPS["eager"] = eager_loop
+
+
+def pytest_asyncio_loop_factories(config, item):
+    return LOOPS
+
+
+def pytest_generate_tests(metafunc):
+    if "backend" in metafunc.fixturenames:
+        marker = metafunc.definition.get_closest_marker("backends")
+        chosen = [b for b in BACKENDS if not marker or getattr(b, "values", [b])[0] in marker.args]
+        metafunc.parametrize("backend", chosen, indirect=True)
+
+
+@functools.cache
+def why_no_gpu():
+    try:
+        choice._cuda(choice.driver_version()).close()
+    except aiogpu.AiogpuError as error:
+        return f"needs a GPU, but {error}"
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.get_closest_marker("gpu") and why_no_gpu():
+            item.add_marker(pytest.mark.skip(why_no_gpu()))
+
+
+@pytest.fixture
+def backend(request, monkeypatch):
+    """A fresh backend. The test fails if the simulated device saw a race."""
+    marker = request.node.get_closest_marker("devices")
+    devices = marker.args[0] if marker else 1
+    monkeypatch.setenv("AIOGPU_CPU_DEVICES", str(devices))
+    made = {
+        "cpu": CpuBackend,
+        "simulated": lambda: simulated.backend(devices=devices),
+        "cuda": lambda: choice._cuda(choice.driver_version()),
+    }[request.param]()
+    runtime.replace(runtime.Runtime(made))
+    try:
+        if made.device_count < devices:
+            pytest.skip(f"needs {devices} GPUs")
+        load_kernels(made.xp)
+        yield made
+    finally:
+        runtime.replace(None)
+    assert request.param != "simulated" or made.gpu.violations == []
+
+
+@pytest.fixture
+async def installed(backend):
+    """Hooks the loop before the test's own task is made."""
+    aiogpu.install()
+
+
+@pytest.fixture
+def xp(backend):
+    return backend.xp
+
+
+@pytest.fixture(params=LOOPS)
+def loop_factory(request):
+    return LOOPS[request.param]
+
+
+@pytest.fixture(autouse=True)
+def nothing_logged(caplog):
+    """An error that is only logged fails the test, unless the test takes it out of `caplog`."""
+    yield
+    records = [r for r in caplog.get_records("call") if r.levelno >= logging.WARNING]
+    assert not records, "\n".join(map(logging.Formatter().format, records))

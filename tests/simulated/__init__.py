@@ -1,0 +1,67 @@
+"""Runs the CUDA backend's own code against a stand-in for CuPy."""
+
+import functools
+import importlib
+import sys
+from types import ModuleType
+from unittest import mock
+
+from tests.simulated import arrays, runtime
+
+NAMES = {
+    "cupy": """ElementwiseKernel RawKernel ReductionKernel add copyto empty full
+        get_default_memory_pool multiply ndarray ufunc zeros""",
+    "cupy.cuda": """Device Function MemoryPool Stream alloc alloc_pinned_memory get_allocator
+        get_current_stream set_allocator""",
+    "cupy.cuda.cufft": "Plan1d PlanNd XtPlanNd",
+    "cupy.cuda.memory": "BaseMemory MemoryPointer _malloc _set_thread_local_allocator set_allocator",
+    "cupy.cuda.pinned_memory": "is_memory_pinned",
+    "cupy.cuda.runtime": """CUDARuntimeError eventCreateWithFlags eventDisableTiming eventQuery
+        eventRecord getDevice getDeviceCount hostRegister hostUnregister memcpyAsync memcpyDefault
+        setDevice streamIsCapturing streamQuery streamSynchronize streamWaitEvent""",
+    "cupy.cuda.stream": "_BaseStream",
+    "cupy.fft": "fft",
+    "cupy.random": "Generator RandomState default_rng",
+    "cupy.random._bit_generator": "_cuRANDGenerator",
+    "cupyx": "empty_pinned",
+}
+"""All of CuPy that the stand-in has. A test compares it with the real wheel."""
+
+_PACKAGE = "aiogpu._backends.cuda"
+
+
+def stand_in(name):
+    return getattr(arrays if hasattr(arrays, name) else runtime, name)
+
+
+@functools.cache
+def modules():
+    """A private copy of the CUDA backend's modules, by their last names."""
+    fakes = {name: ModuleType(name) for name in (*NAMES, "cuda", "cuda.pathfinder")}
+    for path, module in fakes.items():
+        vars(module).update({name: stand_in(name) for name in NAMES.get(path, "").split()})
+        parent, _, last = path.rpartition(".")
+        if parent:
+            setattr(fakes[parent], last, module)
+    backends = importlib.import_module("aiogpu._backends")
+    ours = lambda: [name for name in sys.modules if name.startswith(_PACKAGE)]  # noqa: E731
+    saved = {name: sys.modules.pop(name, None) for name in (*ours(), *fakes)}
+    sys.modules.update(fakes)
+    try:
+        with mock.patch.dict(vars(backends)):
+            importlib.import_module(f"{_PACKAGE}.backend")
+        copies = {name.rpartition(".")[2]: sys.modules[name] for name in ours()}
+    finally:
+        for name in (*ours(), *fakes):
+            del sys.modules[name]
+        sys.modules.update({name: module for name, module in saved.items() if module})
+    copies["shared_state"]._cufft = lambda: arrays.libcufft
+    return copies
+
+
+def backend(**options):
+    """The CUDA backend on a new simulated machine, which is its `gpu`."""
+    gpu = runtime.reset(**options)
+    made = modules()["backend"].CudaBackend()
+    made.gpu = gpu
+    return made
