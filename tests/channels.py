@@ -159,6 +159,14 @@ async def pause(turns):
         await asyncio.sleep(0)
 
 
+async def ended(awaitable):
+    try:
+        await awaitable
+    except (asyncio.CancelledError, KeyError):
+        if asyncio.current_task().cancelling():
+            raise
+
+
 async def started(functions, turns):
     tasks = [asyncio.create_task(function()) for function in functions]
     await pause(turns)
@@ -168,8 +176,7 @@ async def started(functions, turns):
 @join
 async def one_by_one(functions, turns):
     for task in await started(functions, turns):
-        with contextlib.suppress(asyncio.CancelledError, KeyError):
-            await task
+        await ended(task)
 
 
 @join
@@ -185,8 +192,7 @@ async def wait(functions, turns):
 @join
 async def as_completed(functions, turns):
     for next_one in asyncio.as_completed(await started(functions, turns)):
-        with contextlib.suppress(asyncio.CancelledError, KeyError):
-            await next_one
+        await ended(next_one)
 
 
 @join

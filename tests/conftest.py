@@ -73,6 +73,7 @@ def backend(request, monkeypatch):
         if made.device_count < devices:
             pytest.skip(f"needs {devices} GPUs")
         load_kernels(made.xp)
+        aiogpu.memory()  # frees what that dropped
         yield made
     finally:
         runtime.replace(None)

@@ -6,6 +6,7 @@ import inspect
 import pytest
 
 import aiogpu
+from aiogpu._core import debug
 from aiogpu._core.lane import Lane
 from aiogpu.testing import delay
 from tests.helpers import SLOW, old_array, turns
@@ -16,6 +17,7 @@ pytestmark = pytest.mark.usefixtures("backend")
 @pytest.fixture
 def reports(caplog, monkeypatch):
     monkeypatch.setenv("AIOGPU_DEBUG", "1")
+    monkeypatch.setattr(debug, "_LIBRARIES", (*debug._LIBRARIES, "tests.simulated."))
 
     def run(main):
         aiogpu.run(main())

@@ -12,8 +12,19 @@ from tests.helpers import old_array, promptly, python, turns
 
 
 @pytest.mark.backends("simulated")
-@pytest.mark.usefixtures("installed")
-async def test_reaches_every_waiter_and_later_calls(backend):
+def test_reaches_every_waiter_and_later_calls(backend, loop_factory):
+    reached_the_end = []
+
+    async def main():
+        await fault_with_waiters(backend)
+        reached_the_end.append(True)
+
+    with pytest.raises(DeviceError):
+        aiogpu.run(main(), loop_factory=loop_factory)
+    assert reached_the_end
+
+
+async def fault_with_waiters(backend):
     x = await old_array(1 << 18)
     finished = aiogpu.launch(int, 3)
     await finished
@@ -39,7 +50,8 @@ async def test_reaches_every_waiter_and_later_calls(backend):
 
     assert [type(error) for error in errors] == [DeviceError] * len(waits)
     assert "cudaErrorIllegalAddress" in str(errors[0])
-    assert "culprit" in str(errors[0]) and "int" not in str(errors[0]).split("In flight")[1][:60]
+    in_flight = str(errors[0]).split("In flight: ")[1].split(".")[0]
+    assert set(in_flight.split(", ")) == {"Latch", "culprit", "download", "upload"}
     for call in (lambda: aiogpu.launch(int), aiogpu.synchronize, lambda: aiogpu.download(x)):
         with pytest.raises(DeviceError):
             call()

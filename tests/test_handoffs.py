@@ -183,13 +183,26 @@ class TestTasksStartedEagerlyByHand:
 
         assert (await self.start(handler()))[0].done()
 
+    async def test_their_joiner_can_be_cancelled_while_they_drain(self):
+        async def handler():
+            await turns()
+            latches.append(Latch())
+
+        latches = []
+        with pytest.raises(TimeoutError):
+            await asyncio.wait_for(self.start(handler()), SLOW)
+        assert not latches[0].done()
+        latches[0].release()
+
     async def test_their_errors_are_their_own(self):
         async def handler():
             aiogpu.testing.fail(KeyError())
-            await turns()
+            await gate.wait()
 
+        gate = asyncio.Event()
         task = self.start(handler())
         await aiogpu.synchronize()
+        gate.set()
         with pytest.raises(KeyError):
             await task
 

@@ -8,6 +8,7 @@ on the loop instance, along with the few other ways in which one piece of code s
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import inspect
 import sys
 import weakref
@@ -21,7 +22,7 @@ from aiogpu._aio.futures import Future
 from aiogpu._aio.latecomers import Latecomer
 from aiogpu._aio.poller import Poller
 from aiogpu._aio.tasks import LANE, Task, TaskLane, finishing
-from aiogpu._backends.protocol import Place, here
+from aiogpu._backends.protocol import Here, Place, here
 from aiogpu._core.lane import PLACE
 from aiogpu._core.ordering import carry, merge, release
 from aiogpu._core.pool import Pools
@@ -30,7 +31,7 @@ from aiogpu._errors import AiogpuError
 from aiogpu._patches import Function, Patches
 
 _AnyTask = asyncio.Task
-_EAGER_FACTORY = getattr(asyncio, "eager_task_factory", object())
+_EAGER_FACTORY = getattr(asyncio, "eager_task_factory", None)
 _WAKES_ITSELF = asyncio.futures._set_result_unless_cancelled  # type: ignore[attr-defined]
 
 
@@ -45,13 +46,13 @@ class Driver:
         self.latecomer: Latecomer | None = None
         self.unseen: weakref.WeakSet[TaskLane] = weakref.WeakSet()  # scheduled before the hooks
         self._unborn: dict[int, TaskLane] = {}  # by the id of the coroutine in a factory's hands
+        self._eager_factory: object = None
         self._patches = Patches()
         handoffs.install()
         self._hook_loop()
         self._adopt_existing()
         debugging.switch(self, loop.get_debug())
         here.loops += 1
-        here.adopt = _adopt_running
 
     def step(self, lane: TaskLane, task: Any, callback: Function, *args: Any) -> None:
         if self.latecomer is not None:
@@ -139,7 +140,10 @@ class Driver:
     def _before_bare_step(self, lane: TaskLane) -> None:
         if lane.ran_in is not None:
             maker, lane.ran_in = lane.ran_in, None
-            lane.follow(merge(maker.frontier(), maker.waits))
+            first_step = maker.frontier()
+            lane.follow(merge(first_step, maker.waits))
+            if first_step and lane.failures.launched:
+                lane.own_end = first_step[0]
         reference = weakref.ref(lane)
         if LANE.get(None) is not reference:
             LANE.set(reference)
@@ -165,11 +169,9 @@ class Driver:
             lane.waits = release() if loop.is_running() else self.runtime.backend.outstanding()
             wrapper: Any = finishing(coro, lane)
             factory = loop.get_task_factory()
-            if factory is None or factory is _EAGER_FACTORY:
-                if options.get("eager_start") is None:
-                    options.pop("eager_start", None)
-                    if factory:
-                        options["eager_start"] = True
+            if factory is None or factory is self._eager_factory:
+                if options.get("eager_start") is None and _EAGER_FACTORY:
+                    options["eager_start"] = factory is not None
                 task: Any = Task.__new__(Task)
                 task._aiogpu = lane
                 if options.get("eager_start"):
@@ -203,6 +205,16 @@ class Driver:
             return construct()
         finally:
             lane.leave()
+
+    def _showing_factory(self, get_task_factory: Function) -> Function:
+        """anyio must not start tasks eagerly, so it calls the constructor inside such a factory."""
+
+        def construct(coro: Any, *, loop: Any, **options: Any) -> Any:
+            return loop.create_task(coro, **{"eager_start": False, **options})
+
+        if _EAGER_FACTORY:
+            self._eager_factory = asyncio.create_eager_task_factory(construct)  # type: ignore[attr-defined]
+        return lambda: self._eager_factory if (f := get_task_factory()) is _EAGER_FACTORY else f
 
     def _timing(self, call_at: Function) -> Function:
         def schedule(when: float, callback: Any, *args: Any, context: Any = None) -> Any:
@@ -265,6 +277,7 @@ class Driver:
         patches.set(loop, "create_future", partial(Future, loop=loop))
         patches.wrap(loop, "create_task", self._creating)
         patches.wrap(loop, "call_soon_threadsafe", self._from_any_thread)
+        patches.wrap(loop, "get_task_factory", self._showing_factory)
         patches.wrap(loop, "set_debug", self._debugging)
         patches.wrap(loop, "close", self._closing)
         # Each loop builds one of its two timer calls on the other.
@@ -319,7 +332,12 @@ def current_lane() -> TaskLane:
     return install().enter_late()
 
 
-def _adopt_running() -> None:
-    loop = asyncio._get_running_loop()
-    if hasattr(loop, "_aiogpu") and asyncio.current_task():
-        current_lane()
+def _find_lane() -> TaskLane | None:
+    """Making an array in a task counts as a first call too, or it would go unguarded."""
+    if asyncio._get_running_loop() and asyncio.current_task():
+        with contextlib.suppress(AiogpuError):
+            return current_lane()
+    return None
+
+
+Here.find_lane = staticmethod(_find_lane)

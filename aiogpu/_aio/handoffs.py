@@ -45,6 +45,14 @@ def acquires(method: Function) -> Function:
     return async_hook if inspect.iscoroutinefunction(method) else hook
 
 
+def acquires_first(function: Function) -> Function:
+    def hook(source: Any, *args: Any) -> Any:
+        _acquire_from(source)
+        return function(source, *args)
+
+    return hook
+
+
 def _acquire_from(primitive: object) -> None:
     if events := _released.get(primitive):
         acquire(events)
@@ -144,7 +152,7 @@ def receives(receive_nowait: Function) -> Function:
     return hook
 
 
-def hooks() -> Iterator[tuple[type, str, Callable[[Function], Function]]]:
+def hooks() -> Iterator[tuple[object, str, Callable[[Function], Function]]]:
     for lock in (asyncio.Lock, asyncio.Semaphore, anyio_asyncio.Lock, anyio_asyncio.Semaphore):
         yield lock, "release", releases
         yield lock, "acquire", acquires
@@ -165,6 +173,10 @@ def hooks() -> Iterator[tuple[type, str, Callable[[Function], Function]]]:
     yield asyncio.Event, "wait", acquires
     yield anyio_asyncio.Event, "set", releases  # its `wait` skips the inner event once it is set
     yield anyio_asyncio.Event, "wait", acquires
+
+    # `run_coroutine_threadsafe` passes the outcome through a concurrent.futures.Future.
+    yield asyncio.futures, "_set_concurrent_future_state", releases
+    yield asyncio.futures, "_copy_future_state", acquires_first
 
     yield asyncio.Queue, "task_done", releases
     yield asyncio.Queue, "join", acquires

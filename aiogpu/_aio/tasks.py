@@ -58,7 +58,7 @@ class TaskLane(Lane):
         if self.verdict is None:
             self.failures.close()
 
-    def hold_back(self, task: asyncio.Task[Any]) -> asyncio.Future[None] | None:
+    def hold_back(self, task: Any) -> asyncio.Future[None] | None:
         """For a task whose coroutine we could not wrap, which has just returned.
 
         Its joiners are to be told only when this future is done.
@@ -67,11 +67,18 @@ class TaskLane(Lane):
             event = self.own_work() or (self.stream.record() if self.failures.unseen else None)
             if event:
                 self.verdict = asyncio.Future(loop=self.driver.loop)
-                Call(self.driver.poller, event, lambda: self._judge(task, event))
+                drained = Call(self.driver.poller, event, lambda: self._judge(task, event))
+                task.cancel = lambda msg=None: self._stop_holding(task, drained)
         return self.verdict
 
-    def _judge(self, task: Any, event: Event) -> None:
+    def _stop_holding(self, task: Any, drained: Call) -> bool:
+        drained.cancel()
+        self._judge(task, None)
+        return False  # it has returned; a joiner that is being cancelled wakes up all the same
+
+    def _judge(self, task: Any, event: Event | None) -> None:
         assert self.verdict is not None
+        del task.cancel
         try:
             self.check(event)
         except Exception as error:

@@ -62,8 +62,8 @@ class Launch(Fallible, Generic[T]):
         return value
 
     def __repr__(self) -> str:
-        lost = self._backend.fault and self.event.seq > self.event.stream.reached
-        state = "pending" if not self.done() else "failed" if self._error or lost else "done"
+        failed = self._error is not None or self._lost()
+        state = "pending" if not self.done() else "failed" if failed else "done"
         return f"<Launch {self.name} {state}>"
 
     def done(self) -> bool:
@@ -110,9 +110,12 @@ class Launch(Fallible, Generic[T]):
             entry[1].cancel()
         return len(removed)
 
+    def _lost(self) -> bool:
+        return self._backend.fault is not None and self.event.seq > self.event.stream.reached
+
     def _outcome(self) -> BaseException | None:
         error = None if self._error is None else self._see()
-        if self._backend.fault is not None and self.event.seq > self.event.stream.reached:
+        if self._backend.fault is not None and self._lost():
             return DeviceError(self._backend.fault)
         return error
 

@@ -229,8 +229,8 @@ class Here(threading.local):
     """The `Step` that is running."""
     loops: int = 0
     """How many open event loops were installed on this thread."""
-    adopt: Callable[[], None] | None = None
-    """Gives a lane to a task whose step began unseen, if one is running."""
+    find_lane: ClassVar[Callable[[], Any]] = staticmethod(lambda: None)
+    """Where `lane` is None: puts the running task in one, if there is such a task."""
     carried: Events | None = None
     """In a plain callback, the work that it follows."""
     muted: bool = False

@@ -18,7 +18,7 @@ from aiogpu._core.lane import Lane
 from aiogpu._errors import logger
 from aiogpu._patches import Function, Patches
 
-_LIBRARIES = {"aiogpu", "cupy", "cupyx", "numpy", "threading"}
+_LIBRARIES = ("aiogpu.", "cupy.", "cupyx.", "numpy.", "threading.")
 _HISTORY = 32  # accesses remembered for each allocation
 
 
@@ -152,6 +152,6 @@ def _join(clock: dict[Stream, int], other: dict[Stream, int]) -> None:
 
 def _users_line() -> str:
     frame: FrameType | None = sys._getframe()
-    while frame and frame.f_globals.get("__name__", "").partition(".")[0] in _LIBRARIES:
+    while frame and f"{frame.f_globals.get('__name__')}.".startswith(_LIBRARIES):
         frame = frame.f_back
     return f"{frame.f_code.co_filename}:{frame.f_lineno}" if frame else ""

@@ -29,6 +29,10 @@ class Fallible(Outcome):
         self._failures.unseen[self._number] = self
         self._failures.report()
 
+    def _lost(self) -> bool:
+        """Whether a device fault came first, which its task hears of anyway."""
+        raise NotImplementedError
+
     def _see(self) -> BaseException | None:
         """The exception, without the frames that earlier awaiters added to it."""
         if self._error is None:
@@ -60,8 +64,9 @@ class Failures:
         """Log the failures if the task is no longer there to raise them."""
         if self.closed and self.unseen:
             for failed in self._pop(self.launched):
-                message = "The launch of %s failed, and nobody awaited it"
-                logger.error(message, failed.name, exc_info=failed._see())
+                if not failed._lost():
+                    message = "The launch of %s failed, and nobody awaited it"
+                    logger.error(message, failed.name, exc_info=failed._see())
 
     def _pop(self, up_to: int) -> Iterator[Fallible]:
         for number, failed in list(self.unseen.items()):

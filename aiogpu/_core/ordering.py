@@ -18,10 +18,8 @@ def release() -> Events:
 
 def acquire(events: Events) -> None:
     """Order the running task or callback after `events`."""
-    if here.lane is None and here.adopt is not None:
-        here.adopt()
-    if here.lane is not None:
-        here.lane.acquire(events)
+    if lane := here.lane or here.find_lane():
+        lane.acquire(events)
     elif here.carried is not None:
         here.carried = merge(here.carried, events)
 

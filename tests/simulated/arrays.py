@@ -35,7 +35,7 @@ def _queue(action, reads=(), writes=(), **options):
 
 
 def _values(value):
-    if isinstance(value, np.ndarray) and not _is_array(value):
+    if type(value) is np.ndarray:
         raise TypeError(f"Unsupported type {type(value)}")
     return _use(value)[1] if _is_array(value) else value
 

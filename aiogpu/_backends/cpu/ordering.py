@@ -77,12 +77,13 @@ class Block:
     in_use: ClassVar[defaultdict[int, int]] = defaultdict(int)  # bytes, by device
 
     def __init__(self, root: HostArray) -> None:
+        lane = here.lane or here.find_lane()
         self.root = root
         self.device = device = current_device()
         self.history: list[Any] = []
         self.cradle: Cradle | None = None
         self.in_use[device] += root.nbytes
-        if (lane := here.lane) is not None:
+        if lane is not None:
             if lane.newborn is None:
                 lane.newborn = Cradle()
             lane.worked = True
@@ -94,7 +95,8 @@ class Block:
 
     def use(self, view: HostArray, write: bool) -> None:
         """Wait until this thread may touch `view`."""
-        job, lane = running.job, here.lane
+        job = running.job
+        lane = None if job else here.lane or here.find_lane()
         if job is None:
             for event in unfinished(self.streams if lane is None else (lane.stream,)):
                 self._block(event)

@@ -33,6 +33,7 @@ def watch_births(new: Function) -> Any:
     blank = ndarray.__base__.__new__
 
     def __new__(cls: type, *args: Any, _obj: Any = None, _no_init: bool = False, **kw: Any) -> Any:
+        lane = here.lane or here.find_lane()
         if type(_obj) in _plain_class:
             touch(_obj)  # compiled code is making a view of it
         if _no_init and cls is ndarray:
@@ -41,7 +42,6 @@ def watch_births(new: Function) -> Any:
             array = new(_plain_class.get(cls, cls), *args, _obj=_obj, _no_init=_no_init, **kw)
         key = id(array)
         reference = _alive[key] = ref(array)
-        lane = here.lane
         if lane is not None:
             if lane.newborn is None:
                 lane.newborn = {}

@@ -36,7 +36,7 @@ class Batch:
 class Reclaimer:
     SPARE_IN_STEP = 64 << 20  # bytes that a step may keep for itself, past which a miss frees them
     SPARE_BETWEEN_STEPS = 256 << 10
-    _WORTH_A_SWEEP = 1 << 20
+    WORTH_A_SWEEP = 1 << 20
 
     def __init__(self) -> None:
         self.now = 0  # ticks at each allocation and at each step's end
@@ -80,8 +80,8 @@ class Reclaimer:
 
     def tidy(self, stream: CudaStream | None, key: object) -> None:
         """Before an allocation: free what can be, and give `stream` what only it still uses."""
-        if self.dropped_bytes >= self._WORTH_A_SWEEP:
-            self._sweep(stream, key)
+        if self.dropped_bytes >= self.WORTH_A_SWEEP:
+            self.sweep(stream, key)
         if self._holds:
             self.let_go()
 
@@ -89,7 +89,7 @@ class Reclaimer:
         """Free everything that the device is finished with."""
         for stream in self.streams():
             self.flush(stream)
-        self._sweep(None, None)
+        self.sweep()
         self.let_go()
 
     def let_go(self) -> None:
@@ -109,7 +109,8 @@ class Reclaimer:
         if not holds:
             self._holds.pop(stream, None)
 
-    def _sweep(self, taker: CudaStream | None, key: object) -> None:
+    def sweep(self, taker: CudaStream | None = None, key: object = None) -> None:
+        """Free each dropped block, or leave it with the streams that it must wait for."""
         with self._lock:
             self.dropped_bytes = 0
             dropped = [self.dropped.popleft() for _ in range(len(self.dropped))]

@@ -104,7 +104,10 @@ class CudaStream(Stream):
         if self.must_set_device:
             push_device(self.device)
         push_stream(self.handle)
-        self.reclaimer.running.append(self)
+        reclaimer = self.reclaimer
+        if reclaimer.dropped_bytes >= reclaimer.WORTH_A_SWEEP and self.left != reclaimer.left:
+            reclaimer.sweep()  # or the blocks would have to wait for this step's work too
+        reclaimer.running.append(self)
 
     def leave(self) -> None:
         reclaimer = self.reclaimer

@@ -1,0 +1,130 @@
+"""Importing, choosing a backend, and processes."""
+
+import os
+import re
+import sys
+
+import pytest
+
+import aiogpu
+from aiogpu._backends import choice
+from tests.helpers import python
+
+
+def test_the_public_names_are_exactly_those_listed():
+    assert {name for name in vars(aiogpu) if name[0] != "_"} | {"xp"} == set(aiogpu.__all__)
+
+
+def test_importing_only_sets_the_number_of_connections(monkeypatch):
+    monkeypatch.delenv("CUDA_DEVICE_MAX_CONNECTIONS")
+    program = """
+        import asyncio, os, sys, threading
+        put = asyncio.Queue.put_nowait
+        import aiogpu
+        assert "cupy" not in sys.modules and threading.active_count() == 1
+        assert asyncio.Queue.put_nowait is put
+        print(os.environ["CUDA_DEVICE_MAX_CONNECTIONS"])
+    """
+    assert python(program).stdout == "32\n"
+    assert python(program, CUDA_DEVICE_MAX_CONNECTIONS="4").stdout == "4\n"
+
+
+class TestChoosingABackend:
+    @pytest.fixture(autouse=True)
+    def machine(self, monkeypatch):
+        monkeypatch.delenv("AIOGPU_BACKEND", raising=False)
+        monkeypatch.setattr(choice.importlib.util, "find_spec", lambda name: None)
+        return lambda version: monkeypatch.setattr(choice, "driver_version", lambda: version)
+
+    def test_without_a_driver(self, machine):
+        machine(None)
+        assert choice.choose().name == "cpu"
+
+    @pytest.mark.parametrize("version", [12, 13])
+    def test_a_driver_but_no_cupy(self, machine, version):
+        machine(version)
+        with pytest.warns(RuntimeWarning, match=f"pip install 'cupy-cuda{version}x"):
+            assert choice.choose().name == "cpu"
+
+    @pytest.mark.parametrize(
+        ("value", "version", "cause"),
+        [
+            ("cuda", None, "no NVIDIA driver"),
+            (" CUDA ", 13, "CuPy is not installed"),
+            ("gpu", 13, "'gpu'; set it to 'cuda' or 'cpu'"),
+        ],
+    )
+    def test_a_choice_that_cannot_be_met(self, machine, monkeypatch, value, version, cause):
+        machine(version)
+        monkeypatch.setenv("AIOGPU_BACKEND", value)
+        with pytest.raises(aiogpu.AiogpuError, match=cause):
+            choice.choose()
+
+    @pytest.mark.parametrize("count", ["0", "-1", "two"])
+    def test_a_bad_number_of_devices(self, machine, monkeypatch, count):
+        machine(None)
+        monkeypatch.setenv("AIOGPU_CPU_DEVICES", count)
+        with pytest.raises(aiogpu.AiogpuError, match="AIOGPU_CPU_DEVICES"):
+            choice.choose()
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+def test_a_forked_child_is_told_to_spawn():
+    result = python(
+        """
+        import os, aiogpu
+
+        async def main():
+            await aiogpu.launch(int)
+            if os.fork() == 0:
+                for call in (lambda: aiogpu.launch(int), aiogpu.memory):
+                    try:
+                        call()
+                    except aiogpu.AiogpuError as error:
+                        print(error, flush=True)
+                os._exit(0)
+            os.wait()
+            print(await aiogpu.launch(str, "the parent goes on"))
+
+        aiogpu.run(main())
+        """
+    )
+    assert len(re.findall(r"get_context\('spawn'\)", result.stdout)) == 2
+    assert result.stdout.endswith("the parent goes on\n")
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs SIGINT")
+def test_ctrl_c_does_not_wait_for_the_device():
+    result = python(
+        """
+        import os, signal, threading, aiogpu
+
+        async def main():
+            global latch
+            latch = aiogpu.testing.Latch(60)
+            threading.Timer(0.05, os.kill, (os.getpid(), signal.SIGINT)).start()
+            await latch
+
+        try:
+            aiogpu.run(main())
+        except KeyboardInterrupt:
+            print("interrupted", latch.done())
+            latch.release()
+        """
+    )
+    assert (result.stdout, result.stderr) == ("interrupted False\n", "")
+
+
+def test_under_trio():
+    pytest.importorskip("trio")
+    result = python(
+        """
+        import anyio, aiogpu
+
+        async def main():
+            await aiogpu.launch(int)
+
+        anyio.run(main, backend="trio")
+        """
+    )
+    assert "It does not support trio" in result.stderr
