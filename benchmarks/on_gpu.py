@@ -176,7 +176,12 @@ def transfers():
         for name, mine, peer, peers_name in (
             ("Upload", lambda host, x, out: aiogpu.upload(host), asarray, "cupy.asarray"),
             ("Download", lambda host, x, out: aiogpu.download(x), get, "get()"),
-            ("Download to out=", lambda host, x, out: aiogpu.download(x, out), get_into, "get(out=)"),
+            (
+                "Download to out=",
+                lambda host, x, out: aiogpu.download(x, out),
+                get_into,
+                "get(out=)",
+            ),
         ):
             seconds, peers = compare(timing(mine), timing(peer), rounds=3)
             figure = f"{size / seconds / 1e9:.1f} GB/s" if size >> 20 else us(seconds)

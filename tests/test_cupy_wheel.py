@@ -50,9 +50,14 @@ def test_the_stand_in_has_cupys_names_and_signatures(path, name):
 def test_cufft_plans_have_one_work_area_and_an_fft_method():
     source, fields = CUFFT_SOURCE.read_text(), CUFFT_SOURCE.with_suffix(".pxd").read_text()
     for plan in simulated.NAMES["cupy.cuda.cufft"].split():
-        assert "def fft(self, a, out, direction)" in source.split(f"class {plan}:")[1].split("\ncdef class")[0]
+        assert (
+            "def fft(self, a, out, direction)"
+            in source.split(f"class {plan}:")[1].split("\ncdef class")[0]
+        )
         declared = fields.split(f"class {plan}:")[1].split("\ncdef class")[0]
-        assert all(re.search(rf"readonly \w+ {name}", declared) for name in ("handle", "work_area", "gpus"))
+        assert all(
+            re.search(rf"readonly \w+ {name}", declared) for name in ("handle", "work_area", "gpus")
+        )
 
 
 def test_random_state_draws_under_its_lock():
@@ -68,7 +73,7 @@ def test_every_hook_goes_on_and_comes_off():
 
     backend = SimpleNamespace(device_count=2, reclaimer=None)
     table = list(hooks.hooks(backend, Visits(backend)))
-    current = lambda: [vars(hook.owner)[hook.name] for hook in table]  # noqa: E731
+    current = lambda: [inspect.getattr_static(hook.owner, hook.name) for hook in table]  # noqa: E731
     before, patches = current(), Patches()
     try:
         hooks.install(backend, Visits(backend), patches)
@@ -88,7 +93,8 @@ def guarded():
         pytest.skip("a GPU would touch the memory; test_real_gpu.py covers this there")
     block, waits = allocator.Block(), []
     block.reclaimer = SimpleNamespace(drop=lambda *_: None)
-    block.ptr, block.size, block.born, block.key, block.memory = 4096, 64, 0, None, None
+    block.ptr, block.size, block.born, block.key = 4096, 64, 0, None
+    allocator._wrapped[id(block)] = None
     block.ready = SimpleNamespace(block=functools.partial(waits.append, 1))
     patches = Patches()
     patches.set(cupy.ndarray, "__new__", guards.watch_births(cupy.ndarray.__new__))

@@ -219,7 +219,6 @@ def quick_collections():
 @pytest.mark.parametrize("streams", [128, 3])
 def test_nothing_races_or_leaks(streams, monkeypatch):
     monkeypatch.setattr(pool, "LIMIT", streams)
-    monkeypatch.setattr(pool, "WAITING_LIMIT", 2)
     assert {seed: faults for seed in SEEDS if (faults := faults_of(seed, monkeypatch))} == {}
 
 

@@ -117,7 +117,7 @@ async def test_tasks_without_array_work_hold_no_stream(backend):
     gate = asyncio.Event()
     tasks = [asyncio.create_task(gate.wait()) for _ in range(10_000)]
     await turns()
-    assert len(backend.streams) <= before + 1
+    assert len(backend.streams) == before
     gate.set()
     await asyncio.gather(*tasks)
 

@@ -49,7 +49,13 @@ def test_changes_in_place_reach_views(xp):
 
 def test_converts_to_python(xp):
     x = xp.asarray([1.5, 2.0])
-    assert [float(x[0]), int(x[1]), bool(x[0] > 1), len(x), f"{x[0]:.2f}"] == [1.5, 2, True, 2, "1.50"]
+    assert [float(x[0]), int(x[1]), bool(x[0] > 1), len(x), f"{x[0]:.2f}"] == [
+        1.5,
+        2,
+        True,
+        2,
+        "1.50",
+    ]
     assert [float(item) for item in x] == [1.5, 2.0]
     assert (repr(x), str(x)) == ("array([1.5, 2. ])", "[1.5 2. ]")
 

@@ -22,9 +22,8 @@ from aiogpu._aio.futures import Future
 from aiogpu._aio.latecomers import Latecomer
 from aiogpu._aio.poller import Poller
 from aiogpu._aio.tasks import LANE, Task, TaskLane, finishing
-from aiogpu._backends.protocol import Here, Place, here
-from aiogpu._core.lane import PLACE
-from aiogpu._core.ordering import carry, merge, release
+from aiogpu._backends.protocol import Here, here
+from aiogpu._core.ordering import carry, release
 from aiogpu._core.pool import Pools
 from aiogpu._core.runtime import runtime
 from aiogpu._errors import AiogpuError
@@ -40,7 +39,6 @@ class Driver:
         self.loop = loop
         self.runtime = runtime()
         self.pools = Pools(self.runtime)
-        self.place = Place(self.runtime.backend.current_device(), "normal")
         self.poller = Poller(loop)
         self.soon: Function = loop.call_soon
         self.latecomer: Latecomer | None = None
@@ -61,8 +59,6 @@ class Driver:
             self._before_bare_step(lane)
         lane.enter()
         try:
-            if PLACE.get(self.place) is not lane.place:
-                lane.move(PLACE.get(self.place))  # an eager child has moved it, or the reverse
             callback(*args)
         finally:
             lane.leave()
@@ -91,7 +87,7 @@ class Driver:
         events = release()
         if lane is not None:
             if events:
-                lane.follow(events)
+                lane.acquire(events)
             return self.soon(self.step, lane, task, callback, *args, context=context)
         if events and args and isinstance(args[0], _AnyTask):
             handoffs.leave_with_group(callback, events)
@@ -114,7 +110,7 @@ class Driver:
         lane = self._unborn.get(id(coro))
         if lane is None:
             context = copy_context() if context is None else context
-            lane = TaskLane(self, context.get(PLACE, self.place))
+            lane = TaskLane(self)
             lane.creator = context.get(LANE)
             maker = lane.creator and lane.creator()
             began = getattr(coro, "cr_running", False) or getattr(coro, "cr_suspended", False)
@@ -129,21 +125,20 @@ class Driver:
             self.latecomer.end()
         task = asyncio.current_task(self.loop)
         if task is None:
-            lane = TaskLane(self, PLACE.get(self.place))
+            lane = TaskLane(self)
         else:
             lane = getattr(task, "_aiogpu", None) or self.adopt(task, None)
             self._before_bare_step(lane)
         Latecomer(self, lane, task)
-        lane.move(PLACE.get(self.place))
         return lane
 
     def _before_bare_step(self, lane: TaskLane) -> None:
         if lane.ran_in is not None:
             maker, lane.ran_in = lane.ran_in, None
             first_step = maker.frontier()
-            lane.follow(merge(first_step, maker.waits))
-            if first_step and lane.failures.launched:
-                lane.own_end = first_step[0]
+            lane.acquire(first_step)
+            if lane.failures.launched:
+                lane.own_end = next((e for e in first_step if e.stream is maker.stream), None)
         reference = weakref.ref(lane)
         if LANE.get(None) is not reference:
             LANE.set(reference)
@@ -162,9 +157,7 @@ class Driver:
         def create(coro: Any, **options: Any) -> Any:
             if not asyncio.iscoroutine(coro):
                 return create_task(coro, **options)  # raises
-            context = options.get("context")
-            place = PLACE.get(self.place) if context is None else context.get(PLACE, self.place)
-            lane = TaskLane(self, place)
+            lane = TaskLane(self)
             lane.coro = coro
             lane.waits = release() if loop.is_running() else self.runtime.backend.outstanding()
             wrapper: Any = finishing(coro, lane)
@@ -289,7 +282,7 @@ class Driver:
         earlier = self.runtime.backend.outstanding()
         task: Any
         for task in asyncio.all_tasks(self.loop):
-            lane = task._aiogpu = TaskLane(self, self.place)
+            lane = task._aiogpu = TaskLane(self)
             lane.waits = earlier
             self.unseen.add(lane)
         for handle in getattr(self.loop, "_ready", ()):

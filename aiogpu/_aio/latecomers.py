@@ -24,7 +24,7 @@ class Latecomer:
         self.lane = lane
         self.task = task
         driver.latecomer = self
-        lane.follow(here.carried or ())
+        lane.acquire(here.carried or ())
         lane.enter()
         # asyncio lets us go next. On uvloop, whatever was scheduled earlier still comes first.
         ready = getattr(driver.loop, "_ready", None)
@@ -51,7 +51,7 @@ class Latecomer:
         if not at_once and (events := lane.frontier()):
             # Other steps that began unseen may have run in this lane since.
             for other in driver.unseen:
-                other.follow(events)
+                other.acquire(events)
         lane.leave()
         if self.task is None or self.task.done():
             lane.finish(self.task)

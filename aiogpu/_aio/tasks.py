@@ -10,10 +10,9 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from aiogpu._aio.futures import attach
 from aiogpu._aio.poller import Call, Watch
-from aiogpu._backends.protocol import Event, Events, Place
+from aiogpu._backends.protocol import Event
 from aiogpu._core.failures import Failures
 from aiogpu._core.lane import Lane
-from aiogpu._core.ordering import merge
 
 if TYPE_CHECKING:
     from aiogpu._aio.driver import Driver
@@ -27,8 +26,8 @@ LANE: ContextVar[weakref.ref[TaskLane]] = ContextVar("aiogpu.lane")
 class TaskLane(Lane):
     __slots__ = ("driver", "failures", "coro", "creator", "ran_in", "verdict")
 
-    def __init__(self, driver: Driver, place: Place) -> None:
-        Lane.__init__(self, driver.pools, place)
+    def __init__(self, driver: Driver) -> None:
+        Lane.__init__(self, driver.pools)
         self.driver = driver
         self.failures = Failures()
         self.coro: Coroutine[Any, Any, Any] | None = None  # the user's, if we got to wrap it
@@ -36,23 +35,16 @@ class TaskLane(Lane):
         self.ran_in: TaskLane | None = None  # the lane that an eager first step ran in
         self.verdict: asyncio.Future[None] | None = None
 
-    def follow(self, events: Events) -> None:
-        """Order the task after `events`, whether or not it is running."""
-        if self.in_use:
-            self.acquire(events)
-        else:
-            self.waits = merge(self.waits, events)
-
     def finish(self, task: asyncio.Task[Any] | None) -> None:
         """After the last step: leave the unfinished work to whoever joins the task."""
         if self.coro is not None:
             self.coro.close()  # if it was cancelled before it began
-        if self.stream is not None and task is not None:
+        if task is not None and (self.stream is not None or self.waits):
             events = self.frontier()
             # Awaiting a finished task of asyncio's own class cannot be seen, so the likeliest
             # joiner takes the work now.
             if events and not attach(task, events) and self.creator and (maker := self.creator()):
-                maker.follow(events)
+                maker.acquire(events)
         if self.seats:
             self.vacate()
         if self.verdict is None:
@@ -64,7 +56,7 @@ class TaskLane(Lane):
         Its joiners are to be told only when this future is done.
         """
         if self.verdict is None and not task.cancelled() and task._exception is None:
-            event = self.own_work() or (self.stream.record() if self.failures.unseen else None)
+            event = self.own_work() or (self.end() if self.failures.unseen else None)
             if event:
                 self.verdict = asyncio.Future(loop=self.driver.loop)
                 drained = Call(self.driver.poller, event, lambda: self._judge(task, event))

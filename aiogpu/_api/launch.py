@@ -155,7 +155,9 @@ def launch(
     events = () if after is _NOTHING else events_of(after)
     lane = current_lane()
     queued: Launch[T] = Launch(getattr(fn, "__name__", None) or type(fn).__name__, lane)
-    lane.begin_work(events).call(queued, fn, args, kwargs)
+    if events:
+        lane.acquire(events)
+    lane.begin_work().call(queued, fn, args, kwargs)
     return queued
 
 
@@ -169,7 +171,7 @@ def synchronize() -> Launch[None]:
     """
     lane = current_lane()
     queued = _Synchronization("synchronize", lane)
-    queued.event = lane.stream.record()
+    queued.event = lane.end()
     return queued
 
 

@@ -54,7 +54,8 @@ def current_stream() -> Any:
     if here.lane is not None and here.lane.threaded:
         return here.lane.stream.handle
     lane = current_lane()
-    return lane.pin(lane).handle
+    lane.pin(lane)
+    return lane.stream.handle
 
 
 @contextmanager

@@ -195,14 +195,17 @@ class Step(Protocol):
     """The running step of a task, as a backend sees it."""
 
     stream: Any
+    """None until it is claimed."""
     place: Place
     worked: bool
-    """Set this on queueing work of the task's own."""
+    """Whether `begin_work` has nothing left to do."""
     newborn: Any
     """The backend's notes on the arrays made in this step. While set, `seal` is called."""
     threaded: bool
     """Whether this is a `to_thread` call, which may block."""
 
+    def claim(self) -> Stream: ...
+    def begin_work(self) -> Stream: ...
     def acquire(self, events: Events) -> None: ...
     def move(self, place: Place) -> None: ...
     def visit(self, stream: Stream) -> None: ...
@@ -225,11 +228,9 @@ class Observer(Protocol):
 class Here(threading.local):
     """What this thread is doing."""
 
-    lane: Any = None
-    """The `Step` that is running."""
     loops: int = 0
     """How many open event loops were installed on this thread."""
-    find_lane: ClassVar[Callable[[], Any]] = staticmethod(lambda: None)
+    find_lane: Any = staticmethod(lambda: None)
     """Where `lane` is None: puts the running task in one, if there is such a task."""
     carried: Events | None = None
     """In a plain callback, the work that it follows."""
@@ -237,6 +238,7 @@ class Here(threading.local):
     """Whether wake-ups order nothing just now."""
 
     def __init__(self) -> None:
+        self.lane: Any = None  # the `Step` that is running
         self.before_next_step: list[Callable[[], None]] = []
 
 

@@ -74,7 +74,7 @@ class Debugger:
             )
 
     def actor(self, end: Event | None) -> Actor:
-        stream = here.lane.stream
+        stream = here.lane.claim()
         follows = {s: s.reached for s in self._backend.streams}
         _join(follows, self._clocks.get(stream, {}))
         seq = stream.seq + 1 if end is None else end.seq

@@ -6,6 +6,7 @@ from contextvars import ContextVar
 from typing import Any
 
 from aiogpu._backends.protocol import Backend, Event, Events, Place, Stream, here
+from aiogpu._core.ordering import merge
 from aiogpu._core.pool import Pool, Pools, Seat
 
 PLACE: ContextVar[Place] = ContextVar("aiogpu.place")
@@ -15,100 +16,93 @@ PLACE: ContextVar[Place] = ContextVar("aiogpu.place")
 class Lane:
     """Keeps one task's work in order, whichever streams it runs on.
 
-    Plain array code cannot be seen coming, so every step runs inside a stream. A lane that has
-    done no work only borrows one for the step, and keeps it if the step left it busy.
+    A lane has no stream until the backend sees array work begin. Until then it only collects
+    the events that the work will have to wait for, so tasks that do none cost the device nothing.
+    Work that the backend fails to see goes to the default stream, which is slow but in order.
     """
 
     __slots__ = (
         "pools",
-        "pool",
-        "place",
         "backend",
+        "place",
         "stream",
         "seats",
         "visits",
         "waits",
         "outer",
-        "in_use",
+        "in_step",
         "newborn",
         "worked",
-        "settled",
         "sharing",
         "inherited",
         "own_end",
-        "threaded",
         "__weakref__",
     )
 
-    def __init__(self, pools: Pools, place: Place) -> None:
+    threaded = False
+
+    def __init__(self, pools: Pools) -> None:
         self.pools = pools
-        self.pool = pools[place]
-        self.place = place
-        self.backend: Backend = pools.runtime.backend
-        self.stream: Any = None  # a Stream: always during a step, and between steps if kept
+        self.backend: Backend = pools.backend
+        self.place = pools.place
+        self.stream: Any = None
         self.seats: dict[Pool, Seat] = {}
-        self.visits: list[Stream] = []  # the user's own `with stream:` blocks, innermost last
-        self.waits: Events = ()  # what the next step must wait for
+        self.visits: tuple[Stream, ...] = ()  # the user's `with stream:` blocks, innermost first
+        self.waits: Events = ()  # not yet put on a stream
         self.outer: Lane | None = None  # whose step this one is nested in
-        self.in_use = False
+        self.in_step = False
         self.newborn: Any = None
-        self.worked = False  # its own work is the last thing on the stream
-        self.settled = False  # it has worked, so it keeps its stream between steps
+        self.worked = False  # its own work is the last thing on its stream
         self.sharing = False  # it was put on a stream that others were using
         self.inherited = False  # its stream may be busy with other tasks' work
         self.own_end: Event | None = None  # the end of its own work, before those waits
-        self.threaded = False
 
     def enter(self) -> None:
         """Begin a step."""
-        while here.before_next_step:
-            here.before_next_step.pop()()
-        waits = self.waits
-        stream = self.stream
-        if stream is None:
-            idle = self.pool.idle
-            stream = self.stream = idle.pop() if idle and not waits else self._take(waits)
-        self.outer = here.lane
-        self.in_use = True
-        here.lane = self
-        stream.enter()
-        if waits:
-            self.waits = ()
-            self.acquire(waits)
-        if self.sharing and self.settled:
-            self._stop_sharing()
+        local = here.__dict__
+        while local["before_next_step"]:
+            local["before_next_step"].pop()()
+        if (outer := local["lane"]) is not None:
+            self.outer = outer
+            if outer.stream is not None:
+                outer.stream.leave()
+        local["lane"] = self
+        self.in_step = True
+        if self.stream is not None:
+            self.stream.enter()
+            if self.waits:
+                self._wait()
+            if self.sharing:
+                self._stop_sharing()
+        usual = self.pools.place
+        if (place := PLACE.get(usual)) is not usual or self.place is not usual:
+            self._go(place)
 
     def leave(self) -> None:
         """End a step."""
-        stream = self.stream
         if self.newborn is not None:
             self.backend.seal(self, None, True)
-        stream.leave()
-        here.lane = self.outer
-        self.outer = None
-        self.in_use = False
-        if self.settled:
-            return
-        if self.worked:
-            self._settle()
-        elif stream.busy():
-            self._seat()
-        elif self.seats:
-            self.vacate()
-        else:
-            self.stream = None
-            self.pool.idle.append(stream)
+        if self.stream is not None:
+            self.stream.leave()
+        self.in_step = False
+        here.lane = outer = self.outer
+        if outer is not None:
+            self.outer = None
+            if outer.stream is not None:
+                outer.stream.enter()
 
-    def begin_work(self, after: Events = ()) -> Stream:
-        """The stream for a launch, which is to start after `after`."""
-        if not self.settled:
-            self._settle()
-            if self.sharing:
-                self._stop_sharing()
-        if after:
-            self.acquire(after)
-        self.worked = True
+    def claim(self) -> Stream:
+        """The stream that the running step's work goes to, taken now if it has none."""
+        if self.stream is None:
+            self.stream = self._take()
+            self.stream.enter()
+            self._wait()
         stream: Stream = self.stream
+        return stream
+
+    def begin_work(self) -> Stream:
+        stream: Stream = self.stream or self.claim()
+        self.worked = True
         return stream
 
     def frontier(self) -> Events:
@@ -117,19 +111,15 @@ class Lane:
         event = stream.record() if stream is not None and stream.busy() else None
         if self.newborn is not None:
             self.backend.seal(self, event, False)
-        return (event,) if event else ()
+        if self.waits:
+            self.waits = tuple([waited for waited in self.waits if waited.pending()])
+        return merge(self.waits, (event,)) if event else self.waits
 
     def acquire(self, events: Events) -> None:
-        """Make the running step's later work wait for `events`."""
-        stream = self.stream
-        for event in events:
-            if event.stream is not stream and event.pending():
-                if self.worked:
-                    self._settle()
-                    self.own_end = stream.record()
-                    self.worked = False
-                self.inherited = True
-                stream.wait(event)
+        """Make the task's later work wait for `events`."""
+        self.waits = merge(self.waits, events)
+        if self.in_step and self.stream is not None:
+            self._wait()
 
     def own_work(self) -> Event | None:
         """The point that the task must reach before it returns.
@@ -137,88 +127,98 @@ class Lane:
         Waits that came after its own work are left out: a task that only passes items along
         must not stall on the device, where a timeout would lose the item.
         """
-        if self.worked or (not self.inherited and self.stream.busy()):
-            event: Event = self.stream.record()
-            return event
-        return self.own_end
+        if self.stream is None or (self.inherited and not self.worked):
+            return self.own_end
+        event: Event = self.stream.record()
+        return event
 
-    def pin(self, holder: Lane) -> Stream:
-        """Keep the current stream from being handed on while `holder` has it."""
+    def end(self) -> Event:
+        """The point after everything that the task has queued or waits for."""
+        if self.stream is None and len(waits := self.frontier()) == 1:
+            return waits[0]  # tasks that only wait must not use up the streams
+        return self.claim().record()
+
+    def pin(self, holder: Lane) -> Seat:
+        """Keep the task's stream from being handed on while `holder` has it."""
         self.begin_work()
+        self._take()
         self.sharing = False
-        self._seat().pin(holder)
-        stream: Stream = self.stream
-        return stream
+        seat = self.seats[self.pools[self.place]]
+        seat.pin(holder)
+        return seat
 
     def move(self, place: Place) -> None:
         """Carry on with another device or priority."""
         PLACE.set(place)
-        if place != self.place:
-            self._settle()
-            self.place, self.pool = place, self.pools[place]
-            self._switch()
+        self._go(place)
 
     def visit(self, stream: Stream) -> None:
         """Carry on with a stream of the user's."""
-        if not self.threaded:
-            self._settle()
-        self.visits.append(stream)
+        self.claim()
+        self.visits = (stream, *self.visits)
         self._switch()
 
     def end_visit(self) -> Stream | None:
         """Go back from the stream last visited, and return it."""
         if not self.visits:
             return None
-        stream = self.visits.pop()
+        self.claim()
+        stream, self.visits = self.visits[0], self.visits[1:]
         self._switch()
         return stream
 
     def vacate(self) -> None:
         """Give up every stream, between steps."""
-        seats, self.seats = self.seats, {}
-        for pool, seat in seats.items():
+        while self.seats:
+            pool, seat = self.seats.popitem()
             pool.give_back(self, seat)
-        self.stream = None
-        self.settled = self.sharing = self.inherited = False
+        self._forget_stream()
 
     def lose(self, pool: Pool) -> None:
         if self.seats.pop(pool).stream is self.stream:
-            self.stream = self.own_end = None
-            self.worked = self.settled = self.sharing = self.inherited = False
+            self._forget_stream()
 
-    def _take(self, waits: Events = ()) -> Stream:
-        seat = self.seats.get(self.pool)
-        if seat is None:
-            seat, self.sharing = self.pool.take(self, tuple(e for e in waits if e.pending()))
-            self.seats[self.pool] = seat
-            self.inherited |= self.sharing
-        return seat.stream
+    def _forget_stream(self) -> None:
+        self.stream = self.own_end = None
+        self.worked = self.sharing = self.inherited = False
 
-    def _seat(self) -> Seat:
-        """Keep the stream that this step borrowed."""
-        pool = self.pool
+    def _take(self) -> Stream:
+        pool = self.pools[self.place]
         if pool not in self.seats:
-            if self.visits:
-                self._take()
-            else:
-                self.seats[pool] = pool.hold(self, self.stream)
-        return self.seats[pool]
+            self.seats[pool], self.sharing = pool.take(self)
+            self.inherited |= self.sharing
+        return self.seats[pool].stream
 
-    def _settle(self) -> None:
-        if not self.settled:
-            self.settled = True
-            self.pool.put_to_work(self._seat())
+    def _wait(self) -> None:
+        stream = self.stream
+        waits, self.waits = self.waits, ()
+        for event in waits:
+            if event.stream is not stream and event.pending():
+                if self.worked:
+                    self.own_end = stream.record()
+                    self.worked = False
+                self.inherited = True
+                stream.wait(event)
+
+    def _go(self, place: Place) -> None:
+        moved, self.place = place != self.place, place
+        if self.stream is None:
+            if place.device != self.pools.place.device:
+                self.claim()  # which makes the device current
+        elif moved:
+            self._switch()
 
     def _stop_sharing(self) -> None:
-        if self.pool.has_room() and not self.visits:
-            pool, seat = self.pool, self.seats.pop(self.pool)
+        pool = self.pools[self.place]
+        if pool.has_room() and not self.visits and pool in self.seats:
+            seat = self.seats.pop(pool)
             self._switch()
             pool.give_back(self, seat)
 
     def _switch(self) -> None:
         """Move to the stream that the place and the visits call for, keeping the work in order."""
         old = self.stream
-        visited = (s for s in reversed(self.visits) if s.place.device == self.place.device)
+        visited = (stream for stream in self.visits if stream.place.device == self.place.device)
         new = next(visited, None) or self._take()
         if new is not old:
             event = old.record()
@@ -231,17 +231,19 @@ class Lane:
 class ThreadLane(Lane):
     """Runs one call in a worker thread, on the stream of the task that asked for it."""
 
-    __slots__ = ("_seat_taken",)
+    __slots__ = ("_seat",)
+
+    threaded = True
 
     def __init__(self, owner: Lane) -> None:
-        super().__init__(owner.pools, owner.place)
-        self.stream = owner.pin(self)
-        self._seat_taken = owner.seats[owner.pool]
-        self.visits = [self.stream]
-        self.settled = self.threaded = True
+        super().__init__(owner.pools)
+        self._seat = owner.pin(self)
+        self.place = owner.place
+        self.stream = owner.stream
+        self.visits = (self.stream,)  # so that it never asks the pool, which is the loop's
 
     def leave(self) -> None:
-        del self.visits[1:]
+        self.visits = self.visits[-1:]
         self._switch()
         super().leave()
-        self._seat_taken.unpin(self)
+        self._seat.unpin(self)

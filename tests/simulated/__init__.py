@@ -11,7 +11,7 @@ from tests.simulated import arrays, runtime
 NAMES = {
     "cupy": """ElementwiseKernel RawKernel ReductionKernel add copyto empty full
         get_default_memory_pool multiply ndarray ufunc zeros""",
-    "cupy.cuda": """Device Function MemoryPool Stream alloc alloc_pinned_memory get_allocator
+    "cupy.cuda": """Device Event Function Graph MemoryPointer MemoryPool Stream alloc alloc_pinned_memory get_allocator
         get_current_stream set_allocator""",
     "cupy.cuda.cufft": "Plan1d PlanNd XtPlanNd",
     "cupy.cuda.memory": "BaseMemory MemoryPointer _malloc _set_thread_local_allocator set_allocator",
@@ -19,7 +19,7 @@ NAMES = {
     "cupy.cuda.runtime": """CUDARuntimeError eventCreateWithFlags eventDisableTiming eventQuery
         eventRecord getDevice getDeviceCount hostRegister hostUnregister memcpyAsync memcpyDefault
         setDevice streamIsCapturing streamQuery streamSynchronize streamWaitEvent""",
-    "cupy.cuda.stream": "_BaseStream",
+    "cupy.cuda.stream": "_BaseStream get_current_stream",
     "cupy.fft": "fft",
     "cupy.random": "Generator RandomState default_rng",
     "cupy.random._bit_generator": "_cuRANDGenerator",

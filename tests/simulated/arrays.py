@@ -129,12 +129,13 @@ class _ndarray_base:
         return add(self, other, self)
 
     def __float__(self):
-        return float(self.get())
+        return float(type(self).get(self))
 
     def __len__(self):
         return len(_values(self))
 
-    # Debug mode hooks these.
+    # These are only hooked.
+    __dlpack__ = None
     item = tolist = set = sort = max = mean = min = sum = __bool__ = __int__ = __complex__ = None
 
 

@@ -129,9 +129,14 @@ class Machine:
             entry
             for entry in allocation.history
             if self.host_clock.get(entry[0], 0) < entry[1]
-            and not (write and view.nbytes >= entry[2].nbytes and view.base is entry[2].base
-                     and view.ctypes.data == entry[2].ctypes.data and view.flags.c_contiguous
-                     and entry[2].flags.c_contiguous)
+            and not (
+                write
+                and view.nbytes >= entry[2].nbytes
+                and view.base is entry[2].base
+                and view.ctypes.data == entry[2].ctypes.data
+                and view.flags.c_contiguous
+                and entry[2].flags.c_contiguous
+            )
         ]
         allocation.history.append((stream, stream.count, view, write))
 

@@ -234,6 +234,16 @@ class MemoryPointer:
     def __init__(self, mem, offset):
         self.mem, self.ptr, self.device_id = mem, mem.ptr + offset, mem.device_id
 
+    copy_from_async = copy_from_device_async = memset_async = None  # only hooked
+
+
+class Event:
+    record = None
+
+
+class Graph:
+    launch = None
+
 
 class MemoryPool:
     """Like CuPy's: a dropped block goes straight back to the arena of the stream that made it."""

@@ -86,7 +86,6 @@ class Block:
         if lane is not None:
             if lane.newborn is None:
                 lane.newborn = Cradle()
-            lane.worked = True
             self.cradle = lane.newborn
             self.born = next(_clock)
 
@@ -96,17 +95,18 @@ class Block:
     def use(self, view: HostArray, write: bool) -> None:
         """Wait until this thread may touch `view`."""
         job = running.job
-        lane = None if job else here.lane or here.find_lane()
+        lane: Any = None if job else here.lane or here.find_lane()
         if job is None:
-            for event in unfinished(self.streams if lane is None else (lane.stream,)):
-                self._block(event)
+            if lane is None or lane.waits or (lane.stream and lane.stream.busy()):
+                for event in unfinished(self.streams) if lane is None else lane.frontier():
+                    self._block(event)
         if self.cradle is not None and (last := self.cradle.last):
             queued, event = last
             # A job never waits for one queued after it, which may be waiting for it in turn.
             if self.born < queued and (job is None or queued < job.queued) and event.pending():
                 self._block(event)
         if (observer := self.observer) and (job is not None or lane is not None):
-            actor = observer.actor(lane.stream.record()) if job is None else job.actor
+            actor = observer.actor(lane.claim().record()) if job is None else job.actor
             if actor:
                 observer.access(actor, self.history, view, write)
 

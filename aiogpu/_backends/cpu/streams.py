@@ -15,13 +15,13 @@ import numpy as np
 
 from aiogpu._backends.cpu import arrays
 from aiogpu._backends.cpu.ordering import Block, Job, note_launch, running
+from aiogpu._backends.cpu.workers import spin_until
 from aiogpu._backends.protocol import Event, HostArray, Outcome, Place, Stream, upload_layout
 from aiogpu._errors import AiogpuError
 
 if TYPE_CHECKING:
     from aiogpu._backends.cpu.backend import CpuBackend
 
-_LINGER = 200e-6  # seconds. Asleep, since spinning would keep the GIL from the worker
 _tickets = itertools.count()
 
 
@@ -36,12 +36,16 @@ class CpuEvent(Event):
         return self.seq > self.stream.reached
 
     def linger(self) -> bool:
-        return self._sleep(_LINGER)
+        return spin_until(lambda: self.seq <= self.stream.reached)
 
     def block(self) -> None:
-        if self.pending() and os.getpid() != self.stream.backend.pid:
+        if not self.pending():
+            return
+        if os.getpid() != self.stream.backend.pid:
             raise AiogpuError("this array's work was left behind in the parent of a forked process")
-        self._sleep(-1)
+        reached = threading.Event()
+        self.notify(reached.set)
+        reached.wait()
 
     def notify(self, callback: Callable[[], object]) -> bool:
         stream = self.stream
@@ -51,14 +55,6 @@ class CpuEvent(Event):
                 return True
         callback()
         return True
-
-    def _sleep(self, timeout: float) -> bool:
-        if self.seq <= self.stream.reached:
-            return True
-        alarm = threading.Lock()
-        alarm.acquire()
-        self.notify(alarm.release)
-        return alarm.acquire(timeout=timeout)
 
 
 class CpuStream(Stream):

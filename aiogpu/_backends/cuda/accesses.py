@@ -66,7 +66,7 @@ def report_to(observer: Observer, patches: Patches) -> None:
     def downloading(get: Function) -> Function:
         def call(*args: Any, **kwargs: Any) -> Any:
             # A copy to pageable memory waits inside the driver, before `synchronize` is reached.
-            if here.lane is not None and kwargs.get("blocking", True) and here.lane.stream.busy():
+            if here.lane is not None and kwargs.get("blocking", True) and here.lane.frontier():
                 observer.blocking()
             return get(*args, **kwargs)
 

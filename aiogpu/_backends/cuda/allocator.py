@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import cupy
+from cupy.cuda import get_current_stream
 from cupy.cuda.memory import BaseMemory, MemoryPointer
 from cupy.cuda.runtime import getDevice, streamSynchronize
 
@@ -18,12 +19,16 @@ if TYPE_CHECKING:
 
 _SPARE_SIZES = 256  # different sizes of block that one stream keeps for itself
 
+# The wrapped allocator's pointer for each live block. Kept apart, because the collector finalises
+# everything in a dead cycle at once, and would not wait for the block to hand its memory on.
+_wrapped: dict[int, Any] = {}
+
 
 class Block(BaseMemory):  # type: ignore[misc]
     """One allocation, shared by an array and its views."""
 
+    take_wrapped = _wrapped.pop  # module globals may be gone when the last blocks go
     reclaimer: Reclaimer
-    memory: Any  # the wrapped allocator's MemoryPointer
     key: object
     born: int
     cradle: object = None  # the `newborn` of the step that made it
@@ -32,10 +37,11 @@ class Block(BaseMemory):  # type: ignore[misc]
 
     @property
     def identity(self) -> Any:
-        return self.memory.mem.identity  # how CuPy recognises managed memory
+        return _wrapped[id(self)].mem.identity  # how CuPy recognises managed memory
 
     def __del__(self) -> None:
         reclaimer = self.reclaimer
+        memory = self.take_wrapped(id(self))
         lane = here.lane
         if (
             lane is not None
@@ -45,10 +51,10 @@ class Block(BaseMemory):  # type: ignore[misc]
         ):
             # No other stream has run since its birth, and this one keeps its own work in order.
             stream = lane.stream
-            stream.spare.setdefault(self.key, []).append(self.memory)
+            stream.spare.setdefault(self.key, []).append(memory)
             stream.spare_bytes += self.size
         else:
-            reclaimer.drop(self.born, self.key, self.memory)
+            reclaimer.drop(self.born, self.key, memory)
 
 
 class Allocator:
@@ -65,7 +71,7 @@ class Allocator:
         device = getDevice()
         key = (self.wrapped, device, size)
         lane = here.lane
-        stream = None if lane is None else lane.stream
+        stream = None if lane is None else lane.stream if lane.worked else lane.begin_work()
         if type(stream) is Guest and stream.capturing():
             return self.wrapped(size)  # the user's graph will touch it at times that we cannot know
         memory = self._reuse(stream, key) or self._allocate(stream, key, size)
@@ -74,14 +80,13 @@ class Allocator:
 
         block = Block()
         block.reclaimer = reclaimer
-        block.memory = memory
+        _wrapped[id(block)] = memory
         block.key = key
         block.ptr = memory.ptr
         block.size = size
         block.device_id = device
         block.born = reclaimer.now = reclaimer.now + 1
         if lane is not None:
-            lane.worked = True
             if lane.newborn is None:
                 lane.newborn = {}
             block.cradle = lane.newborn
@@ -128,7 +133,7 @@ class Allocator:
         poll(unchanged)
 
     def _from_wrapped(self, size: int, device: int) -> Any:
-        current = cupy.cuda.get_current_stream()
+        current = get_current_stream()
         if current.ptr and current.ptr not in self.backend.by_ptr:
             return self.wrapped(size)  # a stream of the user's keeps its own arena
         # CuPy's pool keeps an arena for each stream. Asking under one stream gives all tasks

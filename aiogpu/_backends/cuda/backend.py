@@ -7,7 +7,7 @@ from typing import Any
 import cupy
 import cupyx
 import numpy as np
-from cupy.cuda import runtime
+from cupy.cuda import get_current_stream, runtime
 
 from aiogpu._backends.cuda import accesses, faults, guards, hooks
 from aiogpu._backends.cuda.allocator import Allocator
@@ -96,7 +96,7 @@ class CudaBackend(Backend):
         guards.seal(step, event, final)
 
     def outstanding(self) -> Events:
-        current = cupy.cuda.get_current_stream()
+        current = get_current_stream()
         users = [self._visits.guest(current)] if current.ptr else []
         return unfinished({*self.reclaimer.streams(), *users})
 

@@ -43,8 +43,9 @@ def watch_births(new: Function) -> Any:
         key = id(array)
         reference = _alive[key] = ref(array)
         if lane is not None:
-            if lane.newborn is None:
-                lane.newborn = {}
+            if lane.newborn is None or lane.stream is None:
+                lane.claim()  # `x[:] = y` shows only as a view before it copies
+                lane.newborn = {} if lane.newborn is None else lane.newborn
             lane.newborn[key] = reference
         return array
 
@@ -101,7 +102,9 @@ def touch(array: Any) -> None:
         for event in events:
             event.block()
     elif lane is not None:
+        worked = lane.worked
         lane.acquire(tuple(events))
+        lane.worked = worked  # this may be the middle of an operation that has said so already
         if lane.newborn is None:
             lane.newborn = {}
         if block.cradle is lane.newborn or block.writers or any(e.pending() for e in events):
@@ -126,8 +129,8 @@ def check_keywords(call: Function) -> Function:
     """For ufuncs, which look at an attribute of each positional argument, but not of `out=`."""
 
     def __call__(kernel: Any, *args: Any, **kwargs: Any) -> Any:
-        if (lane := here.lane) is not None:
-            lane.worked = True
+        if (lane := here.lane or here.find_lane()) and not lane.worked:
+            lane.begin_work()
         if kwargs:
             touch_all(kwargs.values())
             return call(kernel, *args, **kwargs)
@@ -137,13 +140,15 @@ def check_keywords(call: Function) -> Function:
 
 
 def check_arguments(call: Function) -> Function:
-    """For kernels that take their arguments' addresses without asking Python."""
+    """For any other call that may queue work without making an array first."""
 
-    def __call__(kernel: Any, *args: Any, **kwargs: Any) -> Any:
+    def checked(*args: Any, **kwargs: Any) -> Any:
         touch_all((*args, *kwargs.values()))
-        return call(kernel, *args, **kwargs)
+        if lane := here.lane or here.find_lane():
+            lane.begin_work()
+        return call(*args, **kwargs)
 
-    return __call__
+    return checked
 
 
 def check_raw_arguments(call: Function) -> Function:
@@ -153,8 +158,8 @@ def check_raw_arguments(call: Function) -> Function:
         for arg in args:
             if type(arg) in _plain_class:
                 touch(arg)
-        if (lane := here.lane) is not None:
-            lane.worked = True
+        if (lane := here.lane or here.find_lane()) and not lane.worked:
+            lane.begin_work()
         return call(function, grid, block, args, *more, **kw)
 
     return __call__

@@ -34,10 +34,22 @@ def hooks(backend: CudaBackend, visits: Visits) -> Iterator[Hook]:
         yield Hook(cupy.cuda.Device, "__exit__", visits.exit_device)
         yield Hook(cupy.cuda.Device, "use", visits.use_device)
 
-    # These take an array's address without a lookup that would trip its guard.
+    # A task gets its stream when it makes an array, or at any of these. Most of them also take
+    # an array's address without a lookup that would trip its guard.
     yield Hook(cupy.cuda.Function, "__call__", guards.check_raw_arguments)
     yield Hook(cupy.ufunc, "__call__", guards.check_keywords)
-    yield Hook(cupy.ReductionKernel, "__call__", guards.check_arguments)
+    for owner, names in (
+        (cupy.ElementwiseKernel, "__call__"),
+        (cupy.ReductionKernel, "__call__"),
+        (cupy.ndarray, "fill get set sort __dlpack__"),
+        (cupy.cuda.MemoryPointer, "copy_from_async copy_from_device_async memset_async"),
+        (cupy.cuda.Event, "record"),
+        (cupy.cuda.Graph, "launch"),
+        (cupy.cuda, "get_current_stream"),
+        (cupy.cuda.stream, "get_current_stream"),
+    ):
+        for name in names.split():
+            yield Hook(owner, name, guards.check_arguments)
 
     # An allocator that the user sets later must defer its frees too.
     def deferring(install: Function) -> Function:

@@ -58,14 +58,14 @@ class Turn:
 
     def __enter__(self) -> None:
         self._lock.acquire()
-        if self._last and here.lane is not None:
-            here.lane.acquire((self._last,))
+        if here.lane is not None:
+            here.lane.acquire((self._last,) if self._last else ())
+            here.lane.begin_work()
 
     def __exit__(self, *exc_info: object) -> None:
         # Outside tasks a draw is on the default stream, which is in order with all of them.
-        if (lane := here.lane) is not None:
-            lane.worked = True
-            self._last = lane.stream.record()
+        if here.lane is not None:
+            self._last = here.lane.stream.record()
         self._lock.release()
 
 

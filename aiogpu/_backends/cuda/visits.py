@@ -63,7 +63,7 @@ class Visits:
                     self._end_visit()
                 return
             if lane is not None:  # entered before the task had a stream, so it lies beneath ours
-                lane.stream.leave()
+                lane.claim().leave()
             exit(handle, *exc_info)
             if lane is not None:
                 lane.stream.enter()
@@ -123,8 +123,8 @@ class Visits:
         return guest
 
     def _wrap(self, handle: Any) -> CudaStream:
-        if here.lane.stream.handle is handle:
-            current: CudaStream = here.lane.stream
+        current: CudaStream = here.lane.claim()
+        if current.handle is handle:
             return current
         return self._backend.by_ptr.get(handle.ptr) or self.guest(handle)
 
