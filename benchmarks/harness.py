@@ -48,7 +48,7 @@ async def seconds_each(call, count):
 
 
 def row(work, figure, *comparisons):
-    print(f"{work:<44}{figure:>12}   {'; '.join(comparisons)}", flush=True)
+    print(f"{work:<46}{figure:>12}   {'; '.join(comparisons)}", flush=True)
 
 
 def us(seconds):

@@ -30,14 +30,14 @@ def in_tasks(tasks, each, prepare):
     return main
 
 
-def ways(size):
+def ways(size, wrap=lambda function: function):
     def launched():
-        x, sin = aiogpu.xp.ones(size), aiogpu.xp.sin
+        x, sin = aiogpu.xp.ones(size), wrap(aiogpu.xp.sin)
         return lambda: aiogpu.launch(sin, x)
 
     def threaded():
-        x = np.ones(size)
-        return lambda: asyncio.to_thread(np.sin, x)
+        x, sin = np.ones(size), wrap(np.sin)
+        return lambda: asyncio.to_thread(sin, x)
 
     def inline():
         async def call(x=np.ones(size)):  # noqa: B008
@@ -49,9 +49,11 @@ def ways(size):
 
 
 def awaited_calls():
-    for tasks in (1, 64):
-        mine, peer = compare(*(in_tasks(tasks, 6400 // tasks, way) for way in ways(16)[:2]))
-        row(f"Awaited calls, {tasks} tasks", rate(mine), f"{mine / peer:.2f}x to_thread")
+    kinds = {"xp.sin": ways(16), "a Python function": ways(16, lambda sin: lambda x: sin(x))}
+    for name, (launched, threaded, _) in kinds.items():
+        for tasks in (1, 64):
+            mine, peer = compare(*(in_tasks(tasks, 6400 // tasks, w) for w in (launched, threaded)))
+            row(f"Awaited calls of {name}, {tasks} tasks", rate(mine), f"{mine / peer:.2f}x to_thread")
 
 
 def large_operations():

@@ -60,7 +60,7 @@ async def test_every_operation_waits_for_a_new_array(xp):
         "raw": xp.RawKernel(source, "c"),
         "twice": xp.ElementwiseKernel("T a", "T b", "b = 2 * a", "twice"),
         "total": xp.ReductionKernel("T a", "T b", "a", "a + b", "b = a", "0", "total"),
-        "fused": xp.fuse(lambda a, b: a * b + 1),
+        "fused": xp.fuse(kernel_name="fused")(lambda a, b: a * b + 1),
     }
     wrong = []
     for operation in (part.strip() for line in OPERATIONS.splitlines() for part in line.split(";")):

@@ -63,12 +63,12 @@ class Poller:
         self._ready: Sized = getattr(loop, "_ready", ())  # uvloop does not show its queue
         self._alarm: CoarseAlarm | TimerfdAlarm | None = None
         self._watches: dict[Stream, list[tuple[int, int, Watch]]] = {}  # a heap for each stream
+        self._fresh: list[Watch] = []  # not polled yet. Most short kernels never reach a heap
         self._due: deque[Watch] = deque()
         self._tickets = itertools.count()
         self._cancelled = 0
         self._scheduled = False
         self._polling = False  # whether this backend's events need it
-        self._stirred = False
         self._stirred_at = 0.0
         self._turn_ends = 0.0
 
@@ -85,16 +85,10 @@ class Poller:
         return now < self._turn_ends
 
     def add(self, watch: Watch) -> None:
-        event = watch.event
-        entry = (event.seq, next(self._tickets), watch)
-        heap = self._watches.get(event.stream)
-        if heap is None:
-            self._watches[event.stream] = [entry]
-        else:
-            heappush(heap, entry)
+        self._fresh.append(watch)
         self._turn_ends = 0.0
-        if self._polling or not event.notify(self._wake):
-            self._polling = self._stirred = True
+        if self._polling or not watch.event.notify(self._wake):
+            self._polling = True
             if not self._scheduled:
                 self._scheduled = True
                 self._soon(self._tick)
@@ -105,12 +99,13 @@ class Poller:
         # Dead entries leave at the head of their heap. Those behind a long wait must not pile up.
         if self._cancelled % 256 == 0 and 2 * self._cancelled > self.size():
             self._cancelled = 0
+            self._fresh = [watch for watch in self._fresh if watch.live]
             for heap in self._watches.values():
                 heap[:] = [entry for entry in heap if entry[2].live]
                 heapify(heap)
 
     def size(self) -> int:
-        return sum(map(len, self._watches.values()))
+        return len(self._fresh) + sum(map(len, self._watches.values()))
 
     def close(self) -> None:
         if self._alarm:
@@ -135,7 +130,16 @@ class Poller:
                 due.append(heappop(heap)[2])
             if not heap:
                 del watches[stream]
-        progressed = bool(due)
+        fresh, self._fresh = self._fresh, []
+        for watch in fresh:
+            event = watch.event
+            oldest = watches.get(event.stream)
+            if (not oldest or event.seq < oldest[0][0]) and not event.pending():
+                due.append(watch)
+            else:
+                heap = watches.setdefault(event.stream, [])
+                heappush(heap, (event.seq, next(self._tickets), watch))
+        stirred = bool(due or fresh)
         try:
             # Tasks resume from here, not through `call_soon`, which would cost as much again.
             while due:
@@ -145,12 +149,12 @@ class Poller:
                     watch.fire()
         finally:
             if due or (watches and self._polling):
-                self._poll_again(progressed)
+                self._poll_again(stirred)
 
-    def _poll_again(self, progressed: bool) -> None:
+    def _poll_again(self, stirred: bool) -> None:
         now = perf_counter()
-        if progressed or self._stirred:
-            self._stirred, self._stirred_at = False, now
+        if stirred:
+            self._stirred_at = now
         if self._scheduled:
             return
         if now - self._stirred_at < _EAGER or self._due:

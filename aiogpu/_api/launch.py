@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+from asyncio import current_task
 from collections.abc import Callable, Generator, Iterable
 from contextvars import Context, copy_context
 from typing import Any, Generic, Self, TypeVar
@@ -40,22 +41,26 @@ class Launch(Fallible, Generic[T]):
         if backend.fault is not None:
             backend.check()
         # Not always the lane's own task: a task that starts eagerly may run in its creator's.
-        task = asyncio.current_task()
+        task = current_task()
         if task is not None and getattr(task, "_aiogpu", None) is not lane:
             lane = lane.driver.nested(task)
-        Fallible.__init__(self, name, lane.failures)
+        self._failures = failures = lane.failures
+        self._number = failures.launched = failures.launched + 1
+        self._awaiters = 0
+        self.name = name
+        self.value = self._error = None
 
     def __await__(self) -> Generator[Any, None, T]:
-        driver = current_lane().driver
-        self._awaiters += 1
-        try:
-            if not driver.poller.linger(self.event):
-                yield Waiter(driver, self.event)
-        except BaseException:
+        lane = current_lane()
+        if not lane.driver.poller.linger(self.event):
+            self._awaiters += 1
+            try:
+                yield Waiter(lane.driver, self.event)
+            except BaseException:
+                self._awaiters -= 1
+                self._failures.report()
+                raise
             self._awaiters -= 1
-            self._failures.report()
-            raise
-        self._awaiters -= 1
         if (error := self._outcome()) is not None:
             raise error
         value: T = self.value

@@ -110,8 +110,8 @@ class Debugger:
         return not known
 
     def _stamp(self, record: Function) -> Function:
-        def stamping(stream: Stream) -> Event:
-            event: Event = record(stream)
+        def stamping(stream: Stream, *args: Any) -> Event:
+            event: Event = record(stream, *args)
             event.clock = self._clocks.get(stream, {})
             return event
 

@@ -14,15 +14,11 @@ class Fallible(Outcome):
 
     __slots__ = ("_failures", "_number", "_awaiters", "_error", "_traceback")
 
+    _failures: Failures
+    _number: int  # of the launch, within its task
+    _awaiters: int
+    _error: BaseException | None
     _traceback: TracebackType | None
-
-    def __init__(self, name: str, failures: Failures) -> None:
-        self.name = name
-        self.value = None
-        self._failures = failures
-        self._number = failures.launched = failures.launched + 1
-        self._awaiters = 0
-        self._error: BaseException | None = None
 
     def fail(self, error: BaseException) -> None:
         self._error, self._traceback = error, error.__traceback__

@@ -92,6 +92,9 @@ class Block:
     def __del__(self) -> None:
         self.in_use[self.device] -= self.root.nbytes
 
+    def is_ready(self) -> bool:
+        return not (self.cradle and (last := self.cradle.last) and last[1].pending())
+
     def use(self, view: HostArray, write: bool) -> None:
         """Wait until this thread may touch `view`."""
         job = running.job

@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from aiogpu._backends.cpu import arrays
+from aiogpu._backends.cpu.namespace import Proxy
 from aiogpu._backends.cpu.ordering import Block, Job, note_launch, running
 from aiogpu._backends.cpu.workers import spin_until
 from aiogpu._backends.protocol import Event, HostArray, Outcome, Place, Stream, upload_layout
@@ -22,6 +23,7 @@ from aiogpu._errors import AiogpuError
 if TYPE_CHECKING:
     from aiogpu._backends.cpu.backend import CpuBackend
 
+_TINY = 2048  # elements, in all the operands of an elementwise function or a copy
 _tickets = itertools.count()
 
 
@@ -98,8 +100,10 @@ class CpuStream(Stream):
         args: tuple[Any, ...],
         kwargs: dict[str, Any],
     ) -> None:
-        self._submit(outcome, fn, args, kwargs)
-        note_launch(outcome.event)
+        elementwise = type(fn) is Proxy and type(fn.__wrapped__) is np.ufunc
+        if not (elementwise and self._do_now(outcome, fn, args, kwargs, *args, *kwargs.values())):
+            self._submit(outcome, fn, args, kwargs)
+            note_launch(outcome.event)
 
     def upload(self, outcome: Outcome, host: HostArray, out: Any) -> None:
         def copy() -> Any:
@@ -109,12 +113,14 @@ class CpuStream(Stream):
             np.copyto(arrays.unwrap(out, write=True), host)
             return out
 
-        self._submit(outcome, copy, (), {})
-        if out is not None:
-            note_launch(outcome.event)
+        if not self._do_now(outcome, copy, (), {}, host, out):
+            self._submit(outcome, copy, (), {})
+            if out is not None:
+                note_launch(outcome.event)
 
     def download(self, outcome: Outcome, array: Any, out: HostArray | None) -> None:
-        self._submit(outcome, array.get, (), {"out": out})
+        if not self._do_now(outcome, array.get, (), {"out": out}, array, out):
+            self._submit(outcome, array.get, (), {"out": out})
 
     def occupy(
         self, outcome: Outcome, seconds: float, expired: Callable[[], None] | None
@@ -127,6 +133,31 @@ class CpuStream(Stream):
 
         self._submit(outcome, sleep, (), {})
         return released.set
+
+    def _do_now(
+        self,
+        outcome: Outcome,
+        fn: Callable[..., Any],
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        *operands: Any,
+    ) -> bool:
+        """Skip the trip to a thread for work that is sure to take less time than the trip."""
+        if self.seq > self.reached or Block.observer:
+            return False
+        size = 0
+        for operand in operands:
+            if type(operand) is arrays.ndarray and operand._block.is_ready():
+                size += operand._data.size
+            elif type(operand) is np.ndarray:
+                size += operand.size
+            elif operand is not None and not isinstance(operand, int | float | complex | np.number):
+                return False
+        if size > _TINY:
+            return False
+        outcome.event = self.record()
+        outcome.compute(fn, args, kwargs)
+        return True
 
     def _submit(
         self,

@@ -7,10 +7,12 @@ from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import cupy
+from cupy.cuda import get_current_stream
 from cupy.random import _bit_generator
 
 from aiogpu._backends.cuda import guards, shared_state
 from aiogpu._backends.cuda.visits import Visits
+from aiogpu._backends.protocol import here
 from aiogpu._patches import Function, Patches
 
 if TYPE_CHECKING:
@@ -50,6 +52,17 @@ def hooks(backend: CudaBackend, visits: Visits) -> Iterator[Hook]:
     ):
         for name in names.split():
             yield Hook(owner, name, guards.check_arguments)
+
+    # A copy to pageable memory waits inside the driver, where it holds up other threads' calls.
+    def waiting_first(get: Function) -> Function:
+        def get_(array: Any, stream: Any = None, *args: Any, **kwargs: Any) -> Any:
+            if not here.loops and kwargs.get("blocking", True):
+                (stream or get_current_stream()).synchronize()
+            return get(array, stream, *args, **kwargs)
+
+        return get_
+
+    yield Hook(cupy.ndarray, "get", waiting_first)
 
     # An allocator that the user sets later must defer its frees too.
     def deferring(install: Function) -> Function:

@@ -9,6 +9,7 @@ from typing import Any
 
 import cupy
 from cuda import pathfinder
+from cupy.cuda.runtime import getDevice, setDevice
 
 from aiogpu._backends.protocol import Event, here
 from aiogpu._errors import KernelError
@@ -21,6 +22,7 @@ def with_own_work_area(fft: Function) -> Function:
     """A plan has one work area, so transforms that overlap would overwrite each other's."""
 
     def transform(plan: Any, *args: Any, **kwargs: Any) -> Any:
+        setDevice(getDevice())  # cuFFT fails on a thread that has made no CUDA call of its own
         own = plan.work_area
         if here.lane is None or plan.gpus or not own or not own.mem.size:
             with _plan_lock:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections import deque
 from collections.abc import Callable
 from time import perf_counter
@@ -125,7 +126,7 @@ class CudaStream(Stream):
             return status == NOT_READY or self.backend.fail(status)
         return unfinished(self.errands) if self.errands else False
 
-    def record(self) -> CudaEvent:
+    def record(self, outcome: Outcome | None = None) -> CudaEvent:
         event = CudaEvent()
         event.stream = self
         event.ptr = 0
@@ -138,6 +139,9 @@ class CudaStream(Stream):
             eventRecord(event.ptr, self.ptr)
         except CUDARuntimeError as error:
             self.backend.fail(error.status)
+        if outcome is not None:
+            outcome.event = event
+            self.recent.append((event.seq, outcome.name))
         return event
 
     def wait(self, event: Any) -> None:
@@ -156,11 +160,10 @@ class CudaStream(Stream):
         args: tuple[Any, ...],
         kwargs: dict[str, Any],
     ) -> None:
-        if self.errands or pytorch.may_use(fn):
-            outcome.compute(self.call_now, (fn, args, kwargs), {})
-        else:
-            outcome.compute(fn, args, kwargs)
-        self.finish(outcome)
+        if self.errands or ("torch" in sys.modules and pytorch.may_use(fn)):
+            fn, args, kwargs = self.call_now, (fn, args, kwargs), {}
+        outcome.compute(fn, args, kwargs)
+        self.record(outcome)
 
     def call_now(
         self, fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
@@ -175,22 +178,18 @@ class CudaStream(Stream):
 
     def upload(self, outcome: Outcome, host: HostArray, out: Any) -> None:
         self.backend.transfers.upload(self, outcome, host, out)
-        self.finish(outcome)
+        self.record(outcome)
 
     def download(self, outcome: Outcome, array: Any, out: HostArray | None) -> None:
         self.backend.transfers.download(self, outcome, array, out)
-        self.finish(outcome)
+        self.record(outcome)
 
     def occupy(
         self, outcome: Outcome, seconds: float, expired: Callable[[], None] | None
     ) -> Callable[[], None]:
         release = spin.occupy(self, seconds, expired)
-        self.finish(outcome)
+        self.record(outcome)
         return release
-
-    def finish(self, outcome: Outcome) -> None:
-        outcome.event = self.record()
-        self.recent.append((outcome.event.seq, outcome.name))
 
     def add_errand(self, errand: Errand, *, writes_device: bool = False) -> None:
         """Make later events of this stream wait for work that the host has yet to do."""
@@ -236,13 +235,15 @@ class Guest(CudaStream):
             return self.last.pending()
         return not self.capturing() and super().busy()
 
-    def record(self) -> CudaEvent:
+    def record(self, outcome: Outcome | None = None) -> CudaEvent:
         if self.last:
             return self.last
         if not self.capturing():
-            return super().record()
+            return super().record(outcome)
         reached = CudaEvent()
         reached.stream, reached.seq, reached.ptr, reached.errands = self, 0, 0, {}
+        if outcome is not None:
+            outcome.event = reached
         return reached
 
     def wait(self, event: Any) -> None:
