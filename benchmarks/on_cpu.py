@@ -53,7 +53,11 @@ def awaited_calls():
     for name, (launched, threaded, _) in kinds.items():
         for tasks in (1, 64):
             mine, peer = compare(*(in_tasks(tasks, 6400 // tasks, w) for w in (launched, threaded)))
-            row(f"Awaited calls of {name}, {tasks} tasks", rate(mine), f"{mine / peer:.2f}x to_thread")
+            row(
+                f"Awaited calls of {name}, {tasks} tasks",
+                rate(mine),
+                f"{mine / peer:.2f}x to_thread",
+            )
 
 
 def large_operations():

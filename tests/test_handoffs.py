@@ -352,6 +352,29 @@ class TestNoFalseOrdering:
         assert len(backend.streams) < 64
         task.cancel()
 
+    async def test_200_tasks_that_have_worked_and_now_only_wait(self, stall):
+        gate, ready = asyncio.Event(), asyncio.Semaphore(0)
+
+        async def waiter():
+            await small_job()
+            ready.release()
+            await gate.wait()
+            await asyncio.sleep(60)
+
+        async def opener():
+            stall()
+            gate.set()
+
+        tasks = []
+        for _ in range(200):
+            tasks.append(asyncio.create_task(waiter()))
+            await ready.acquire()
+        tasks.append(asyncio.create_task(opener()))
+        await turns()
+        await promptly(asyncio.gather(*(small_job() for _ in range(20))))
+        for task in tasks:
+            task.cancel()
+
     async def test_locks_are_not_leaked_by_cancellation(self, stall):
         lock = asyncio.Lock()
 

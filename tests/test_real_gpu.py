@@ -90,6 +90,41 @@ async def test_every_operation_waits_for_a_new_array(xp):
     assert wrong == []
 
 
+IN_PLACE = """
+x.fill(0); x.fill(2); x.__iadd__(1); cp.copyto(x, o); x.__setitem__(..., o); cp.matmul(o, o, out=x)
+o.sum(0, out=row); twice(o, x); total(o, row, axis=0); x.get(); float(cell); cp.asnumpy(x); cell.item()
+x.set(host); x.sort(); o.dot(o, out=x); cp.cuda.get_current_stream().synchronize(); x.tolist(); str(cell)
+"""
+
+
+async def test_work_that_makes_no_array_lands_on_the_tasks_stream(xp):
+    """On the default stream it would wait for the latch."""
+    x = xp.ones((64, 64))
+    names = {"cp": xp, "x": x, "o": x.copy(), "row": x[0], "cell": x[0, 0], "host": x.get()}
+    names["twice"] = xp.ElementwiseKernel("T a", "T b", "b = 2 * a", "twice")
+    names["total"] = xp.ReductionKernel("T a", "T b", "a", "a + b", "b = a", "0", "total")
+    stuck = []
+
+    async def hog():
+        latches.append(Latch(0.5))
+        await asyncio.gather(latches[0], return_exceptions=True)
+
+    async def work(operation):
+        eval(operation, names)
+        await aiogpu.synchronize()
+
+    for operation in IN_PLACE.strip().replace("\n", "; ").split("; "):
+        await asyncio.create_task(work(operation))
+        latches = []
+        task = asyncio.create_task(hog())
+        await turns()
+        await asyncio.create_task(work(operation))
+        stuck += [operation] * latches[0].done()
+        latches[0].release()
+        await task
+    assert stuck == []
+
+
 async def test_a_plan_of_the_users_is_safe_to_share_and_to_keep(xp):
     from cupyx.scipy import fft, fftpack
 

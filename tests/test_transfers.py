@@ -222,11 +222,11 @@ class TestPinnedMemoryIsBounded:
         assert [array.min() + array.max() for array in kept] == list(range(0, 16, 2))
         kept.clear()
         backend.reclaimer.collect()
-        assert pool.take(np.empty(pool.limit, np.uint8), grow=False) is not None
+        assert pool.lease(pool.limit, grow=False) is not None
 
     async def test_behind_a_stalled_stream(self, backend):
         pool = backend.transfers.staging
-        pool.limit = 2 << 20
+        pool.limit = 4 << 20
 
         async def other():
             for value in range(40):

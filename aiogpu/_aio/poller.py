@@ -137,6 +137,8 @@ class Poller:
             if (not oldest or event.seq < oldest[0][0]) and not event.pending():
                 due.append(watch)
             else:
+                if self._polling:
+                    event.notify(self._wake)
                 heap = watches.setdefault(event.stream, [])
                 heappush(heap, (event.seq, next(self._tickets), watch))
         stirred = bool(due or fresh)
@@ -157,7 +159,10 @@ class Poller:
             self._stirred_at = now
         if self._scheduled:
             return
-        if now - self._stirred_at < _EAGER or self._due:
+        eager = now - self._stirred_at < _EAGER and not all(
+            heap[0][2].event.needs_the_gil() for heap in self._watches.values() if heap
+        )
+        if eager or self._due:
             self._scheduled = True
             self._soon(self._tick)
         else:

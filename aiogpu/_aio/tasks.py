@@ -93,7 +93,7 @@ async def finishing(coro: Coroutine[Any, Any, T], lane: TaskLane) -> T:
     LANE.set(weakref.ref(lane))
     result = await coro
     if (event := lane.own_work()) and event.pending():
-        await Waiter(lane.driver, event)
+        await Waiter(lane, event)
     lane.check(event)
     return result
 
@@ -121,8 +121,9 @@ class Waiter(Watch):
     _context: Context
     _message: tuple[Any, ...] | None
 
-    def __init__(self, driver: Driver, event: Event) -> None:
-        self.driver = driver
+    def __init__(self, lane: TaskLane, event: Event) -> None:
+        lane.awaiting = event.stream
+        self.driver = driver = lane.driver
         self.event = event
         self.live = True
         self._loop = driver.loop

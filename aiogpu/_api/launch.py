@@ -55,7 +55,7 @@ class Launch(Fallible, Generic[T]):
         if not lane.driver.poller.linger(self.event):
             self._awaiters += 1
             try:
-                yield Waiter(lane.driver, self.event)
+                yield Waiter(lane, self.event)
             except BaseException:
                 self._awaiters -= 1
                 self._failures.report()

@@ -58,7 +58,11 @@ class Event(ABC):
         """Block this thread until the event is reached."""
 
     def notify(self, callback: Callable[[], object]) -> bool:
-        """Arrange a call, on any thread, once the event is reached. False if it must be polled."""
+        """Arrange a call, on any thread, when the event may be reached. False if it needs polls."""
+        return False
+
+    def needs_the_gil(self) -> bool:
+        """Whether a thread has work to do first, which constant polling would starve."""
         return False
 
 

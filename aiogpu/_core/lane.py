@@ -31,6 +31,7 @@ class Lane:
         "waits",
         "outer",
         "in_step",
+        "awaiting",
         "newborn",
         "worked",
         "sharing",
@@ -51,6 +52,7 @@ class Lane:
         self.waits: Events = ()  # not yet put on a stream
         self.outer: Lane | None = None  # whose step this one is nested in
         self.in_step = False
+        self.awaiting: Stream | None = None
         self.newborn: Any = None
         self.worked = False  # its own work is the last thing on its stream
         self.sharing = False  # it was put on a stream that others were using
@@ -66,7 +68,13 @@ class Lane:
             self.outer = outer
             if outer.stream is not None:
                 outer.stream.leave()
+        if self.waits:
+            # Many tasks that only wait for one kernel must not keep a stream busy each.
+            for pool, seat in list(self.seats.items()):
+                if pool.crowded():
+                    pool.reclaim(seat)
         local["lane"] = self
+        self.awaiting = None
         self.in_step = True
         if self.stream is not None:
             self.stream.enter()

@@ -16,6 +16,8 @@ _RESCAN_AFTER = 2e-3  # seconds, once a search for an idle stream has failed
 
 class Holder(Protocol):
     in_step: bool
+    awaiting: Stream | None
+    """The stream whose work it is waiting for, and will likely add to."""
 
     def lose(self, pool: Pool) -> None:
         """Forget the idle stream that `pool` is taking back."""
@@ -55,6 +57,9 @@ class Pool:
     def has_room(self) -> bool:
         return bool(self.idle) or len(self.streams) < LIMIT
 
+    def crowded(self) -> bool:
+        return len(self.seats) > LIMIT // 4
+
     def take(self, holder: Holder) -> tuple[Seat, bool]:
         """A seat, and whether others are using it."""
         if not self.idle:
@@ -71,16 +76,16 @@ class Pool:
     def give_back(self, holder: Holder, seat: Seat) -> None:
         seat.holders.discard(holder)
         seat.unpin(holder)
-        if not seat.holders and not self._reclaim(seat):
+        if not seat.holders and not self.reclaim(seat):
             self._abandoned.add(seat)
 
     def _refill(self) -> None:
         if len(self.streams) < LIMIT:
-            if not any(map(self._reclaim, list(self._abandoned))):
+            if not any(map(self.reclaim, list(self._abandoned))):
                 self.streams.append(self.runtime.lease(self.place))
                 self.idle.append(self.streams[-1])
         elif time.perf_counter() >= self._rescan_at and not any(
-            self._reclaim(self._next_in_turn()) for _ in range(len(self.seats))
+            self.reclaim(self._next_in_turn()) for _ in range(len(self.seats))
         ):
             self._rescan_at = time.perf_counter() + _RESCAN_AFTER
 
@@ -89,8 +94,14 @@ class Pool:
         seat = self.seats[stream] = self.seats.pop(stream)
         return seat
 
-    def _reclaim(self, seat: Seat) -> bool:
-        if seat.pins or any(holder.in_step for holder in seat.holders) or seat.stream.busy():
+    def reclaim(self, seat: Seat) -> bool:
+        """Take a stream back from its holders, if it is idle."""
+        stream = seat.stream
+        if (
+            seat.pins
+            or any(h.in_step or h.awaiting is stream for h in seat.holders)
+            or stream.busy()
+        ):
             return False
         for holder in seat.holders:
             holder.lose(self)

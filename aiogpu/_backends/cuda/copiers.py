@@ -3,10 +3,11 @@
 One thread's memcpy reaches a fraction of what the bus carries, so several work at once.
 """
 
+import contextlib
 import os
-import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor, wait
+from queue import LifoQueue
 from typing import Any
 
 import cupy
@@ -16,85 +17,113 @@ from cupy.cuda import runtime
 from aiogpu._backends.cuda.pinned import PinnedPool, address
 from aiogpu._backends.protocol import HostArray
 
-PIECE = 2 << 20  # bytes
-THREADS = min(os.cpu_count() or 1, 10)
+THREADS = min(os.cpu_count() or 1, 8)
+LARGEST_PIECE = 4 << 20  # bytes
+SMALLEST_PIECE = 1 << 20
+
+
+class Desk:
+    """What one thread needs for copying: a pinned buffer, and a stream on each device."""
+
+    def __init__(self, pool: PinnedPool) -> None:
+        self._pool = pool
+        self._buffer: HostArray | None = None
+        self._streams: dict[int, Any] = {}
+
+    def buffer(self, like: HostArray, dtype: np.dtype[Any]) -> HostArray:
+        if self._buffer is None:
+            self._buffer = self._pool.take((LARGEST_PIECE,), np.dtype("B"), grow=True)
+        if self._buffer is None or like.nbytes > LARGEST_PIECE:
+            return np.empty(like.shape, dtype)  # CUDA copies pageable memory too, more slowly
+        return np.ndarray(like.shape, dtype, self._buffer)
+
+    def copy(self, device: int, target: int, source: int, nbytes: int) -> None:
+        runtime.setDevice(device)
+        stream = self._streams.get(device) or self._streams.setdefault(device, cupy.cuda.Stream())
+        runtime.memcpyAsync(target, source, nbytes, runtime.memcpyDefault, stream.ptr)
+        runtime.streamSynchronize(stream.ptr)
 
 
 class Copiers:
+    """Each method blocks until its copy is done. Device arrays must be contiguous."""
+
     def __init__(self) -> None:
         self._threads = ThreadPoolExecutor(THREADS, "aiogpu-copier")
-        self._local = threading.local()
-        self.buffers = PinnedPool(THREADS * PIECE, PIECE, lambda pages: pages.fill(0))
+        self._pool = PinnedPool(THREADS * LARGEST_PIECE, LARGEST_PIECE, lambda pages: pages.fill(0))
+        self._desks: LifoQueue[Desk] = LifoQueue()
+        for _ in range(THREADS):
+            self._desks.put(Desk(self._pool))
 
     def touch(self, pages: HostArray) -> None:
-        self._each(pages, lambda _, piece: piece.fill(0))
+        self._each(pages, lambda desk, offset, piece: piece.fill(0))
 
     def upload(self, host: HostArray, array: Any) -> None:
-        """Copy into a contiguous device array, and block until that is done."""
         pointer, dtype, device = array.data.ptr, array.dtype, array.data.device_id
 
-        def copy(offset: int, piece: HostArray) -> None:
-            buffer = self._buffer(piece, dtype)
+        def copy(desk: Desk, offset: int, piece: HostArray) -> None:
+            buffer = desk.buffer(piece, dtype)
             np.copyto(buffer, piece)
-            self.copy(device, pointer + offset, address(buffer), piece.nbytes)
+            desk.copy(device, pointer + offset, address(buffer), piece.nbytes)
 
         self._each(host, copy)
 
     def download(self, array: Any, host: HostArray) -> None:
-        """Copy from a contiguous device array, and block until that is done."""
         pointer, dtype, device = array.data.ptr, array.dtype, array.data.device_id
 
-        def copy(offset: int, piece: HostArray) -> None:
-            buffer = self._buffer(piece, dtype)
-            self.copy(device, address(buffer), pointer + offset, piece.nbytes)
+        def copy(desk: Desk, offset: int, piece: HostArray) -> None:
+            buffer = desk.buffer(piece, dtype)
+            desk.copy(device, address(buffer), pointer + offset, piece.nbytes)
             np.copyto(piece, buffer)
 
         self._each(host, copy)
 
-    def copy(self, device: int, target: int, source: int, nbytes: int) -> None:
-        """One blocking copy, on a stream of this thread's own."""
-        runtime.setDevice(device)
-        streams = vars(self._local).setdefault("streams", {})
-        stream = streams.get(device) or streams.setdefault(device, cupy.cuda.Stream())
-        runtime.memcpyAsync(target, source, nbytes, runtime.memcpyDefault, stream.ptr)
-        runtime.streamSynchronize(stream.ptr)
+    def download_to_pinned(self, array: Any, host: HostArray) -> None:
+        with self._desk() as desk:
+            desk.copy(array.data.device_id, address(host), array.data.ptr, host.nbytes)
 
     def close(self) -> None:
         self._threads.shutdown()
-        self.buffers.close()
+        self._pool.close()
 
-    def _buffer(self, like: HostArray, dtype: np.dtype[Any]) -> HostArray:
-        buffer = getattr(self._local, "buffer", None)
-        if buffer is None:
-            buffer = self._local.buffer = self.buffers.take(np.empty(PIECE, np.uint8), grow=True)
-        if buffer is None or like.nbytes > PIECE:
-            return np.empty(like.shape, dtype)  # CUDA copies pageable memory too, more slowly
-        return np.ndarray(like.shape, dtype, buffer)
+    @contextlib.contextmanager
+    def _desk(self) -> Iterator[Desk]:
+        desk = self._desks.get()
+        try:
+            yield desk
+        finally:
+            self._desks.put(desk)
 
-    def _each(self, host: HostArray, work: Callable[[int, HostArray], object]) -> None:
-        todo = list(_pieces(host, 0))
+    def _each(self, host: HostArray, work: Callable[[Desk, int, HostArray], object]) -> None:
+        size = min(max(host.nbytes // THREADS, SMALLEST_PIECE), LARGEST_PIECE)
+        todo = list(_pieces(host, 0, size))
         pieces = iter(todo)
 
         def drain() -> None:
             for offset, piece in pieces:
-                work(offset, piece)
+                with self._desk() as desk:  # a piece at a time, so that transfers take turns
+                    work(desk, offset, piece)
 
-        futures = [self._threads.submit(drain) for _ in todo[:THREADS]]
-        wait(futures)  # all of them, before an error lets go of the memory that they use
-        for future in futures:
-            future.result()
+        helpers = [self._threads.submit(drain) for _ in todo[1:THREADS]]
+        try:
+            drain()
+        finally:
+            # Also after an error, which would let go of the memory that they use.
+            started = [helper for helper in helpers if not helper.cancel()]
+            wait(started)
+        for helper in started:
+            helper.result()
 
 
-def _pieces(host: HostArray, offset: int) -> Iterator[tuple[int, HostArray]]:
+def _pieces(host: HostArray, offset: int, size: int) -> Iterator[tuple[int, HostArray]]:
     """Views that cover `host` in C order, each with its byte offset in a contiguous copy."""
-    if host.nbytes <= PIECE or not host.ndim:
+    if host.nbytes <= size or not host.ndim:
         yield offset, host
         return
     row = host.nbytes // len(host)
-    if row > PIECE:
+    if row > size:
         for index in range(len(host)):
-            yield from _pieces(host[index, ...], offset + index * row)
+            yield from _pieces(host[index, ...], offset + index * row, size)
     else:
-        rows = PIECE // row
+        rows = size // row
         for index in range(0, len(host), rows):
             yield offset + index * row, host[index : index + rows]

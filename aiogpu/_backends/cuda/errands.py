@@ -61,6 +61,12 @@ class Chore(Errand):
     def finished(self) -> bool:
         return self._future.done() and not (self.queued and self.queued.pending())
 
+    def running(self) -> bool:
+        return not self._future.done()
+
+    def then(self, callback: Callable[[], object]) -> None:
+        self._future.add_done_callback(lambda _: callback())
+
     def join(self) -> Event | None:
         """Block until the host's part is done, and return the device's part."""
         self._future.result()
@@ -83,6 +89,7 @@ class Errands:
         self.thread = ThreadPoolExecutor(1, "aiogpu-errands")
         self.queue: deque[Errand] = deque()
         self.writers: deque[Chore] = deque()  # those that write into arrays that the user has
+        self.last_chore: Chore | None = None
         self.added = 0
         self.finished = 0
         self._advancing = threading.Lock()
@@ -90,6 +97,8 @@ class Errands:
     def add(self, errand: Errand, writes_device: bool) -> int:
         self.reached(self.added)  # lets go of the buffers of those that nobody has polled
         errand.start(self)
+        if isinstance(errand, Chore):
+            self.last_chore = errand
         if writes_device and isinstance(errand, Chore):
             self.writers.append(errand)
         self.queue.append(errand)
@@ -110,18 +119,29 @@ class Errands:
 
 
 def unfinished(progress: Progress) -> bool:
-    return not all(errands.reached(count) for errands, count in progress.items())
+    for errands, count in progress.items():  # noqa: SIM110 (a generator would cost 1 µs a poll)
+        if errands.finished < count and not errands.reached(count):
+            return True
+    return False
+
+
+def last_chore(progress: Progress) -> Chore | None:
+    """A chore that a thread has yet to finish, if there is one."""
+    return next((e.last_chore for e in progress if e.last_chore and e.last_chore.running()), None)
 
 
 def union(some: Progress, more: Progress) -> Progress:
     """What is left of both."""
-    both = {errands: max(some.get(errands, 0), more.get(errands, 0)) for errands in some | more}
-    return {errands: count for errands, count in both.items() if count > errands.finished}
+    both: Progress = {}
+    for errands, count in (*some.items(), *more.items()):
+        if count > both.get(errands, errands.finished):
+            both[errands] = count
+    return both
 
 
 def conflicts(progress: Progress, host: HostArray, write: bool) -> bool:
     """Whether an unfinished errand is in the way of reading or writing `host`."""
-    if not unfinished(progress):
+    if not (progress and unfinished(progress)):
         return False
     return any(
         len(errands.queue) > _SCAN_LIMIT

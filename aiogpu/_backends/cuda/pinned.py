@@ -1,6 +1,7 @@
 """Page-locked host memory, which the device can copy to and from on its own."""
 
 import bisect
+import math
 import mmap
 import threading
 from collections import deque
@@ -18,8 +19,7 @@ _ALIGNMENT = 256
 
 
 def address(host: HostArray) -> int:
-    pointer: int = host.__array_interface__["data"][0]
-    return pointer
+    return host.ctypes.data
 
 
 def is_pinned(host: HostArray) -> bool:
@@ -59,17 +59,24 @@ class Slab:
 
 
 class Lease:
-    """The owner of a pinned array. Its range is free again when the last view goes."""
+    """A range of a slab, which is free again when the lease is dropped."""
 
-    def __init__(self, pool: "PinnedPool", slab: Slab, start: int, size: int, nbytes: int) -> None:
+    __slots__ = ("address", "_give_back", "_range", "__array_interface__")
+
+    def __init__(self, pool: "PinnedPool", slab: Slab, start: int, size: int) -> None:
+        self.address = slab.address + start
         self._give_back = pool.returned.append
         self._range = (slab, start, start + size)
-        self.__array_interface__ = {
-            "data": (slab.address + start, False),
-            "shape": (nbytes,),
-            "typestr": "|u1",
-            "version": 3,
-        }
+
+    def view(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> HostArray:
+        """An array that is valid for as long as the caller keeps the lease."""
+        return np.ndarray(shape, dtype, self._range[0].bytes, self._range[1])
+
+    def own(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> HostArray:
+        """An array that keeps the lease."""
+        _, start, end = self._range
+        self.__array_interface__ = self.view((end - start,), np.dtype("B")).__array_interface__
+        return np.ndarray(shape, dtype, np.asarray(self))
 
     def __del__(self) -> None:
         self._give_back(self._range)
@@ -87,14 +94,15 @@ class PinnedPool:
         self._slabs: list[Slab] = []
         self._lock = threading.Lock()
 
-    def take(self, like: Any, *, grow: bool) -> HostArray | None:
-        """A pinned array with the shape and dtype of `like`, if there is room for one."""
-        size = -(-like.nbytes // _ALIGNMENT) * _ALIGNMENT
+    def lease(self, nbytes: int, *, grow: bool) -> Lease | None:
+        size = -(-nbytes // _ALIGNMENT) * _ALIGNMENT
         found = self._find(size) or (self._grow(size) if grow else None)
-        if found is None:
-            return None
-        lease = Lease(self, *found, size, like.nbytes)
-        return np.ndarray(like.shape, like.dtype, np.asarray(lease))
+        return None if found is None else Lease(self, *found, size)
+
+    def take(self, shape: tuple[int, ...], dtype: np.dtype[Any], *, grow: bool) -> HostArray | None:
+        """A pinned array that owns its lease, if there is room for one."""
+        lease = self.lease(math.prod(shape) * dtype.itemsize, grow=grow)
+        return None if lease is None else lease.own(shape, dtype)
 
     def close(self) -> None:
         while self._slabs:

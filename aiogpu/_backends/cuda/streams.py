@@ -21,7 +21,15 @@ from cupy.cuda.runtime import (
 )
 
 from aiogpu._backends.cuda import pytorch, spin
-from aiogpu._backends.cuda.errands import Errand, Errands, Progress, settle, unfinished, union
+from aiogpu._backends.cuda.errands import (
+    Errand,
+    Errands,
+    Progress,
+    last_chore,
+    settle,
+    unfinished,
+    union,
+)
 from aiogpu._backends.protocol import Event, HostArray, Outcome, Place, Stream, poll
 
 if TYPE_CHECKING:
@@ -76,6 +84,14 @@ class CudaEvent(Event):
             if self.seq > self.stream.reached:
                 self.stream.reached = self.seq
         return True
+
+    def notify(self, callback: Callable[[], object]) -> bool:
+        if self.errands and (chore := last_chore(self.errands)):
+            chore.then(callback)
+        return False  # the device has its part too
+
+    def needs_the_gil(self) -> bool:
+        return bool(self.errands and last_chore(self.errands))
 
     def block(self) -> None:
         poll(self.pending)  # eventSynchronize would spin a core and ignore Ctrl-C
@@ -177,12 +193,10 @@ class CudaStream(Stream):
         return fn(*args, **kwargs)
 
     def upload(self, outcome: Outcome, host: HostArray, out: Any) -> None:
-        self.backend.transfers.upload(self, outcome, host, out)
-        self.record(outcome)
+        self._transfer(self.backend.transfers.upload, outcome, host, out)
 
     def download(self, outcome: Outcome, array: Any, out: HostArray | None) -> None:
-        self.backend.transfers.download(self, outcome, array, out)
-        self.record(outcome)
+        self._transfer(self.backend.transfers.download, outcome, array, out)
 
     def occupy(
         self, outcome: Outcome, seconds: float, expired: Callable[[], None] | None
@@ -204,6 +218,16 @@ class CudaStream(Stream):
     def alias(self) -> CudaStream:
         """The same CUDA stream, with events that know nothing of this one's errands."""
         return CudaStream(self.backend, self.place, self.handle)
+
+    def _transfer(self, queue: Callable[..., object], outcome: Outcome, *args: Any) -> None:
+        keep = None
+        try:
+            keep = queue(self, outcome, *args)
+        except (MemoryError, CUDARuntimeError) as error:
+            outcome.fail(error)
+        event = self.record(outcome)
+        if keep is not None:
+            self.reclaimer.hold(event, keep)
 
     def _new_event(self) -> int:
         push_device(self.device)

@@ -17,7 +17,7 @@ from cupy.cuda import runtime
 from aiogpu._backends.cuda import guards
 from aiogpu._backends.cuda.copiers import Copiers
 from aiogpu._backends.cuda.errands import Chore, Followup, Progress, conflicts, unfinished
-from aiogpu._backends.cuda.pinned import PinnedPool, address, is_pinned
+from aiogpu._backends.cuda.pinned import Lease, PinnedPool, address, is_pinned
 from aiogpu._backends.protocol import Event, HostArray, Outcome, poll, upload_layout
 
 if TYPE_CHECKING:
@@ -31,78 +31,83 @@ RESULTS_LIMIT = 1 << 30
 class Transfers:
     def __init__(self) -> None:
         self.copiers = Copiers()
-        self.staging = PinnedPool(STAGING_LIMIT, 2 * SMALL, lambda pages: pages.fill(0))
+        self.staging = PinnedPool(STAGING_LIMIT, 4 * SMALL, lambda pages: pages.fill(0))
         # Large downloads are handed out in pinned memory: faulting in fresh pages to copy them
         # to would take longer than the transfer.
         self.results = PinnedPool(RESULTS_LIMIT, 16 << 20, self.copiers.touch)
 
-    def upload(self, stream: CudaStream, outcome: Outcome, host: HostArray, out: Any) -> None:
+    def upload(self, stream: CudaStream, outcome: Outcome, host: HostArray, out: Any) -> object:
+        """Queue the copy, and return what must live until it is done."""
         dtype, order = upload_layout(host, out)
         source = host.T if order == "F" else host
         pinned = bool(host.size) and is_pinned(host)
         in_the_way = conflicts(stream.errands, host, write=False)
+        keep: object
         if not host.size or (pinned and not in_the_way and _is_plain(source)):
-            staged: HostArray | None = source
-        elif pinned or in_the_way or host.nbytes > SMALL:
-            staged = None
-        elif (staged := self._stage(stream, source, dtype)) is not None:
-            np.copyto(staged, source)
-        if staged is None:
+            keep, pointer = source, address(source)
+        elif not (pinned or in_the_way) and (lease := self._stage(stream, host.nbytes)):
+            keep, pointer = lease, lease.address
+            lease.view(source.shape, dtype)[...] = source
+        else:
             # Only the device writes to pinned memory behind the host's back.
             after = stream.record().block if pinned else _finisher(stream.errands, in_the_way)
             self._upload_by_threads(stream, outcome, source, out, dtype, order, after)
-            return
+            return None
 
         array = outcome.value = cupy.empty(host.shape, dtype, order) if out is None else out
-        target = array.T if order == "F" else array
-        landing = target if target.flags.c_contiguous else cupy.empty(target.shape, dtype)
-        _copy(stream, landing.data.ptr, staged, to_device=True)
-        if landing is not target:
+        if out is None or (target := out.T if order == "F" else out).flags.c_contiguous:
+            _copy(stream, array.data.ptr, pointer, host.nbytes)
+        else:
+            landing = cupy.empty(target.shape, dtype)
+            _copy(stream, landing.data.ptr, pointer, host.nbytes)
             cupy.copyto(target, landing)
+        return keep
 
     def download(
         self, stream: CudaStream, outcome: Outcome, array: Any, out: HostArray | None
-    ) -> None:
+    ) -> object:
+        """Queue the copy, and return what must live until it is done."""
         target, outcome.value = out, out
         if target is not None and target.flags.fnc:
             array, target = array.T, target.T
-        if not array.size:
-            outcome.value = np.empty(array.shape, array.dtype) if out is None else out
-            return
+        shape, dtype, nbytes = array.shape, array.dtype, array.nbytes
+        if not nbytes:
+            outcome.value = np.empty(shape, dtype) if out is None else out
+            return None
         source = array if array.flags.c_contiguous else array.copy()
-        pinned = target is not None and is_pinned(target)
-        in_the_way = target is not None and conflicts(stream.errands, target, write=True)
 
-        if target is not None and pinned and _is_plain(target) and not in_the_way:
-            _copy(stream, source.data.ptr, target, to_device=False)
-        elif array.nbytes <= SMALL and (staged := self._stage(stream, array)) is not None:
+        if target is None and nbytes > SMALL:
+            stream.reclaimer.let_go()
+            direct = outcome.value = self.results.take(shape, dtype, grow=False)
+        elif target is not None and _is_plain(target) and is_pinned(target):
+            direct = None if conflicts(stream.errands, target, write=True) else target
+        else:
+            direct = None
+        if direct is not None:
+            _copy(stream, address(direct), source.data.ptr, nbytes)
+        elif lease := self._stage(stream, nbytes):
             if target is None:
-                target = outcome.value = np.empty(array.shape, array.dtype)
-            _copy(stream, source.data.ptr, staged, to_device=False)
-            errand = Followup(stream.record(), lambda: np.copyto(target, staged))
+                target = outcome.value = np.empty(shape, dtype)
+            _copy(stream, lease.address, source.data.ptr, nbytes)
+            errand = Followup(stream.record(), lambda: np.copyto(target, lease.view(shape, dtype)))
             errand.host, errand.writes_host = out, True
             stream.add_errand(errand)
-        elif target is None and (result := self._result(stream, array)) is not None:
-            outcome.value = result
-            _copy(stream, source.data.ptr, result, to_device=False)
         else:
             self._download_by_threads(stream, outcome, source, source is array, target)
+        return direct
 
     def close(self) -> None:
         self.copiers.close()
         self.staging.close()
         self.results.close()
 
-    def _stage(self, stream: CudaStream, like: Any, dtype: Any = None) -> HostArray | None:
-        staged = self.staging.take(like, grow=False)
-        if staged is None:
-            stream.reclaimer.let_go()
-            staged = self.staging.take(like, grow=True)
-        return staged if staged is None or dtype is None else staged.view(dtype)
-
-    def _result(self, stream: CudaStream, like: Any) -> HostArray | None:
+    def _stage(self, stream: CudaStream, nbytes: int) -> Lease | None:
+        if nbytes > SMALL:
+            return None
+        if lease := self.staging.lease(nbytes, grow=False):
+            return lease
         stream.reclaimer.let_go()
-        return self.results.take(like, grow=False) if like.nbytes > SMALL else None
+        return self.staging.lease(nbytes, grow=True)
 
     def _upload_by_threads(
         self,
@@ -165,16 +170,14 @@ class Transfers:
             written.block()
             stream.backend.check()
             runtime.setDevice(stream.place.device)
-            if target is not None:
-                self.copiers.download(source, target)
-            elif (
-                source.nbytes > SMALL and (into := self.results.take(source, grow=True)) is not None
-            ):
-                self.copiers.copy(stream.place.device, address(into), source.data.ptr, into.nbytes)
-                outcome.value = into
-            else:
-                outcome.value = np.empty(source.shape, source.dtype)
-                self.copiers.download(source, outcome.value)
+            into = target
+            if into is None and source.nbytes > SMALL:
+                outcome.value = pinned = self.results.take(source.shape, source.dtype, grow=True)
+                if pinned is not None:
+                    return self.copiers.download_to_pinned(source, pinned)
+            if into is None:
+                into = outcome.value = np.empty(source.shape, source.dtype)
+            return self.copiers.download(source, into)
 
         chore = Chore(outcome, copy)
         chore.host, chore.writes_host = target, True
@@ -192,8 +195,6 @@ def _finisher(errands: Progress, needed: bool) -> Callable[[], None]:
     return lambda: poll(lambda: needed and unfinished(errands))
 
 
-def _copy(stream: CudaStream, pointer: int, pinned: HostArray, *, to_device: bool) -> None:
-    if pinned.size:
-        target, source = (pointer, address(pinned)) if to_device else (address(pinned), pointer)
-        runtime.memcpyAsync(target, source, pinned.nbytes, runtime.memcpyDefault, stream.ptr)
-        stream.hold(pinned)
+def _copy(stream: CudaStream, target: int, source: int, nbytes: int) -> None:
+    if nbytes:
+        runtime.memcpyAsync(target, source, nbytes, runtime.memcpyDefault, stream.ptr)
