@@ -51,7 +51,7 @@ def census():
     spare_events = sum(map(len, getattr(backend, "spare_events", ())))
     return {
         "peak host MiB": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss >> 10,
-        "device KiB": aiogpu.memory().reserved >> 10,
+        "device MiB": aiogpu.memory().reserved >> 20,
         "streams": len(backend.streams),
         "events": spare_events + sum(issubclass(type(o), Event) for o in gc.get_objects()),
     }

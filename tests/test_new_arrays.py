@@ -1,6 +1,7 @@
 """A new array is ready wherever it is first used, however it got there."""
 
 import asyncio
+import operator
 import threading
 
 import pytest
@@ -76,12 +77,13 @@ async def test_use_as_an_output(xp):
 
 
 @pytest.mark.backends("simulated", "cuda")
-async def test_a_raw_kernel_called_directly():
+@pytest.mark.parametrize("call", [operator.call, aiogpu.launch])
+async def test_a_raw_kernel(call):
     target, kernel = await old_array(), copy_kernel()
     kernel((1,), (4,), (await old_array(), target))
 
     async def consume(x):
-        kernel((1,), (4,), (x, target))
+        call(kernel, (1,), (4,), (x, target))
         return await read(target)
 
     assert await through_a_dict(consume) == 1

@@ -198,7 +198,7 @@ class Function:
     def __init__(self, name):
         self._name = name
 
-    def __call__(self, grid, block, args):
+    def __call__(self, grid, block, args, shared_mem=0, stream=None, enable_cooperative_groups=0):
         if self._name == "copy":
             _queue(functools.partial(np.copyto, *map(_values, args[::-1])), args[:1], args[1:])
             return
@@ -212,6 +212,8 @@ class Function:
 
 
 class RawKernel:
+    enable_cooperative_groups = False
+
     def __init__(self, code, name):
         self.__name__, self.kernel = name, Function(name)
 

@@ -106,7 +106,7 @@ class Allocator:
             stream.spare_bytes > reclaimer.SPARE_IN_STEP or len(stream.spare) > _SPARE_SIZES
         ):
             reclaimer.flush(stream)
-        reclaimer.tidy(stream, key)
+        reclaimer.tidy(stream, key, size)
         if memory := self._reuse(stream, key):
             return memory
         try:

@@ -36,6 +36,7 @@ class CudaBackend(Backend):
     name = "cuda"
     stream_type = CudaStream
     xp = cupy
+    launch_raw = staticmethod(guards.launch_raw)
 
     def __init__(self) -> None:
         super().__init__()

@@ -21,6 +21,7 @@ from aiogpu._patches import Function
 
 ndarray = cupy.ndarray
 _peek = ndarray.__base__.__getattribute__  # reads an attribute without tripping the guard
+_call_function = cupy.cuda.Function.__call__  # from before it is hooked
 _set_class = vars(object)["__class__"].__set__
 _NOT_A_USE = {"__new__", "__init__", "__hash__", "__class_getitem__", "__release_buffer__"}
 
@@ -163,6 +164,13 @@ def check_raw_arguments(call: Function) -> Function:
         return call(function, grid, block, args, *more, **kw)
 
     return __call__
+
+
+def launch_raw(kernel: Any, grid: Any, block: Any, args: Any) -> None:
+    """`kernel(grid, block, args)` in a launch, without the two wrappers on the usual way."""
+    if not _plain_class.keys().isdisjoint(map(type, args)):
+        touch_all(args)
+    _call_function(kernel.kernel, grid, block, args, 0, None, kernel.enable_cooperative_groups)
 
 
 def unwatched(array: Any) -> Any:

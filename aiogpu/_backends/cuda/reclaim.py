@@ -36,7 +36,7 @@ class Batch:
 class Reclaimer:
     SPARE_IN_STEP = 64 << 20  # bytes that a step may keep for itself, past which a miss frees them
     SPARE_BETWEEN_STEPS = 256 << 10
-    WORTH_A_SWEEP = 1 << 20
+    _SLACK = 1 << 20  # dropped bytes that may wait for a sweep, for every eight streams
 
     def __init__(self) -> None:
         self.now = 0  # ticks at each allocation and at each step's end
@@ -45,6 +45,7 @@ class Reclaimer:
         self._streams: WeakSet[CudaStream] = WeakSet()
         self.dropped: deque[Dropped] = deque()
         self.dropped_bytes = 0
+        self.sweep_at = self._SLACK  # a sweep asks every stream, so it must free enough
         self._batches: WeakSet[Batch] = WeakSet()
         self._holds: dict[object, deque[tuple[Event, object]]] = {}
         self._lock = threading.RLock()
@@ -52,6 +53,7 @@ class Reclaimer:
     def watch(self, stream: CudaStream) -> None:
         with self._lock:
             self._streams.add(stream)
+            self.sweep_at = self._SLACK * (1 + len(self._streams) // 8)
 
     def streams(self) -> list[CudaStream]:
         with self._lock:
@@ -78,11 +80,10 @@ class Reclaimer:
             self._let_go(event.stream)
             self._holds.setdefault(event.stream, deque()).append((event, what))
 
-    def tidy(self, stream: CudaStream | None, key: object) -> None:
+    def tidy(self, stream: CudaStream | None, key: object, size: int) -> None:
         """Before an allocation: free what can be, and give `stream` what only it still uses."""
-        if self.dropped_bytes >= self.WORTH_A_SWEEP:
+        if self.dropped_bytes + size >= self.sweep_at:
             self.sweep(stream, key)
-        if self._holds:
             self.let_go()
 
     def collect(self) -> None:
@@ -92,9 +93,10 @@ class Reclaimer:
         self.sweep()
         self.let_go()
 
-    def let_go(self) -> None:
+    def let_go(self, *streams: CudaStream) -> None:
+        """Drop what these streams, or all, have finished with."""
         with self._lock:
-            for stream in list(self._holds):
+            for stream in streams or list(self._holds):
                 self._let_go(stream)
 
     def waiting(self) -> list[Any]:

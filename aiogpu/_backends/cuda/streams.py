@@ -9,6 +9,7 @@ from time import perf_counter
 from typing import TYPE_CHECKING, Any
 
 import cupy
+from cupy import RawKernel
 from cupy.cuda.runtime import (
     CUDARuntimeError,
     eventCreateWithFlags,
@@ -122,8 +123,8 @@ class CudaStream(Stream):
             push_device(self.device)
         push_stream(self.handle)
         reclaimer = self.reclaimer
-        if reclaimer.dropped_bytes >= reclaimer.WORTH_A_SWEEP and self.left != reclaimer.left:
-            reclaimer.sweep()  # or the blocks would have to wait for this step's work too
+        if reclaimer.dropped_bytes >= reclaimer.sweep_at and self.left != reclaimer.left:
+            reclaimer.tidy(None, None, 0)  # or the blocks would wait for this step's work too
         reclaimer.running.append(self)
 
     def leave(self) -> None:
@@ -178,6 +179,8 @@ class CudaStream(Stream):
     ) -> None:
         if self.errands or ("torch" in sys.modules and pytorch.may_use(fn)):
             fn, args, kwargs = self.call_now, (fn, args, kwargs), {}
+        elif type(fn) is RawKernel and not kwargs:
+            fn, args = self.backend.launch_raw, (fn, *args)
         outcome.compute(fn, args, kwargs)
         self.record(outcome)
 

@@ -104,6 +104,7 @@ class Transfers:
     def _stage(self, stream: CudaStream, nbytes: int) -> Lease | None:
         if nbytes > SMALL:
             return None
+        stream.reclaimer.let_go(stream)  # the last buffer is the likeliest to be in the cache
         if lease := self.staging.lease(nbytes, grow=False):
             return lease
         stream.reclaimer.let_go()
