@@ -7,7 +7,7 @@ import pytest
 
 import aiogpu
 from aiogpu.testing import Latch, delay
-from tests.helpers import SLOW, old_array, promptly, read, turns
+from tests.helpers import SLOW, old_array, promptly, python, read, turns
 
 pytestmark = [pytest.mark.usefixtures("installed"), pytest.mark.backends("cuda")]
 
@@ -123,6 +123,29 @@ async def test_work_that_makes_no_array_lands_on_the_tasks_stream(xp):
         latches[0].release()
         await task
     assert stuck == []
+
+
+async def test_a_new_process_makes_streams_beside_a_long_kernel():
+    program = """
+        import asyncio, aiogpu
+        from aiogpu.testing import Latch, delay
+
+        async def hog():
+            global latch
+            await (latch := Latch(5))
+
+        async def job():
+            await delay(0.001)
+
+        async def main():
+            task = asyncio.create_task(hog())
+            await asyncio.gather(*(job() for _ in range(120)))
+            print(latch.done())
+            latch.release()
+
+        aiogpu.run(main())
+    """
+    assert python(program, AIOGPU_BACKEND="cuda").stdout == "False\n"
 
 
 async def test_a_plan_of_the_users_is_safe_to_share_and_to_keep(xp):

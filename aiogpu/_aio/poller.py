@@ -17,7 +17,7 @@ from time import perf_counter
 from aiogpu._aio.alarm import CoarseAlarm, TimerfdAlarm, make_alarm
 from aiogpu._backends.protocol import Event, Stream, backoff
 
-_TURN = 200e-6  # seconds that a task may keep the loop with awaits that never suspend
+_TURN = 400e-6  # seconds that a task may keep the loop with awaits that never suspend
 _EAGER = 250e-6  # seconds of polling on every turn, after the last sign of life
 
 
@@ -74,15 +74,14 @@ class Poller:
 
     def linger(self, event: Event) -> bool:
         """Wait in place if that is cheaper than suspending. True if the event was reached."""
-        if self._due or self._ready or self._scheduled:
-            if event.seq > event.stream.reached:
-                return False
-        elif not event.linger():
-            return False
         now = perf_counter()
         if not self._turn_ends:
             self._turn_ends = now + _TURN
-        return now < self._turn_ends
+        elif now > self._turn_ends:
+            return False
+        if self._due or self._ready or self._scheduled:
+            return event.seq <= event.stream.reached
+        return event.linger()
 
     def add(self, watch: Watch) -> None:
         self._fresh.append(watch)

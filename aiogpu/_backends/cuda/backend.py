@@ -30,6 +30,16 @@ from aiogpu._errors import AiogpuError
 from aiogpu._patches import Patches
 
 _PRIORITIES = {"normal": 0, "high": -100}  # CUDA clamps a priority to the device's range
+_ROOM = 168  # streams: a full pool, the copiers', and some of high priority
+
+
+def _make_room_for_streams() -> None:
+    """Every few dozen new streams, the driver waits for all running kernels to grow a table.
+
+    It keeps the room when streams are destroyed, so pay that now, before there are any kernels.
+    """
+    streams = [cupy.cuda.Stream() for _ in range(_ROOM)]
+    streams.clear()
 
 
 class CudaBackend(Backend):
@@ -64,6 +74,8 @@ class CudaBackend(Backend):
         device = cupy.cuda.Device(place.device)
         push_device(device)
         try:
+            if not any(stream.place.device == place.device for stream in self.streams):
+                _make_room_for_streams()
             # A blocking stream, so that code on the default stream is ordered with every task.
             handle = cupy.cuda.Stream(priority=_PRIORITIES[place.priority])
         except runtime.CUDARuntimeError as error:

@@ -119,7 +119,7 @@ class Errands:
 
 
 def unfinished(progress: Progress) -> bool:
-    for errands, count in progress.items():  # noqa: SIM110 (a generator would cost 1 µs a poll)
+    for errands, count in progress.items():
         if errands.finished < count and not errands.reached(count):
             return True
     return False
