@@ -15,7 +15,8 @@ SPIN = cupy.RawKernel(
     extern "C" __global__ void spin(long long nanoseconds) {
         long long start, now;
         asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(start));
-        do asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(now)); while (now - start < nanoseconds);
+        do asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(now));
+        while (now - start < nanoseconds);
     }
     """,
     "spin",

@@ -252,11 +252,11 @@ class TestErrors:
         caplog.clear()
 
     async def test_a_host_array_is_a_type_error(self, xp):
-        with pytest.raises(TypeError, match="Unsupported type <class 'numpy.ndarray'>"):
+        with pytest.raises(TypeError, match=r"Unsupported type <class 'numpy\.ndarray'>"):
             await launch(xp.add, xp.zeros(4), np.zeros(4))
 
     async def test_a_latch_times_out(self):
-        with pytest.raises(aiogpu.KernelError, match="not released within 0.01 s"):
+        with pytest.raises(aiogpu.KernelError, match=r"not released within 0\.01 s"):
             await Latch(timeout=0.01)
 
     async def test_an_async_function_is_refused(self):

@@ -74,10 +74,8 @@ class Program:
                 await asyncio.sleep(1e-4)
             for y in arrays:
                 self.write(y)
-            step = self.random.choice(
-                [self.join, self.join, self.signal, self.signal, self.cancel, self.time_out]
-                + [self.publish, self.drop, self.switch, self.follow]
-            )
+            rare = self.cancel, self.time_out, self.publish, self.drop, self.switch, self.follow
+            step = self.random.choice((self.join, self.join, self.signal, self.signal, *rare))
             await step(depth - 1, arrays)
             for y in arrays:
                 self.xp.add(y, 1.0, out=y)

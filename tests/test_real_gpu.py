@@ -27,12 +27,13 @@ cp.split(x, 2)[1] + 0; cp.tile(x, 2); cp.repeat(x, 2); cp.roll(x, 1); cp.pad(x, 
 cp.sort(x); cp.argsort(x); cp.cumsum(x); cp.median(x); cp.unique(x); cp.histogram(x)[0]
 cp.where(o > 0.5, x, o); cp.clip(x, 0, 9); o.clip(x, 9); cp.nonzero(x > 1.5)[0]; cp.diff(x)
 cp.asarray(x.get()); cp.asarray(cp.asnumpy(x)); cp.asarray(x.tolist()); cp.from_dlpack(x) + 0
-into(lambda y: y.__setitem__(..., x)); into(lambda y: cp.copyto(y, x)); into(lambda y: y.put(rows, x))
-into(lambda y: y.__setitem__(o < 9, x.ravel())); into(lambda y: y.__setitem__(cp.arange(64), x))
-into(lambda y: y.__iadd__(x)); into(lambda y: cp.add.at(y, cp.arange(64), x)); twice(x); total(x)
-into(lambda y: raw((1,), (64,), (x, y))); into(lambda y: raw.kernel((1,), (64,), (x, y))); fused(o, x)
-o.ravel()[i]; o.take(i); cp.take(o, i); o[i, i]; into(lambda y: y.__setitem__(i, 1)); cp.bincount(i)
-cp.searchsorted(cp.arange(64), i); cp.choose(i, o); o[mask]; cp.compress(mask, o, 0)
+into(lambda y: y.__setitem__(..., x)); into(lambda y: cp.copyto(y, x))
+into(lambda y: y.put(rows, x)); into(lambda y: y.__setitem__(o < 9, x.ravel()))
+into(lambda y: y.__setitem__(cp.arange(64), x)); into(lambda y: y.__iadd__(x))
+into(lambda y: cp.add.at(y, cp.arange(64), x)); twice(x); total(x)
+into(lambda y: raw((1,), (64,), (x, y))); into(lambda y: raw.kernel((1,), (64,), (x, y)))
+fused(o, x); o.ravel()[i]; o.take(i); cp.take(o, i); o[i, i]; into(lambda y: y.__setitem__(i, 1))
+cp.bincount(i); cp.searchsorted(cp.arange(64), i); cp.choose(i, o); o[mask]; cp.compress(mask, o, 0)
 (cp.add(o, o, out=x), x)[1]; (o.sum(0, out=i), i)[1]; (cp.matmul(o, o, out=x), x)[1]
 (o.take(cp.arange(64), 0, out=x), x)[1]; (cp.cumsum(o, 0, out=x), x)[1]; (o.dot(o, out=x), x)[1]
 (cp.concatenate([o[:32], o[32:]], out=x), x)[1]; (cp.copyto(x, o), x)[1]; (o.argmax(0, out=i), i)[1]
@@ -92,8 +93,9 @@ async def test_every_operation_waits_for_a_new_array(xp):
 
 IN_PLACE = """
 x.fill(0); x.fill(2); x.__iadd__(1); cp.copyto(x, o); x.__setitem__(..., o); cp.matmul(o, o, out=x)
-o.sum(0, out=row); twice(o, x); total(o, row, axis=0); x.get(); float(cell); cp.asnumpy(x); cell.item()
-x.set(host); x.sort(); o.dot(o, out=x); cp.cuda.get_current_stream().synchronize(); x.tolist(); str(cell)
+o.sum(0, out=row); twice(o, x); total(o, row, axis=0); x.get(); float(cell); cp.asnumpy(x)
+cell.item(); x.set(host); x.sort(); o.dot(o, out=x); cp.cuda.get_current_stream().synchronize()
+x.tolist(); str(cell)
 """
 
 

@@ -202,7 +202,7 @@ async def test_results_do_not_share_memory():
     x = await upload(host)
     host[:] = 5
     kept = []
-    for value in range(4):
+    for _ in range(4):
         kept.append((await download(x))[10:])
         x += 1.0
     assert [set(np.unique(array)) for array in kept] == [{0}, {1}, {2}, {3}]

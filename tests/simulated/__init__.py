@@ -11,10 +11,11 @@ from tests.simulated import arrays, runtime
 NAMES = {
     "cupy": """ElementwiseKernel RawKernel ReductionKernel add copyto empty full
         get_default_memory_pool multiply ndarray ufunc zeros""",
-    "cupy.cuda": """Device Event Function Graph MemoryPointer MemoryPool Stream alloc alloc_pinned_memory get_allocator
-        get_current_stream set_allocator""",
+    "cupy.cuda": """Device Event Function Graph MemoryPointer MemoryPool Stream alloc
+        alloc_pinned_memory get_allocator get_current_stream set_allocator""",
     "cupy.cuda.cufft": "Plan1d PlanNd XtPlanNd",
-    "cupy.cuda.memory": "BaseMemory MemoryPointer _malloc _set_thread_local_allocator set_allocator",
+    "cupy.cuda.memory": """BaseMemory MemoryPointer _malloc _set_thread_local_allocator
+        set_allocator""",
     "cupy.cuda.pinned_memory": "is_memory_pinned",
     "cupy.cuda.runtime": """CUDARuntimeError eventCreateWithFlags eventDisableTiming eventQuery
         eventRecord getDevice getDeviceCount hostRegister hostUnregister memcpyAsync memcpyDefault

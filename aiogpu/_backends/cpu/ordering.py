@@ -99,10 +99,9 @@ class Block:
         """Wait until this thread may touch `view`."""
         job = running.job
         lane: Any = None if job else here.lane or here.find_lane()
-        if job is None:
-            if lane is None or lane.waits or (lane.stream and lane.stream.busy()):
-                for event in unfinished(self.streams) if lane is None else lane.frontier():
-                    self._block(event)
+        if job is None and (lane is None or lane.waits or (lane.stream and lane.stream.busy())):
+            for event in unfinished(self.streams) if lane is None else lane.frontier():
+                self._block(event)
         if self.cradle is not None and (last := self.cradle.last):
             queued, event = last
             # A job never waits for one queued after it, which may be waiting for it in turn.
