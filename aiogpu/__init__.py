@@ -3,7 +3,7 @@
 import os as _os
 from typing import Any as _Any
 
-from aiogpu import testing
+from aiogpu import lang, testing
 from aiogpu._api import info as _info
 from aiogpu._api.info import backend, device_count, memory
 from aiogpu._api.launch import Launch, launch, synchronize
@@ -12,10 +12,12 @@ from aiogpu._api.scopes import current_stream, device, priority
 from aiogpu._api.threads import to_thread
 from aiogpu._api.transfers import download, empty_pinned, upload
 from aiogpu._errors import AiogpuError, DeviceError, KernelError
+from aiogpu._kernel.kernel import Kernel, kernel
 
 __all__ = [
     "AiogpuError",
     "DeviceError",
+    "Kernel",
     "KernelError",
     "Launch",
     "backend",
@@ -25,6 +27,8 @@ __all__ = [
     "download",
     "empty_pinned",
     "install",
+    "kernel",
+    "lang",
     "launch",
     "memory",
     "priority",

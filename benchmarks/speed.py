@@ -3,6 +3,7 @@
 import platform
 import sys
 
+import kernels
 import on_any
 from harness import new_event_loop
 
@@ -16,6 +17,6 @@ else:
 words = [word for word in sys.argv[1:] if not word.startswith("-")]
 loop = new_event_loop.__module__.partition(".")[0]
 print(f"{on_backend.hardware()}, Python {platform.python_version()}, {loop}")
-for benchmark in (*on_backend.BENCHMARKS, *on_any.BENCHMARKS):
+for benchmark in (*on_backend.BENCHMARKS, *on_any.BENCHMARKS, *kernels.BENCHMARKS):
     if not words or any(word in benchmark.__name__ for word in words):
         benchmark()

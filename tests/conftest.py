@@ -3,7 +3,9 @@
 import asyncio
 import functools
 import logging
+import os
 import sys
+from unittest import mock
 
 import pytest
 
@@ -33,7 +35,7 @@ if sys.version_info >= (3, 12):
 
 
 def pytest_asyncio_loop_factories(config, item):
-    return LOOPS
+    return {"asyncio": LOOPS["asyncio"]} if item.get_closest_marker("one_loop") else LOOPS
 
 
 def pytest_generate_tests(metafunc):
@@ -55,6 +57,14 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if item.get_closest_marker("gpu") and why_no_gpu():
             item.add_marker(pytest.mark.skip(why_no_gpu()))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def kernel_cache(request, tmp_path_factory):
+    cache = getattr(request.config, "cache", None)
+    folder = cache.mkdir("kernels") if cache else tmp_path_factory.mktemp("kernels")
+    with mock.patch.dict(os.environ, AIOGPU_CACHE_DIR=str(folder)):
+        yield
 
 
 @pytest.fixture

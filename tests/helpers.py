@@ -91,3 +91,10 @@ def copy_kernel():
         b[threadIdx.x] = a[threadIdx.x];
     }"""
     return aiogpu.xp.RawKernel(source, "copy")
+
+
+async def run_kernel(kernel, *args, **options):
+    """Launch on copies of the host arrays among `args`, and return what becomes of them."""
+    given = [await aiogpu.upload(a) if isinstance(a, np.ndarray) else a for a in args]
+    await kernel(*given, **options)
+    return [await aiogpu.download(a) for a in given if isinstance(a, aiogpu.xp.ndarray)]

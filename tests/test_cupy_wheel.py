@@ -2,8 +2,8 @@
 
 import contextlib
 import functools
-import importlib
 import inspect
+import pkgutil
 import re
 from pathlib import Path
 from types import SimpleNamespace
@@ -37,7 +37,7 @@ def parameters(function):
 
 @pytest.mark.parametrize(("path", "name"), NAMES)
 def test_the_stand_in_has_cupys_names_and_signatures(path, name):
-    real, fake = getattr(importlib.import_module(path), name), simulated.stand_in(name)
+    real, fake = pkgutil.resolve_name(f"{path}.{name}"), simulated.stand_in(name)
     if inspect.isfunction(fake):
         assert parameters(fake) == parameters(real)[: len(parameters(fake))]
     elif inspect.isclass(fake):

@@ -10,7 +10,9 @@ from numpy.typing import ArrayLike, DTypeLike
 from aiogpu._aio.driver import current_lane
 from aiogpu._aio.tasks import TaskLane
 from aiogpu._api.launch import Launch
-from aiogpu._backends.protocol import HostArray
+from aiogpu._backends.ir import Layout
+from aiogpu._backends.protocol import HostArray, is_broadcast
+from aiogpu._core.dependencies import whole
 from aiogpu._core.runtime import runtime
 
 
@@ -41,11 +43,7 @@ def upload(host: ArrayLike, out: Any = None) -> Launch[Any]:
             )
         if isinstance(host, list | tuple | int | float | complex) and _holds(out.dtype, source):
             source = np.asarray(host, out.dtype)  # Python's numbers have no width of their own
-        _check_device(lane, out, "upload")
-        _check_out(source, out, "upload")
-    queued: Launch[Any] = Launch("upload", lane)
-    lane.begin_work().upload(queued, source, out)
-    return queued
+    return _queue(lane, "upload", out, source)
 
 
 def download(array: Any, out: HostArray | None = None) -> Launch[HostArray]:
@@ -56,12 +54,11 @@ def download(array: Any, out: HostArray | None = None) -> Launch[HostArray]:
         result = await aiogpu.download(xp.abs(x))
     """
     lane = current_lane()
-    if not isinstance(array, lane.backend.xp.ndarray):
+    if not issubclass(type(array), lane.backend.xp.ndarray):
         hint = "await it first" if isinstance(array, Launch) else "write xp.asarray(array)"
         if isinstance(array, np.ndarray):
             hint = "it is on the host already"
         raise TypeError(f"download() takes a device array, not a {_type_name(array)}: {hint}")
-    _check_device(lane, array, "download")
     if out is not None:
         if not isinstance(out, np.ndarray) or isinstance(out, np.ma.MaskedArray):
             raise TypeError(
@@ -70,10 +67,7 @@ def download(array: Any, out: HostArray | None = None) -> Launch[HostArray]:
             )
         if not out.flags.writeable:
             raise ValueError("download(out=) cannot write to a read-only array: leave out `out`")
-        _check_out(array, out, "download")
-    queued: Launch[HostArray] = Launch("download", lane)
-    lane.begin_work().download(queued, array, out)
-    return queued
+    return _queue(lane, "download", array, out)
 
 
 def empty_pinned(shape: int | Iterable[int], dtype: DTypeLike = float) -> HostArray:
@@ -91,6 +85,27 @@ def empty_pinned(shape: int | Iterable[int], dtype: DTypeLike = float) -> HostAr
     return runtime().backend.empty_pinned(sizes, np.dtype(dtype))
 
 
+def _queue(lane: TaskLane, call: str, array: Any, host: Any) -> Launch[Any]:
+    """Check that the two sides match, and order the transfer among the array's other uses."""
+    up, logs = call == "upload", []
+    if array is not None:
+        (kind,), pointers, allocations = lane.backend.describe((array,))
+        layout = Layout(*kind)
+        _check_device(lane, layout, call)
+        if host is not None:
+            _check_out(host if up else layout, layout if up else host, call)
+    queued: Launch[Any] = Launch(call, lane)
+    if array is not None:
+        logs = lane.pools.runtime.dependencies.order(lane, whole(kind, up), pointers, allocations)
+    if up:
+        lane.begin_work().upload(queued, host, array)
+    else:
+        lane.begin_work().download(queued, array, host)
+    for log, entry in logs:
+        log[entry] = queued.event
+    return queued
+
+
 def _check_supported(dtype: np.dtype[Any], call: str) -> None:
     if dtype.kind not in "biufcV" or dtype.char in "gG" or dtype.hasobject or not dtype.itemsize:
         raise TypeError(
@@ -104,11 +119,11 @@ def _holds(dtype: np.dtype[Any], values: HostArray) -> bool:
     return integers or not values.size or np.can_cast(values.dtype, dtype, "same_kind")
 
 
-def _check_device(lane: TaskLane, array: Any, call: str) -> None:
-    if lane.backend.device_count > 1 and array.size and array.device.id != lane.place.device:
+def _check_device(lane: TaskLane, layout: Layout, call: str) -> None:
+    if layout.device != lane.place.device and all(layout.shape):
         raise ValueError(
-            f"the array is on device {array.device.id}, and this task on {lane.place.device}: "
-            f"call {call}() inside `with aiogpu.device({array.device.id}):`"
+            f"the array is on device {layout.device}, and this task on {lane.place.device}: "
+            f"call {call}() inside `with aiogpu.device({layout.device}):`"
         )
 
 
@@ -120,7 +135,7 @@ def _check_out(source: Any, out: Any, call: str) -> None:
             f"{call}(out=) needs dtype {source.dtype}, and `out` has {out.dtype}: "
             f"write {call}(array.astype(out.dtype), out=out)"
         )
-    if out.size and any(n > 1 and not step for n, step in zip(out.shape, out.strides, strict=True)):
+    if is_broadcast(out):
         raise ValueError(f"{call}(out=) cannot write to a broadcast array: leave out `out`")
 
 

@@ -6,13 +6,16 @@ import threading
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
-from types import CoroutineType
-from typing import Any, ClassVar, Literal, NamedTuple, Protocol, TypeAlias
+from types import CoroutineType, SimpleNamespace
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
 from aiogpu._errors import DeviceError
+
+if TYPE_CHECKING:
+    from aiogpu._backends.ir import Plan
 
 HostArray: TypeAlias = NDArray[Any]
 Events: TypeAlias = tuple["Event", ...]
@@ -142,6 +145,10 @@ class Stream(ABC):
         If the time runs out, `expired` is called before the outcome counts as reached.
         """
 
+    @abstractmethod
+    def run(self, outcome: Outcome, plan: Plan, args: tuple[Any, ...], values: list[Any]) -> None:
+        """Queue a kernel, compiling it in a thread if need be. `values` is from `describe`."""
+
     def call_now(
         self, fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Any:
@@ -170,6 +177,16 @@ class Backend(ABC):
 
     @abstractmethod
     def memory(self) -> Memory: ...
+
+    @abstractmethod
+    def describe(self, args: tuple[Any, ...]) -> tuple[list[Any], list[Any], list[Any]]:
+        """Three lists, without blocking. An array has its `Layout` as a plain tuple, its address,
+        and a key for its allocation. Anything else has its type, itself, and None.
+        """
+
+    @abstractmethod
+    def build(self, plan: Plan, device: int) -> None:
+        """Compile a kernel, blocking."""
 
     @abstractmethod
     def seal(self, step: Step, event: Event | None, final: bool) -> None:
@@ -255,6 +272,18 @@ def is_basic_index(key: object) -> bool:
         part is None or part is ... or type(part) in (int, slice) or isinstance(part, np.integer)
         for part in (key if isinstance(key, tuple) else (key,))
     )
+
+
+def is_broadcast(array: Any) -> bool:
+    """Whether several of its elements lie at one address."""
+    axes = zip(array.shape, array.strides, strict=True)
+    return all(array.shape) and any(size > 1 and not stride for size, stride in axes)
+
+
+def addresses(start: int, shape: Any, strides: Any, itemsize: int) -> HostArray:
+    """A NumPy array over some addresses, for asking what overlaps. Never read it."""
+    interface = {"shape": shape, "strides": strides, "typestr": f"|V{itemsize}", "version": 3}
+    return np.asarray(SimpleNamespace(__array_interface__={"data": (start, True), **interface}))
 
 
 def upload_layout(host: HostArray, out: Any) -> tuple[np.dtype[Any], Literal["C", "F"]]:

@@ -5,6 +5,7 @@ import threading
 
 from aiogpu._backends.choice import choose
 from aiogpu._backends.protocol import Backend, Place, Stream, here
+from aiogpu._core.dependencies import Dependencies
 from aiogpu._errors import AiogpuError
 
 
@@ -13,6 +14,7 @@ class Runtime:
 
     def __init__(self, backend: Backend) -> None:
         self.backend = backend
+        self.dependencies = Dependencies()
         self._unowned: list[Stream] = []
         self._lock = threading.RLock()
 

@@ -6,7 +6,7 @@ import sys
 from types import ModuleType
 from unittest import mock
 
-from tests.simulated import arrays, runtime
+from tests.simulated import arrays, programs, runtime
 
 NAMES = {
     "cupy": """ElementwiseKernel RawKernel ReductionKernel add copyto empty full
@@ -14,6 +14,7 @@ NAMES = {
     "cupy.cuda": """Device Event Function Graph MemoryPointer MemoryPool Stream alloc
         alloc_pinned_memory get_allocator get_current_stream set_allocator""",
     "cupy.cuda.cufft": "Plan1d PlanNd XtPlanNd",
+    "cupy.cuda.driver": "launchKernel",
     "cupy.cuda.memory": """BaseMemory MemoryPointer _malloc _set_thread_local_allocator
         set_allocator""",
     "cupy.cuda.pinned_memory": "is_memory_pinned",
@@ -32,7 +33,9 @@ _PACKAGE = "aiogpu._backends.cuda"
 
 
 def stand_in(name):
-    return getattr(arrays if hasattr(arrays, name) else runtime, name)
+    return next(
+        vars(module)[name] for module in (arrays, programs, runtime) if name in vars(module)
+    )
 
 
 @functools.cache
@@ -57,6 +60,8 @@ def modules():
             del sys.modules[name]
         sys.modules.update({name: module for name, module in saved.items() if module})
     copies["shared_state"]._cufft = lambda: arrays.libcufft
+    codegen = copies["codegen"]
+    codegen.source = programs.remembering(codegen.source)
     return copies
 
 

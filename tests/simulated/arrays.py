@@ -10,6 +10,7 @@ from types import SimpleNamespace
 
 import numpy as np
 
+from tests.simulated import programs
 from tests.simulated import runtime as rt
 
 _field = object.__getattribute__
@@ -216,6 +217,7 @@ class RawKernel:
 
     def __init__(self, code, name):
         self.__name__, self.kernel = name, Function(name)
+        self.kernel.ptr = programs.load(code)
 
     def __call__(self, grid, block, args):
         self.kernel(grid, block, args)

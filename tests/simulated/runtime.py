@@ -115,8 +115,13 @@ def is_memory_pinned(data):
     return gpu.is_pinned(data)
 
 
+class _PinnedMemory(np.ndarray):
+    ptr = property(lambda self: self.ctypes.data)
+
+
 def alloc_pinned_memory(size):
-    memory = np.zeros(max(size, 1), np.uint8)
+    memory = _PinnedMemory(max(size, 1), np.uint8)
+    memory.fill(0xAB)
     gpu.pinned[memory.ctypes.data] = memory.size
     weakref.finalize(memory, gpu.pinned.pop, memory.ctypes.data)
     return memory

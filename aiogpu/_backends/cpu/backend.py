@@ -5,10 +5,13 @@ from typing import Any
 
 import numpy as np
 
+from aiogpu._backends.cpu import kernels
+from aiogpu._backends.cpu.arrays import ndarray
 from aiogpu._backends.cpu.namespace import Namespace
 from aiogpu._backends.cpu.ordering import Block, current_device
 from aiogpu._backends.cpu.streams import CpuStream
 from aiogpu._backends.cpu.workers import Workers
+from aiogpu._backends.ir import Plan
 from aiogpu._backends.protocol import Backend, Event, HostArray, Memory, Observer, Place, Step
 from aiogpu._errors import AiogpuError
 
@@ -43,6 +46,22 @@ class CpuBackend(Backend):
         # A queued launch holds its arguments, so nothing that is dropped is still in use.
         in_use = Block.in_use[current_device()]
         return Memory(in_use, 0, in_use)
+
+    def describe(self, args: tuple[Any, ...]) -> tuple[list[Any], list[Any], list[Any]]:
+        rows = [
+            (
+                (arg._data.dtype, arg._data.shape, arg._data.strides, arg._block.device),
+                arg._data.ctypes.data,
+                id(arg._block),
+            )
+            if type(arg) is ndarray
+            else (type(arg), arg, None)
+            for arg in args
+        ]
+        return [row[0] for row in rows], [row[1] for row in rows], [row[2] for row in rows]
+
+    def build(self, plan: Plan, device: int) -> None:
+        kernels.build(plan)
 
     def seal(self, step: Step, event: Event | None, final: bool) -> None:
         if final:

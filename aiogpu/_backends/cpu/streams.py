@@ -13,11 +13,12 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from aiogpu._backends.cpu import arrays
+from aiogpu._backends.cpu import arrays, kernels
 from aiogpu._backends.cpu.namespace import Proxy
 from aiogpu._backends.cpu.ordering import Block, Job, note_launch, running
 from aiogpu._backends.cpu.workers import spin_until
-from aiogpu._backends.protocol import Event, HostArray, Outcome, Place, Stream, upload_layout
+from aiogpu._backends.ir import Plan
+from aiogpu._backends.protocol import Event, HostArray, Outcome, Place, Stream, here, upload_layout
 from aiogpu._errors import AiogpuError
 
 if TYPE_CHECKING:
@@ -121,6 +122,16 @@ class CpuStream(Stream):
     def download(self, outcome: Outcome, array: Any, out: HostArray | None) -> None:
         if not self._do_now(outcome, array.get, (), {"out": out}, array, out):
             self._submit(outcome, array.get, (), {"out": out})
+
+    def run(self, outcome: Outcome, plan: Plan, args: tuple[Any, ...], values: list[Any]) -> None:
+        self._submit(outcome, kernels.run, (plan, args), {})
+        cradle = here.lane.newborn
+        if cradle is not None and any(
+            write and arg._block.cradle is cradle
+            for arg, boxes in zip(args, plan.boxes, strict=True)
+            for _, write in boxes
+        ):
+            note_launch(outcome.event)
 
     def occupy(
         self, outcome: Outcome, seconds: float, expired: Callable[[], None] | None

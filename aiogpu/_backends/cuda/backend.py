@@ -9,7 +9,7 @@ import cupyx
 import numpy as np
 from cupy.cuda import get_current_stream, runtime
 
-from aiogpu._backends.cuda import accesses, faults, guards, hooks
+from aiogpu._backends.cuda import accesses, faults, guards, hooks, kernels
 from aiogpu._backends.cuda.allocator import Allocator
 from aiogpu._backends.cuda.reclaim import Reclaimer
 from aiogpu._backends.cuda.streams import CudaStream, pop_device, push_device
@@ -46,6 +46,9 @@ class CudaBackend(Backend):
     name = "cuda"
     stream_type = CudaStream
     xp = cupy
+    describe = staticmethod(guards.describe)
+    build = staticmethod(kernels.build)
+    run_kernel = staticmethod(kernels.run)
     launch_raw = staticmethod(guards.launch_raw)
 
     def __init__(self) -> None:
@@ -123,6 +126,9 @@ class CudaBackend(Backend):
         for event in self.outstanding():
             event.block()
         self.reclaimer.collect()
+        for stream in self.by_ptr.values():
+            if stream.own_errands:
+                stream.own_errands.thread.shutdown()
         self.transfers.close()
         self._patches.undo()
         allocator = cupy.cuda.get_allocator()

@@ -7,13 +7,13 @@ array is written, and changes the class back.
 
 import functools
 from collections.abc import Callable, Iterable
-from types import SimpleNamespace
 from typing import Any
 from weakref import ref
 
 import cupy
 import numpy as np
 
+from aiogpu._backends import protocol
 from aiogpu._backends.cuda.allocator import Block
 from aiogpu._backends.cuda.errands import Chore
 from aiogpu._backends.protocol import Event, HostArray, Step, here, is_basic_index
@@ -74,9 +74,9 @@ def seal(step: Step, event: Event | None, final: bool) -> None:
 
 
 def guard_target(array: Any, writer: Chore) -> bool:
-    """Make every view of `array`'s memory wait for an upload. False if they cannot be found."""
+    """Make every view of `array`'s memory wait for a chore. False if they cannot be found."""
     if (block := block_of(array)) is None:
-        return False
+        return not _peek(array, "size")
     target = addresses(array)
     block.writers = (*(w for w in block.writers if not w[0].finished()), (writer, target))
     for key, reference in list(_alive.items()):
@@ -94,9 +94,7 @@ def touch(array: Any) -> None:
     lane = here.lane
     events = [block.ready] if block.ready else []
     if block.writers:
-        view = addresses(array)
-        joined = (w.join() for w, target in block.writers if np.may_share_memory(view, target))
-        events += filter(None, joined)
+        events += filter(None, [chore.join() for chore in earlier_chores(array)])
         block.writers = tuple(w for w in block.writers if not w[0].finished())
     if not here.loops:
         # No step's end would put the guard back before another thread could see the array.
@@ -168,29 +166,67 @@ def check_raw_arguments(call: Function) -> Function:
 
 def launch_raw(kernel: Any, grid: Any, block: Any, args: Any) -> None:
     """`kernel(grid, block, args)` in a launch, without the two wrappers on the usual way."""
-    if not _plain_class.keys().isdisjoint(map(type, args)):
+    if any_guarded(args):
         touch_all(args)
     _call_function(kernel.kernel, grid, block, args, 0, None, kernel.enable_cooperative_groups)
 
 
 def unwatched(array: Any) -> Any:
     """A view that is never guarded, for a thread whose work is ordered by other means."""
+    guarded = type(array) in _plain_class
+    _set_class(array, _plain_class.get(type(array), type(array)))
     view = array.view()
+    if guarded:
+        _guard(array)
     _alive.pop(id(view))
     here.lane.newborn.pop(id(view))
     return view
 
 
+def any_guarded(values: tuple[Any, ...]) -> bool:
+    return not _plain_class.keys().isdisjoint(map(type, values))
+
+
+def earlier_chores(array: Any) -> list[Chore]:
+    """The chores that use a guarded array's elements."""
+    block = block_of(array) if type(array) in _plain_class else None
+    if block is None or not block.writers:
+        return []
+    view = addresses(array)
+    return [chore for chore, target in block.writers if np.may_share_memory(view, target)]
+
+
+def would_block(array: Any) -> bool:
+    return any(chore.running() for chore in earlier_chores(array))
+
+
+def describe(args: tuple[Any, ...]) -> tuple[list[Any], list[Any], list[Any]]:
+    """An array stays guarded only if using it would block."""
+    kinds: list[Any] = []
+    values: list[Any] = []
+    allocations: list[Any] = []
+    for arg in args:
+        if type(arg) is ndarray:
+            data = arg.data
+            kinds.append((arg.dtype, arg.shape, arg.strides, data.device_id))
+        elif issubclass(type(arg), ndarray):
+            if type(arg) in _plain_class and not would_block(arg):
+                touch(arg)
+            data = _peek(arg, "data")
+            kinds.append((*(_peek(arg, n) for n in ("dtype", "shape", "strides")), data.device_id))
+        else:
+            kinds.append(type(arg))
+            values.append(int(arg) if type(arg) is np.bool_ else arg)
+            allocations.append(None)
+            continue
+        values.append(data.ptr)
+        allocations.append(data.mem.ptr)
+    return kinds, values, allocations
+
+
 def addresses(array: Any) -> HostArray:
-    """A NumPy array over the same addresses, for asking what overlaps. Never read it."""
-    interface = {
-        "data": (_peek(array, "data").ptr or 1, True),
-        "shape": _peek(array, "shape"),
-        "strides": _peek(array, "strides"),
-        "typestr": f"|V{_peek(array, 'itemsize')}",
-        "version": 3,
-    }
-    return np.asarray(SimpleNamespace(__array_interface__=interface))
+    layout = (_peek(array, name) for name in ("shape", "strides", "itemsize"))
+    return protocol.addresses(_peek(array, "data").ptr or 1, *layout)
 
 
 def block_of(array: Any) -> Block | None:

@@ -31,6 +31,7 @@ from aiogpu._backends.cuda.errands import (
     unfinished,
     union,
 )
+from aiogpu._backends.ir import Plan
 from aiogpu._backends.protocol import Event, HostArray, Outcome, Place, Stream, poll
 
 if TYPE_CHECKING:
@@ -114,6 +115,7 @@ class CudaStream(Stream):
         self.swept: float = -1  # that value, when the stream was last found idle
         self.spare: dict[object, list[Any]] = {}  # dropped blocks that only this stream may take
         self.spare_bytes = 0
+        self.arguments: tuple[Any, int] | None = None  # where kernels' arguments are packed
         self.own_errands: Errands | None = None
         self.errands: Progress = {}  # its own, and those of the streams that it waits for
         self.recent: deque[tuple[int, str]] = deque(maxlen=16)  # launches, to name after a fault
@@ -200,6 +202,9 @@ class CudaStream(Stream):
 
     def download(self, outcome: Outcome, array: Any, out: HostArray | None) -> None:
         self._transfer(self.backend.transfers.download, outcome, array, out)
+
+    def run(self, outcome: Outcome, plan: Plan, args: tuple[Any, ...], values: list[Any]) -> None:
+        self.backend.run_kernel(self, outcome, plan, args, values)
 
     def occupy(
         self, outcome: Outcome, seconds: float, expired: Callable[[], None] | None

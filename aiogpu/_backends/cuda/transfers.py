@@ -16,6 +16,7 @@ from cupy.cuda import runtime
 
 from aiogpu._backends.cuda import guards
 from aiogpu._backends.cuda.copiers import Copiers
+from aiogpu._backends.cuda.deferring import defer
 from aiogpu._backends.cuda.errands import Chore, Followup, Progress, conflicts, unfinished
 from aiogpu._backends.cuda.pinned import Lease, PinnedPool, address, is_pinned
 from aiogpu._backends.protocol import Event, HostArray, Outcome, poll, upload_layout
@@ -68,6 +69,9 @@ class Transfers:
     ) -> object:
         """Queue the copy, and return what must live until it is done."""
         target, outcome.value = out, out
+        if guards.would_block(array):  # as behind a kernel that is still being compiled
+            self._download_later(stream, outcome, array, out)
+            return None
         if target is not None and target.flags.fnc:
             array, target = array.T, target.T
         shape, dtype, nbytes = array.shape, array.dtype, array.nbytes
@@ -149,6 +153,14 @@ class Transfers:
         stream.add_errand(chore, writes_device=out is not None)
         if out is not None and not guards.guard_target(out, chore) and (queued := chore.join()):
             stream.wait(queued)
+
+    def _download_later(
+        self, stream: CudaStream, outcome: Outcome, array: Any, out: HostArray | None
+    ) -> None:
+        source = guards.unwatched(array)
+        copy = guards.unwatched(cupy.empty(source.shape, source.dtype))
+        defer(stream, outcome, lambda _: cupy.copyto(copy, source), (array,), bool)
+        self._download_by_threads(stream, outcome, copy, False, out)
 
     def _download_by_threads(
         self,

@@ -1,0 +1,120 @@
+"""Operations that are written in the kernel language itself, and so only once."""
+
+import cmath
+import math
+from collections.abc import Callable
+from typing import Any
+
+
+def integer_power(base: Any, exponent: Any) -> Any:
+    if exponent < 0:  # the fraction is cut off
+        return base * 0 + (abs(base) == 1) * (base if exponent & 1 else 1)
+    result = base * 0 + 1
+    while exponent:
+        if exponent & 1:
+            result *= base
+        base *= base
+        exponent >>= 1
+    return result
+
+
+def float_remainder(a: Any, b: Any) -> Any:
+    rest = math.fmod(a, b)
+    if rest == 0:
+        return math.copysign(rest, b)
+    return rest + b if (rest < 0) != (b < 0) else rest
+
+
+def float_floor_divide(a: Any, b: Any) -> Any:
+    if b == 0:
+        return a / b
+    rest = math.fmod(a, b)
+    quotient = (a - rest) / b - (rest != 0 and (rest < 0) != (b < 0))
+    whole = round(quotient) if abs(quotient) < 2**62 else quotient  # mends rounding errors
+    return math.copysign(whole, a / b)
+
+
+def complex_power(base: Any, exponent: Any) -> Any:
+    if base == 0:
+        return base + (exponent == 0)
+    return cmath.exp(exponent * cmath.log(base))
+
+
+def complex_divide(a: Any, b: Any) -> Any:
+    scale = max(abs(b.real), abs(b.imag))  # so that squaring does not overflow
+    real, imag = b.real / scale, b.imag / scale
+    norm = (real * real + imag * imag) * scale
+    return complex((a.real * real + a.imag * imag) / norm, (a.imag * real - a.real * imag) / norm)
+
+
+def complex_abs(z: Any) -> Any:
+    return math.hypot(z.real, z.imag)
+
+
+def conjugate(z: Any) -> Any:
+    return complex(z.real, -z.imag)
+
+
+def _rect(radius: Any, angle: Any) -> Any:
+    return complex(radius * math.cos(angle), radius * math.sin(angle))
+
+
+def _exp(z: Any) -> Any:
+    return _rect(math.exp(z.real), z.imag)
+
+
+def _phase(z: Any) -> Any:
+    return math.atan2(z.imag, z.real)
+
+
+def _log(z: Any) -> Any:
+    return complex(math.log(abs(z)), _phase(z))
+
+
+def _sqrt(z: Any) -> Any:
+    large = math.sqrt((abs(z) + abs(z.real)) / 2)
+    small = abs(z.imag) / (2 * large) if large else large
+    if z.real < 0:
+        large, small = small, large
+    return complex(large, math.copysign(small, z.imag))
+
+
+def _sin(z: Any) -> Any:
+    return complex(math.sin(z.real) * math.cosh(z.imag), math.cos(z.real) * math.sinh(z.imag))
+
+
+def _cos(z: Any) -> Any:
+    return complex(math.cos(z.real) * math.cosh(z.imag), -math.sin(z.real) * math.sinh(z.imag))
+
+
+def _degrees(x: Any) -> Any:
+    return x * 180 / math.acos(x * 0 - 1)
+
+
+def _radians(x: Any) -> Any:
+    return x * math.acos(x * 0 - 1) / 180
+
+
+def _divmod(a: Any, b: Any) -> Any:
+    return a // b, a % b
+
+
+def _gcd(a: Any, b: Any) -> Any:
+    while b:
+        a, b = b, a % b
+    return abs(a)
+
+
+STANDS_FOR: dict[Any, Callable[..., Any]] = {
+    cmath.cos: _cos,
+    cmath.exp: _exp,
+    cmath.log: _log,
+    cmath.phase: _phase,
+    cmath.rect: _rect,
+    cmath.sin: _sin,
+    cmath.sqrt: _sqrt,
+    divmod: _divmod,
+    math.degrees: _degrees,
+    math.gcd: _gcd,
+    math.radians: _radians,
+}

@@ -1,0 +1,178 @@
+"""Kernels in aiogpu's language, against CUDA C on a GPU and parallel Numba on the CPU."""
+
+import statistics
+
+import numpy as np
+from harness import compare, now, row, us
+
+import aiogpu
+from aiogpu import lang
+
+GPU = aiogpu.backend() == "cuda"
+if GPU:
+    import cupy as host
+    import kernels_in_cuda as peers
+else:
+    import kernels_in_numba as peers
+
+    host = np
+
+TILE, ROWS, GROUP, PER_ITEM = 32, 8, 256, 32
+
+
+@aiogpu.kernel
+def diffuse(new, old, capacity, dt):
+    i, j, k = lang.index()
+    here = old[i, j, k]
+    around = old[i - 1, j, k] + old[i + 1, j, k] + old[i, j - 1, k] + old[i, j + 1, k]
+    around += old[i, j, k - 1] + old[i, j, k + 1]
+    new[i, j, k] = here + dt * capacity[i, j, k] * (around - 6 * here)
+
+
+@aiogpu.kernel
+def transpose(out, x):
+    row, column = lang.local_index()
+    i, j = lang.group_index()
+    tile = lang.shared((TILE, TILE + 1), x.dtype)
+    for r in range(0, TILE, ROWS):
+        tile[row + r, column] = x[i * TILE + row + r, j * TILE + column]
+    lang.barrier()
+    for r in range(0, TILE, ROWS):
+        out[j * TILE + row + r, i * TILE + column] = tile[column, row + r]
+
+
+@aiogpu.kernel
+def total(out, x):
+    first = lang.group_index() * GROUP * PER_ITEM + lang.local_index()
+    mine = 0.0
+    for n in range(PER_ITEM):
+        mine += x[first + n * GROUP]
+    ours = lang.group_sum(mine)
+    if lang.local_index() == 0:
+        lang.atomic_add(out, 0, ours)
+
+
+@aiogpu.kernel
+def histogram(out, x):
+    mine = lang.local_index()
+    counts = lang.shared(GROUP, np.int32)
+    first = lang.group_index() * GROUP * PER_ITEM + mine
+    for n in range(PER_ITEM):
+        lang.atomic_add(counts, x[first + n * GROUP], 1)
+    lang.barrier()
+    lang.atomic_add(out, mine, counts[mine])
+
+
+@aiogpu.kernel
+def add(z, x, y):
+    i = lang.index()
+    z[i] = x[i] + y[i]
+
+
+def with_slices(new, old, capacity, dt):
+    inner = (slice(1, -1),) * 3
+    here = old[inner]
+    around = old[:-2, 1:-1, 1:-1] + old[2:, 1:-1, 1:-1] + old[1:-1, :-2, 1:-1] + old[1:-1, 2:, 1:-1]
+    around += old[1:-1, 1:-1, :-2] + old[1:-1, 1:-1, 2:]
+    new[inner] = here + dt * capacity[inner] * (around - 6 * here)
+
+
+def timing(run, make, results, mine=False, count=20 if GPU else 3):
+    """Seconds for each of some launches in a row. The first one's result joins `results`."""
+
+    async def finish():
+        await aiogpu.synchronize() if mine else peers.finish()
+
+    async def main():
+        xp = aiogpu.xp if mine else host
+        args = make(xp)
+        run(*args)
+        await finish()
+        results.append(float((args[0].ravel()[::3].astype(float) ** 2).sum()))
+        start = now()
+        for _ in range(count):
+            run(*args)
+        await finish()
+        return (now() - start) / count
+
+    return main
+
+
+def against(make, mine, *others):
+    results = []
+    runs = timing(mine, make, results, True), *(timing(run, make, results) for run in others)
+    seconds = compare(*runs, rounds=3)
+    np.testing.assert_allclose(results, results[0], rtol=1e-4)
+    return seconds
+
+
+def pattern(xp, shape, dtype):
+    return (xp.arange(np.prod(shape), dtype=np.int32) % 251 * 7 % 256).astype(dtype).reshape(shape)
+
+
+def kernel_stencil():
+    for n in (512, 301) if GPU else (256, 101):
+        shape, inner = (n, n, n), (range(1, n - 1),) * 3
+
+        def make(xp, shape=shape):
+            return xp.zeros(shape), pattern(xp, shape, float), xp.ones(shape), 0.1
+
+        def run(*args, inner=inner):
+            diffuse(*args, ndrange=inner)
+
+        mine, peer, slices = against(make, run, peers.diffuse, with_slices)
+        copying = timing(lambda new, old, *_: host.copyto(new, old), make, [])
+        _, copy = compare(timing(run, make, [], True), copying, rounds=1)
+        ratios = f"{mine / peer:.2f}x the time of {peers.NAME}", f"{slices / mine:.1f}x slices"
+        row(
+            f"Diffusion step, {n}³ float64", us(mine), *ratios, f"{1.5 * copy / mine:.0%} of a copy"
+        )
+
+
+def kernel_groups():
+    side, size = (8192, 1 << 28) if GPU else (4096, 1 << 25)
+    in_groups = {"ndrange": size // PER_ITEM, "group": GROUP}
+    for name, make, run, peer in (
+        (
+            f"Tiled transpose, {side}² float32",
+            lambda xp: (xp.empty((side, side), "f"), pattern(xp, (side, side), "f")),
+            lambda *a: transpose(*a, ndrange=(side // TILE * ROWS, side), group=(ROWS, TILE)),
+            peers.transpose,
+        ),
+        (
+            f"Sum of {size >> 20}M float64",
+            lambda xp: (xp.zeros(1), pattern(xp, size, float)),
+            lambda *a: total(*a, **in_groups),
+            peers.total,
+        ),
+        (
+            f"Histogram of {size >> 20}M bytes",
+            lambda xp: (xp.zeros(GROUP, "i"), pattern(xp, size, "B")),
+            lambda *a: histogram(*a, **in_groups),
+            peers.histogram,
+        ),
+    ):
+        mine, theirs = against(make, run, peer)
+        row(name, us(mine), f"{mine / theirs:.2f}x the time of {peers.NAME}")
+
+
+def kernel_launch():
+    def host_cost(run, mine=False):
+        async def main():
+            args, times = [(aiogpu.xp if mine else host).ones(1024, "f") for _ in range(3)], []
+            for _ in range(16):
+                start = now()
+                for _ in range(300):
+                    run(*args)
+                times.append((now() - start) / 300)
+                await aiogpu.synchronize() if mine else peers.finish()
+            return statistics.median(times)
+
+        return main
+
+    mine, *theirs = compare(host_cost(add, True), *map(host_cost, peers.ADDS.values()))
+    ratios = (f"{mine / t:.2f}x {name}" for name, t in zip(peers.ADDS, theirs, strict=True))
+    row("Host cost of a launch with 3 arrays", us(mine), *ratios)
+
+
+BENCHMARKS = [kernel_launch, kernel_stencil, kernel_groups]
