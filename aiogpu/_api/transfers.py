@@ -12,7 +12,7 @@ from aiogpu._aio.tasks import TaskLane
 from aiogpu._api.launch import Launch
 from aiogpu._backends.ir import Layout
 from aiogpu._backends.protocol import HostArray, is_broadcast
-from aiogpu._core.dependencies import whole
+from aiogpu._core.dependencies import Uses, whole
 from aiogpu._core.runtime import runtime
 
 
@@ -87,22 +87,22 @@ def empty_pinned(shape: int | Iterable[int], dtype: DTypeLike = float) -> HostAr
 
 def _queue(lane: TaskLane, call: str, array: Any, host: Any) -> Launch[Any]:
     """Check that the two sides match, and order the transfer among the array's other uses."""
-    up, logs = call == "upload", []
+    up, dependencies = call == "upload", lane.pools.runtime.dependencies
+    uses: Uses = ([], [], [])
     if array is not None:
         (kind,), pointers, allocations = lane.backend.describe((array,))
+        uses = (whole(kind, up), pointers, allocations)
         layout = Layout(*kind)
         _check_device(lane, layout, call)
         if host is not None:
             _check_out(host if up else layout, layout if up else host, call)
     queued: Launch[Any] = Launch(call, lane)
-    if array is not None:
-        logs = lane.pools.runtime.dependencies.order(lane, whole(kind, up), pointers, allocations)
+    dependencies.order(lane, uses)
     if up:
         lane.begin_work().upload(queued, host, array)
     else:
         lane.begin_work().download(queued, array, host)
-    for log, entry in logs:
-        log[entry] = queued.event
+    dependencies.note(queued.event, uses)
     return queued
 
 

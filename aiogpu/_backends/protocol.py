@@ -145,10 +145,6 @@ class Stream(ABC):
         If the time runs out, `expired` is called before the outcome counts as reached.
         """
 
-    @abstractmethod
-    def run(self, outcome: Outcome, plan: Plan, args: tuple[Any, ...], values: list[Any]) -> None:
-        """Queue a kernel, compiling it in a thread if need be. `values` is from `describe`."""
-
     def call_now(
         self, fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Any:
@@ -187,6 +183,12 @@ class Backend(ABC):
     @abstractmethod
     def build(self, plan: Plan, device: int) -> None:
         """Compile a kernel, blocking."""
+
+    @abstractmethod
+    def run(
+        self, stream: Any, outcome: Outcome, plan: Plan, args: tuple[Any, ...], values: list[Any]
+    ) -> None:
+        """Queue a kernel, compiling it in a thread if need be. `values` is from `describe`."""
 
     @abstractmethod
     def seal(self, step: Step, event: Event | None, final: bool) -> None:

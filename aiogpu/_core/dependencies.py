@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import functools
+import threading
+from collections import deque
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -12,6 +14,7 @@ from aiogpu._backends.protocol import Event, Step, Stream, addresses
 
 Entry: TypeAlias = tuple["Footprint", int]  # and the address of the array
 Log: TypeAlias = dict[Entry, Event]  # one stream's latest launch for each
+Uses: TypeAlias = tuple[list["Footprint"], list[Any], list[Any]]  # addresses, then allocations
 
 _FEW = 64  # entries that are never worth pruning
 _EFFORT: Any = 10_000  # NumPy's measure; past it, two views count as overlapping
@@ -39,58 +42,87 @@ def whole(layout: tuple[Any, ...], write: bool) -> list[Footprint]:
 
 
 class Dependencies:
+    """Call `order` before queueing a launch, and `note` after."""
+
     def __init__(self) -> None:
         # For each allocation, the reads of each stream and the writes of each stream.
         self._uses: dict[object, tuple[dict[Stream, Log], dict[Stream, Log]]] = {}
         self._prune_at = _FEW
+        # Launches are filed only when another stream needs them, so a lone task pays little.
+        self._unfiled: deque[tuple[Event, Uses]] = deque()
+        self._latest: dict[Stream, Event] = {}  # of those that are filed
+        self._alone: Stream | None = None  # the stream that has no other to look out for
+        self._lock = threading.Lock()
 
-    def order(
-        self, lane: Step, footprints: list[Footprint], pointers: list[Any], allocations: list[Any]
-    ) -> list[tuple[Log, Entry]]:
-        """Make the lane wait for what is in the way. The caller puts its event in these logs."""
+    def order(self, lane: Step, uses: Uses) -> None:
+        """Make the lane wait for other streams' launches that are in the way."""
         stream = lane.stream or lane.claim()
-        if len(self._uses) > self._prune_at:
-            self._prune()
-        logs = []
-        for footprint in footprints:
-            position = footprint.position
-            entry = footprint, pointers[position]
-            uses = self._uses.get(allocations[position])
-            if uses is None:
-                uses = self._uses.setdefault(allocations[position], ({}, {}))
-            reads, writes = uses
-            if len(writes) > (stream in writes):
-                _wait_for(writes, lane, entry)
-            if footprint.write and len(reads) > (stream in reads):
-                _wait_for(reads, lane, entry)
-            ours = writes if footprint.write else reads
-            log = ours.get(stream)
-            if log is None:
-                log = ours[stream] = {}
-            elif len(log) > _FEW:
-                log.pop(entry, None)  # so that it goes to the end, and the oldest stays first
-                _drop_finished(log)
-            logs.append((log, entry))
-        return logs
+        if stream is self._alone:
+            return
+        with self._lock:
+            self._file()
+            footprints, pointers, allocations = uses
+            for footprint in footprints:
+                if logs := self._uses.get(allocations[footprint.position]):
+                    for streams in logs[not footprint.write :]:
+                        if len(streams) > (stream in streams):
+                            _wait_for(streams, lane, (footprint, pointers[footprint.position]))
+            self._alone = stream if self._others_are_finished(stream) else None
 
-    def _prune(self) -> None:
-        for allocation, uses in list(self._uses.items()):
-            logs = [log for streams in uses for log in list(streams.values())]
-            # An empty log is one that another thread is about to fill.
-            if all(log and not any(e.pending() for e in list(log.values())) for log in logs):
-                self._uses.pop(allocation, None)
-        self._prune_at = 16 * _FEW + 2 * len(self._uses)
+    def note(self, event: Event, uses: Uses) -> None:
+        unfiled = self._unfiled
+        unfiled.append((event, uses))
+        if len(unfiled) % _FEW == 0:
+            with self._lock:
+                if len(unfiled) > _FEW // 2:
+                    unfiled[-_FEW // 2][0].pending()  # brings the stream's `reached` up to date
+                while unfiled and unfiled[0][0].seq <= unfiled[0][0].stream.reached:
+                    unfiled.popleft()
+
+    def _file(self) -> None:
+        while self._unfiled:
+            event, (footprints, pointers, allocations) = self._unfiled.popleft()
+            stream = event.stream
+            if event.seq <= stream.reached:
+                continue
+            self._latest[stream] = event
+            for footprint in footprints:
+                allocation = allocations[footprint.position]
+                logs = self._uses.get(allocation) or self._uses.setdefault(allocation, ({}, {}))
+                log = logs[footprint.write].setdefault(stream, {})
+                entry = footprint, pointers[footprint.position]
+                if len(log) > _FEW:
+                    log.pop(entry, None)  # so that it goes to the end, and the oldest stays first
+                    _drop_finished(log)
+                log[entry] = event
+        if len(self._uses) > self._prune_at:
+            for allocation, logs in list(self._uses.items()):
+                events = (e for streams in logs for log in streams.values() for e in log.values())
+                if not any(event.pending() for event in events):
+                    del self._uses[allocation]
+            self._prune_at = 16 * _FEW + 2 * len(self._uses)
+
+    def _others_are_finished(self, stream: Stream) -> bool:
+        ours = self._latest.pop(stream, None)
+        while self._latest:
+            other = next(iter(self._latest))
+            if self._latest[other].seq > other.reached:
+                break
+            del self._latest[other]
+        finished = not self._latest
+        if ours:
+            self._latest[stream] = ours
+        return finished
 
 
 def _wait_for(streams: dict[Stream, Log], lane: Step, entry: Entry) -> None:
     for stream, log in list(streams.items()):
-        if stream is lane.stream or not log:
-            continue
-        _drop_finished(log)
-        if not log:
-            streams.pop(stream, None)
-        elif events := [event for other, event in list(log.items()) if _overlap(other, entry)]:
-            lane.acquire((max(events, key=lambda event: event.seq),))
+        if stream is not lane.stream:
+            _drop_finished(log)
+            if not log:
+                del streams[stream]
+            elif events := [event for other, event in log.items() if _overlap(other, entry)]:
+                lane.acquire((max(events, key=lambda event: event.seq),))
 
 
 def _drop_finished(log: Log) -> None:

@@ -12,13 +12,14 @@ from aiogpu._aio.tasks import TaskLane
 from aiogpu._api.launch import Launch, events_of
 from aiogpu._backends.ir import Plan
 from aiogpu._backends.protocol import is_broadcast
-from aiogpu._core.dependencies import Footprint
+from aiogpu._core.dependencies import Footprint, Uses
 from aiogpu._kernel.planning import Planner
 from aiogpu._kernel.source import Refusal, parse
 
 Shape: TypeAlias = int | tuple[int, ...]
 Ranges: TypeAlias = int | range | tuple[int | range, ...]
 
+_NOTHING = ()
 _PLANS = 512  # kept for each kernel
 
 
@@ -51,7 +52,7 @@ class Kernel:
         *args: Any,
         ndrange: Ranges | None = None,
         group: Shape | None = None,
-        after: Launch[Any] | Iterable[Launch[Any]] = (),
+        after: Launch[Any] | Iterable[Launch[Any]] = _NOTHING,
     ) -> Launch[None]:
         """Queue the kernel on the task's stream, over `ndrange` or the first array's shape.
 
@@ -63,18 +64,17 @@ class Kernel:
         lane = current_lane()
         if len(args) != self._arity:
             args = self._with_defaults(args)
-        plan, footprints, values, allocations = self._plan(lane, args, ndrange, group)
-        if after != ():
+        plan, uses = self._plan(lane, args, ndrange, group)
+        if after is not _NOTHING:
             lane.acquire(events_of(after))
         queued: Launch[None] = Launch(self.__name__, lane)
-        if footprints is None:
+        if plan is None:
             queued.event = lane.end()
             return queued
         dependencies = lane.pools.runtime.dependencies
-        logs = dependencies.order(lane, footprints, values, allocations)
-        lane.begin_work().run(queued, plan, args, values)
-        for log, entry in logs:
-            log[entry] = queued.event
+        dependencies.order(lane, uses)
+        lane.backend.run(lane.begin_work(), queued, plan, args, uses[1])
+        dependencies.note(queued.event, uses)
         return queued
 
     async def compile(
@@ -88,13 +88,14 @@ class Kernel:
             await saxpy.compile(y, 2.0, x)
         """
         lane = current_lane()
-        plan, *_ = self._plan(lane, self._with_defaults(args), ndrange, group)
-        await asyncio.to_thread(lane.backend.build, plan, lane.place.device)
+        plan, _ = self._plan(lane, self._with_defaults(args), ndrange, group)
+        if plan is not None:
+            await asyncio.to_thread(lane.backend.build, plan, lane.place.device)
 
     def _start_over(self, planner: Planner) -> None:
         self._planner = planner
         self._arity = len(planner.names)
-        self._plans: dict[object, tuple[Plan, list[Footprint] | None]] = {}
+        self._plans: dict[object, tuple[Plan | None, list[Footprint]]] = {}
         self._constants: list[tuple[Callable[[], object], object]] = []
 
     def _with_defaults(self, args: tuple[Any, ...]) -> tuple[Any, ...]:
@@ -107,29 +108,31 @@ class Kernel:
 
     def _plan(
         self, lane: TaskLane, args: tuple[Any, ...], ndrange: Any, group: Any
-    ) -> tuple[Plan, list[Footprint] | None, list[Any], list[Any]]:
+    ) -> tuple[Plan | None, Uses]:
+        """There is no plan for an empty range."""
         for read, value in self._constants:
             if read() is not value and read() != value:  # as when a notebook's cell is run again
                 self._start_over(Planner(self._planner.function, self._planner.check_bounds))
                 break
         kinds, values, allocations = lane.backend.describe(args)
-        if type(ndrange) is list or type(group) is list:
-            ndrange, group = (tuple(x) if type(x) is list else x for x in (ndrange, group))
         key = (lane.backend, lane.place.device, ndrange, group, *kinds)
         try:
             plan, footprints = self._plans[key]
         except (KeyError, TypeError):
+            if type(ndrange) is list or type(group) is list:  # which cannot be part of a key
+                hashable = (tuple(x) if type(x) is list else x for x in (ndrange, group))
+                return self._plan(lane, args, *hashable)
             plan, footprints = self._plan_anew(lane, kinds, ndrange, group)
             if len(self._plans) >= _PLANS:
                 self._plans.clear()
             self._plans[key] = plan, footprints
         if int in kinds:
             self._check_integers(kinds, args)
-        return plan, footprints, values, allocations
+        return plan, (footprints, values, allocations)
 
     def _plan_anew(
         self, lane: TaskLane, kinds: list[Any], ndrange: Any, group: Any
-    ) -> tuple[Plan, list[Footprint] | None]:
+    ) -> tuple[Plan | None, list[Footprint]]:
         planner = self._planner
         plan = planner.plan(kinds, ndrange, group)
         self._constants = list(planner.constants.values())
@@ -147,7 +150,7 @@ class Kernel:
             if is_broadcast(layout) and any(write for _, write in boxes):
                 raise planner.refuse(ValueError, f"argument {name} is broadcast, and gets written")
             footprints += [Footprint(position, layout, box, write) for box, write in boxes]
-        return plan, footprints if all(plan.ranges) else None
+        return plan if all(plan.ranges) else None, footprints
 
     def _check_integers(self, kinds: list[Any], args: tuple[Any, ...]) -> None:
         for position, arg in enumerate(args):

@@ -12,7 +12,16 @@ from aiogpu._backends.cpu.ordering import Block, current_device
 from aiogpu._backends.cpu.streams import CpuStream
 from aiogpu._backends.cpu.workers import Workers
 from aiogpu._backends.ir import Plan
-from aiogpu._backends.protocol import Backend, Event, HostArray, Memory, Observer, Place, Step
+from aiogpu._backends.protocol import (
+    Backend,
+    Event,
+    HostArray,
+    Memory,
+    Observer,
+    Outcome,
+    Place,
+    Step,
+)
 from aiogpu._errors import AiogpuError
 
 
@@ -62,6 +71,11 @@ class CpuBackend(Backend):
 
     def build(self, plan: Plan, device: int) -> None:
         kernels.build(plan)
+
+    def run(
+        self, stream: Any, outcome: Outcome, plan: Plan, args: tuple[Any, ...], values: list[Any]
+    ) -> None:
+        stream.run_kernel(outcome, plan, args)
 
     def seal(self, step: Step, event: Event | None, final: bool) -> None:
         if final:

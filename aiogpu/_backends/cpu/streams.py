@@ -123,7 +123,7 @@ class CpuStream(Stream):
         if not self._do_now(outcome, array.get, (), {"out": out}, array, out):
             self._submit(outcome, array.get, (), {"out": out})
 
-    def run(self, outcome: Outcome, plan: Plan, args: tuple[Any, ...], values: list[Any]) -> None:
+    def run_kernel(self, outcome: Outcome, plan: Plan, args: tuple[Any, ...]) -> None:
         self._submit(outcome, kernels.run, (plan, args), {})
         cradle = here.lane.newborn
         if cradle is not None and any(

@@ -48,7 +48,7 @@ class CudaBackend(Backend):
     xp = cupy
     describe = staticmethod(guards.describe)
     build = staticmethod(kernels.build)
-    run_kernel = staticmethod(kernels.run)
+    run = staticmethod(kernels.run)
     launch_raw = staticmethod(guards.launch_raw)
 
     def __init__(self) -> None:

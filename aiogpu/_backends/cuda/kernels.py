@@ -87,8 +87,12 @@ def run(
         log.fill(0)
         values = [*values, memory.ptr, memory.ptr]
 
+    # Only an array with a chore to wait for is still guarded.
     if prepared.function and not guards.any_guarded(args):
-        outcome.compute(_launch, (stream, prepared, values), {})
+        try:
+            _launch(stream, prepared, values)
+        except RuntimeError as error:
+            outcome.fail(error)
     else:
         compile_ = functools.partial(build, plan, stream.place.device)
         defer(stream, outcome, lambda alias: _launch(alias, prepared, values), args, compile_)

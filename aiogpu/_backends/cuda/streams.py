@@ -31,7 +31,6 @@ from aiogpu._backends.cuda.errands import (
     unfinished,
     union,
 )
-from aiogpu._backends.ir import Plan
 from aiogpu._backends.protocol import Event, HostArray, Outcome, Place, Stream, poll
 
 if TYPE_CHECKING:
@@ -202,9 +201,6 @@ class CudaStream(Stream):
 
     def download(self, outcome: Outcome, array: Any, out: HostArray | None) -> None:
         self._transfer(self.backend.transfers.download, outcome, array, out)
-
-    def run(self, outcome: Outcome, plan: Plan, args: tuple[Any, ...], values: list[Any]) -> None:
-        self.backend.run_kernel(self, outcome, plan, args, values)
 
     def occupy(
         self, outcome: Outcome, seconds: float, expired: Callable[[], None] | None
