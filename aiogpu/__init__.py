@@ -1,5 +1,6 @@
 """Await the GPU: every asyncio task gets its own CUDA stream."""
 
+import importlib as _importlib
 import os as _os
 from typing import Any as _Any
 
@@ -10,7 +11,7 @@ from aiogpu._api.launch import Launch, launch, synchronize
 from aiogpu._api.run import install, run
 from aiogpu._api.scopes import current_stream, device, priority
 from aiogpu._api.threads import to_thread
-from aiogpu._api.transfers import download, empty_pinned, upload
+from aiogpu._api.transfers import copy, download, empty_pinned, upload
 from aiogpu._errors import AiogpuError, DeviceError, KernelError
 from aiogpu._kernel.kernel import Kernel, kernel
 
@@ -21,6 +22,7 @@ __all__ = [
     "KernelError",
     "Launch",
     "backend",
+    "copy",
     "current_stream",
     "device",
     "device_count",
@@ -52,4 +54,6 @@ def __getattr__(name: str) -> _Any:
     # Asking for `xp` picks the backend, which importing the package must not do.
     if name == "xp":
         return _info.namespace()
+    if name in ("halo", "mpi"):  # and these start MPI
+        return _importlib.import_module(f"aiogpu.{name}")
     raise AttributeError(f"module 'aiogpu' has no attribute {name!r}")

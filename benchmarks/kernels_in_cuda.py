@@ -9,7 +9,8 @@ from cupyx import jit
 NAME = "CUDA C"
 SOURCE = r"""
 extern "C" __global__ void diffuse(double* n, const double* o, const double* c, double dt, int s) {
-    int k = 1 + blockIdx.x * blockDim.x + threadIdx.x, j = 1 + blockIdx.y * blockDim.y + threadIdx.y;
+    int k = 1 + blockIdx.x * blockDim.x + threadIdx.x;
+    int j = 1 + blockIdx.y * blockDim.y + threadIdx.y;
     int at = ((1 + blockIdx.z) * s + j) * s + k;
     if (j >= s - 1 || k >= s - 1) return;
     double around = o[at - s * s] + o[at + s * s] + o[at - s] + o[at + s] + o[at - 1] + o[at + 1];

@@ -27,8 +27,8 @@ def refused(message):
 def exceptions(x):
     try:  # here
         x[0] = 1
-    except IndexError:
-        pass
+    finally:
+        x[1] = 1
 
 
 @refused("cannot be used in a kernel")

@@ -39,10 +39,8 @@ async def test_saxpy(dtype, a):
 def positions(out):
     i, j, k = lang.index()
     found = lang.local_index() + lang.group_index() + lang.group_size() + lang.ndrange()
-    n = 0
-    for value in found:
+    for n, value in enumerate(found):
         out[i, j, k, n] = value
-        n += 1
 
 
 async def test_indices_under_ranges():
@@ -270,10 +268,10 @@ def complex_functions(z):
 
 @aiogpu.kernel
 def apply_all(x, out):
-    i, n = lang.index(), 0
-    for value in real_functions(x[i]) if x.dtype != np.complex128 else complex_functions(x[i]):
+    i = lang.index()
+    functions = complex_functions if x.dtype == np.complex128 else real_functions
+    for n, value in enumerate(functions(x[i])):
         out[i, n] = value
-        n += 1
 
 
 @pytest.mark.parametrize("dtype", "fdD")
@@ -319,10 +317,8 @@ def edge_cases(x, n, u, out):
         *(int(x[0]), int(x[1]), int(x[2]), np.uint8(big + 256), np.int8(2 * big), n[1] + n[1]),
         *(1 << big, -8 >> big, u[0] >> 63, -big < u[0], big**-1 * 200, big**-big, ~big, -n[1]),
     )
-    k = 0
-    for value in results:
+    for k, value in enumerate(results):
         out[k] = value
-        k += 1
 
 
 async def test_integer_edge_cases_are_defined():

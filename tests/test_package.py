@@ -12,7 +12,8 @@ from tests.helpers import python
 
 
 def test_the_public_names_are_exactly_those_listed():
-    assert {name for name in vars(aiogpu) if name[0] != "_"} | {"xp"} == set(aiogpu.__all__)
+    public = {name for name in vars(aiogpu) if name[0] != "_"} - {"halo", "mpi"}
+    assert public | {"xp"} == set(aiogpu.__all__)
 
 
 def test_importing_only_sets_the_number_of_connections(monkeypatch):

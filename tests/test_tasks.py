@@ -206,6 +206,20 @@ class TestScopes:
         assert slow.done()
 
     @pytest.mark.devices(2)
+    async def test_a_copy_between_devices(self, xp):
+        x = await old_array((4, 6))
+        fill_slowly(x[:, :3])
+        with aiogpu.device(1):
+            out = xp.zeros((6, 8))[:, ::2]
+            copies = [await aiogpu.copy(x), await aiogpu.copy(x.T), await aiogpu.copy(x.T, out)]
+            assert [copy.device.id for copy in copies] == [1] * 3 and copies[2] is out
+            first, *transposed = [(await aiogpu.download(copy)).tolist() for copy in copies]
+            with pytest.raises(ValueError, match=r"with aiogpu.device\(0\)"):
+                aiogpu.copy(copies[0], x)
+        assert first == [[1, 1, 1, 0, 0, 0]] * 4
+        assert transposed == [[[1] * 4] * 3 + [[0] * 4] * 3] * 2
+
+    @pytest.mark.devices(2)
     async def test_a_transfer_names_the_device_of_its_array(self, xp):
         with aiogpu.device(1):
             x = xp.zeros(4)

@@ -43,7 +43,7 @@ def upload(host: ArrayLike, out: Any = None) -> Launch[Any]:
             )
         if isinstance(host, list | tuple | int | float | complex) and _holds(out.dtype, source):
             source = np.asarray(host, out.dtype)  # Python's numbers have no width of their own
-    return _queue(lane, "upload", out, source)
+    return _queue(lane, "upload", _uses(lane, "upload", out, source), source, out)
 
 
 def download(array: Any, out: HostArray | None = None) -> Launch[HostArray]:
@@ -67,7 +67,31 @@ def download(array: Any, out: HostArray | None = None) -> Launch[HostArray]:
             )
         if not out.flags.writeable:
             raise ValueError("download(out=) cannot write to a read-only array: leave out `out`")
-    return _queue(lane, "download", array, out)
+    return _queue(lane, "download", _uses(lane, "download", array, out), array, out)
+
+
+def copy(array: Any, out: Any = None) -> Launch[Any]:
+    """Copy an array of any device to a new one on the task's device, or into `out` there.
+
+    Cancelling an await does not stop the copy. ::
+
+        with aiogpu.device(1):
+            y = await aiogpu.copy(x)
+    """
+    lane = current_lane()
+    arrays = (array,) if out is None else (array, out)
+    for value in arrays:
+        if not issubclass(type(value), lane.backend.xp.ndarray):
+            raise TypeError(
+                f"copy() takes device arrays, not a {_type_name(value)}: "
+                "use upload() or download() for host data"
+            )
+    kinds, pointers, allocations = lane.backend.describe(arrays)
+    if out is not None:
+        _check_device(lane, Layout(*kinds[1]), "copy")
+        _check_out(Layout(*kinds[0]), Layout(*kinds[1]), "copy")
+    footprints = [whole(position, kind, position == 1) for position, kind in enumerate(kinds)]
+    return _queue(lane, "copy", (footprints, pointers, allocations), array, out)
 
 
 def empty_pinned(shape: int | Iterable[int], dtype: DTypeLike = float) -> HostArray:
@@ -85,23 +109,24 @@ def empty_pinned(shape: int | Iterable[int], dtype: DTypeLike = float) -> HostAr
     return runtime().backend.empty_pinned(sizes, np.dtype(dtype))
 
 
-def _queue(lane: TaskLane, call: str, array: Any, host: Any) -> Launch[Any]:
-    """Check that the two sides match, and order the transfer among the array's other uses."""
-    up, dependencies = call == "upload", lane.pools.runtime.dependencies
-    uses: Uses = ([], [], [])
-    if array is not None:
-        (kind,), pointers, allocations = lane.backend.describe((array,))
-        uses = (whole(kind, up), pointers, allocations)
-        layout = Layout(*kind)
-        _check_device(lane, layout, call)
-        if host is not None:
-            _check_out(host if up else layout, layout if up else host, call)
+def _uses(lane: TaskLane, call: str, array: Any, host: Any) -> Uses:
+    """Check that an upload's or a download's two sides match, and say what it uses."""
+    if array is None:
+        return [], [], []
+    up = call == "upload"
+    (kind,), pointers, allocations = lane.backend.describe((array,))
+    layout = Layout(*kind)
+    _check_device(lane, layout, call)
+    if host is not None:
+        _check_out(host if up else layout, layout if up else host, call)
+    return [whole(0, kind, up)], pointers, allocations
+
+
+def _queue(lane: TaskLane, call: str, uses: Uses, source: Any, out: Any) -> Launch[Any]:
     queued: Launch[Any] = Launch(call, lane)
+    dependencies = lane.pools.runtime.dependencies
     dependencies.order(lane, uses)
-    if up:
-        lane.begin_work().upload(queued, host, array)
-    else:
-        lane.begin_work().download(queued, array, host)
+    getattr(lane.begin_work(), call)(queued, source, out)
     dependencies.note(queued.event, uses)
     return queued
 

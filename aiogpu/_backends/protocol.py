@@ -137,6 +137,10 @@ class Stream(ABC):
     def download(self, outcome: Outcome, array: Any, out: HostArray | None) -> None: ...
 
     @abstractmethod
+    def copy(self, outcome: Outcome, array: Any, out: Any) -> None:
+        """Copy an array of any device into one of this stream's, or into a new C-ordered one."""
+
+    @abstractmethod
     def occupy(
         self, outcome: Outcome, seconds: float, expired: Callable[[], None] | None
     ) -> Callable[[], None]:
@@ -167,6 +171,10 @@ class Backend(ABC):
 
     @abstractmethod
     def current_device(self) -> int: ...
+
+    @abstractmethod
+    def set_device(self, device: int) -> None:
+        """Choose the device of code outside tasks, and of loops that are installed later."""
 
     @abstractmethod
     def empty_pinned(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> HostArray: ...

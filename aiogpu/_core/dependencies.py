@@ -36,9 +36,9 @@ class Footprint:
 
 
 @functools.lru_cache(1024)
-def whole(layout: tuple[Any, ...], write: bool) -> list[Footprint]:
-    """The footprints of a transfer."""
-    return [Footprint(0, Layout(*layout), (slice(None),) * len(layout[1]), write)]
+def whole(position: int, layout: tuple[Any, ...], write: bool) -> Footprint:
+    """The footprint of a transfer."""
+    return Footprint(position, Layout(*layout), (slice(None),) * len(layout[1]), write)
 
 
 class Dependencies:

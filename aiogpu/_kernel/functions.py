@@ -128,6 +128,13 @@ def _len(kernel: Lowering, sized: Any) -> Expr:
     return integer(len(sized))
 
 
+@handles(enumerate)
+def _enumerate(kernel: Lowering, items: Any) -> tuple[Any, ...]:
+    if type(items) is not tuple:
+        raise Refusal("enumerate() takes a tuple")
+    return tuple((integer(number), item) for number, item in enumerate(items))
+
+
 @handles(complex)
 def _complex(kernel: Lowering, real: Any, imag: Any = None) -> Expr:
     if imag is None and number(real).dtype.kind == "c":

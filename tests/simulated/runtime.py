@@ -134,7 +134,7 @@ def memcpyAsync(dst, src, size, kind, stream):
     machine = gpu
 
     def copy():
-        if machine.is_pinned(host, size):
+        if (source and target) or machine.is_pinned(host, size):
             ctypes.memmove(dst, src, size)
         else:
             machine.violations.append("a copy uses host memory that is pageable, or freed")

@@ -8,7 +8,7 @@ import numpy as np
 from aiogpu._backends.cpu import kernels
 from aiogpu._backends.cpu.arrays import ndarray
 from aiogpu._backends.cpu.namespace import Namespace
-from aiogpu._backends.cpu.ordering import Block, current_device
+from aiogpu._backends.cpu.ordering import Block, current_device, running
 from aiogpu._backends.cpu.streams import CpuStream
 from aiogpu._backends.cpu.workers import Workers
 from aiogpu._backends.ir import Plan
@@ -47,6 +47,9 @@ class CpuBackend(Backend):
 
     def current_device(self) -> int:
         return current_device()
+
+    def set_device(self, device: int) -> None:
+        running.device = device
 
     def empty_pinned(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> HostArray:
         return np.empty(shape, dtype)

@@ -48,6 +48,7 @@ class Job:
 
 class Running(threading.local):
     job: Job | None = None
+    device = 0  # outside jobs and tasks
 
 
 running = Running()
@@ -120,5 +121,5 @@ class Block:
 
 def current_device() -> int:
     job, lane = running.job, here.lane
-    device: int = job.stream.place.device if job else lane.place.device if lane else 0
+    device: int = job.stream.place.device if job else lane.place.device if lane else running.device
     return device

@@ -41,6 +41,9 @@ class CpuEvent(Event):
     def linger(self) -> bool:
         return spin_until(lambda: self.seq <= self.stream.reached)
 
+    def needs_the_gil(self) -> bool:
+        return True
+
     def block(self) -> None:
         if not self.pending():
             return
@@ -131,6 +134,17 @@ class CpuStream(Stream):
             for arg, boxes in zip(args, plan.boxes, strict=True)
             for _, write in boxes
         ):
+            note_launch(outcome.event)
+
+    def copy(self, outcome: Outcome, array: Any, out: Any) -> None:
+        def copy() -> Any:
+            if out is None:
+                return arrays.wrap(array.get())
+            np.copyto(arrays.unwrap(out, write=True), arrays.unwrap(array))
+            return out
+
+        self._submit(outcome, copy, (), {})
+        if out is not None:
             note_launch(outcome.event)
 
     def occupy(

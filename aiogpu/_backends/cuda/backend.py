@@ -96,6 +96,9 @@ class CudaBackend(Backend):
         device: int = runtime.getDevice()
         return device
 
+    def set_device(self, device: int) -> None:
+        runtime.setDevice(device)
+
     def empty_pinned(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> HostArray:
         array: HostArray = cupyx.empty_pinned(shape, dtype)
         return array

@@ -202,6 +202,9 @@ class CudaStream(Stream):
     def download(self, outcome: Outcome, array: Any, out: HostArray | None) -> None:
         self._transfer(self.backend.transfers.download, outcome, array, out)
 
+    def copy(self, outcome: Outcome, array: Any, out: Any) -> None:
+        self._transfer(self.backend.transfers.copy, outcome, array, out)
+
     def occupy(
         self, outcome: Outcome, seconds: float, expired: Callable[[], None] | None
     ) -> Callable[[], None]:

@@ -19,7 +19,7 @@ from aiogpu._backends.cuda.copiers import Copiers
 from aiogpu._backends.cuda.deferring import defer
 from aiogpu._backends.cuda.errands import Chore, Followup, Progress, conflicts, unfinished
 from aiogpu._backends.cuda.pinned import Lease, PinnedPool, address, is_pinned
-from aiogpu._backends.protocol import Event, HostArray, Outcome, poll, upload_layout
+from aiogpu._backends.protocol import Event, HostArray, Outcome, here, poll, upload_layout
 
 if TYPE_CHECKING:
     from aiogpu._backends.cuda.streams import CudaStream
@@ -99,6 +99,24 @@ class Transfers:
         else:
             self._download_by_threads(stream, outcome, source, source is array, target)
         return direct
+
+    def copy(self, stream: CudaStream, outcome: Outcome, array: Any, out: Any) -> None:
+        lane, source = here.lane, array
+        if array.size and array.device.id != stream.place.device:
+            if not array.flags.c_contiguous:
+                lane.move(stream.place._replace(device=array.device.id))
+                try:
+                    array = array.copy()
+                finally:
+                    lane.move(stream.place)
+            source = cupy.empty(array.shape, array.dtype)
+            _copy(stream, source.data.ptr, array.data.ptr, array.nbytes)
+            if out is None:
+                outcome.value = source
+                return
+        outcome.value = cupy.empty(array.shape, array.dtype) if out is None else out
+        if array.size:
+            cupy.copyto(outcome.value, source)
 
     def close(self) -> None:
         self.copiers.close()

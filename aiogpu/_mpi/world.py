@@ -1,0 +1,83 @@
+"""Starts MPI, if it is installed. Every rank must import this."""
+
+import asyncio
+import ctypes
+import os
+import sys
+from typing import Any
+
+from aiogpu._aio.driver import current_lane
+from aiogpu._core.runtime import runtime
+from aiogpu._errors import AiogpuError
+
+_INSTALL = "Install mpi4py and an MPI library, such as with: pip install mpi4py mpich"
+
+
+def _start() -> Any:
+    launched = max(int(os.environ.get(name, 1)) for name in ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE"))
+    try:
+        from mpi4py import MPI
+    except (ImportError, RuntimeError) as error:  # the second if it finds no MPI library
+        if launched > 1:
+            message = f"mpiexec started {launched} ranks, but MPI does not load. {_INSTALL}"
+            raise AiogpuError(message) from error
+        return None
+    if launched > 1 and MPI.COMM_WORLD.size == 1:
+        raise AiogpuError("this mpiexec belongs to another MPI library than the one mpi4py loaded")
+    if MPI.COMM_WORLD.size > 1:
+        _abort_all_on_error(MPI.COMM_WORLD)
+        node = MPI.COMM_WORLD.Split_type(MPI.COMM_TYPE_SHARED)
+        _use_device(node.rank % runtime().backend.device_count)
+        node.Free()
+    return MPI
+
+
+def _abort_all_on_error(world: Any) -> None:
+    """The other ranks would wait for this one for ever."""
+    show = sys.excepthook
+
+    def abort(*exception: Any) -> None:
+        try:
+            print(f"Rank {world.rank} of {world.size} failed:", file=sys.stderr)
+            show(*exception)
+            sys.stdout.flush()
+            sys.stderr.flush()
+        finally:
+            world.Abort(1)
+
+    sys.excepthook = abort
+
+
+def _use_device(index: int) -> None:
+    if asyncio._get_running_loop():
+        lane = current_lane()
+        lane.move(lane.place._replace(device=index))
+    else:
+        runtime().backend.set_device(index)
+
+
+def _is_cuda_aware() -> bool:
+    if MPI is None or runtime().backend.name != "cuda":
+        return False
+    query = getattr(ctypes.CDLL(MPI.__file__), "MPIX_Query_cuda_support", None)
+    return bool(query and query())
+
+
+MPI: Any = _start()
+"""mpi4py's module, or None."""
+TAKES_DEVICE_MEMORY = _is_cuda_aware()
+
+
+def communicator(comm: Any) -> Any:
+    """`comm`, or the world. None if there is no MPI."""
+    if comm is None:
+        return MPI and MPI.COMM_WORLD
+    if MPI is None or not isinstance(comm, MPI.Intracomm) or not comm:
+        raise TypeError(f"comm= takes an mpi4py communicator such as MPI.COMM_WORLD, not {comm!r}")
+    return comm
+
+
+def needed(comm: Any) -> Any:
+    if MPI is None:
+        raise AiogpuError(f"there is no other rank to talk to. {_INSTALL}")
+    return communicator(comm)

@@ -1,0 +1,74 @@
+"""MPI and halo exchange, on real ranks."""
+
+import functools
+import os
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+from tests.helpers import ROOT, python
+
+pytest.importorskip("mpi4py")
+MPIEXEC = shutil.which(
+    "mpiexec", path=os.pathsep.join([os.path.dirname(sys.executable), *os.get_exec_path()])
+)
+pytestmark = [
+    pytest.mark.skipif(not MPIEXEC, reason="needs mpiexec, as from the mpich wheel"),
+    pytest.mark.parametrize("name", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]),
+    pytest.mark.timeout(400),
+]
+OPEN_MPI = {  # lets it run in a container, with more ranks than cores
+    "OMPI_ALLOW_RUN_AS_ROOT": "1",
+    "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
+    "OMPI_MCA_rmaps_base_oversubscribe": "1",
+    "PRTE_MCA_rmaps_default_mapping_policy": ":oversubscribe",
+}
+
+
+@functools.cache
+def on_ranks(name, ranks, *arguments):
+    return subprocess.run(
+        [MPIEXEC, "-n", str(ranks), sys.executable, *arguments],
+        env={**os.environ, **OPEN_MPI, "AIOGPU_BACKEND": name, "AIOGPU_CPU_DEVICES": "2"},
+        cwd=ROOT,
+        capture_output=True,
+        text=True,
+        timeout=180,
+    )
+
+
+def output(name, ranks, *programs):
+    result = on_ranks(name, ranks, "-m", "tests.on_ranks", *programs)
+    assert result.returncode == 0, result.stderr
+    return result.stdout
+
+
+def without_mpi4py(name, code):
+    return python(f"import sys; sys.modules['mpi4py'] = None\n{code}", AIOGPU_BACKEND=name)
+
+
+@pytest.mark.parametrize("ranks", [2, 3, 4])
+def test_fields_are_bit_identical_to_one_ranks(name, ranks):
+    assert output(name, ranks, "fields", "regions") == output(name, 1, "fields", "regions") != ""
+
+
+def test_messages_cancellation_and_mistakes(name):
+    assert output(name, 3, "devices", "messages", "cancellation", "mistakes") == ""
+
+
+def test_an_error_on_one_rank_aborts_all(name):
+    result = on_ranks(name, 3, "-m", "tests.on_ranks", "one_rank_fails")
+    assert result.returncode != 0
+    assert "Rank 1 of 3 failed" in result.stderr and "KeyError: 'only here'" in result.stderr
+
+
+def test_without_mpi4py_a_grid_is_one_rank(name):
+    result = without_mpi4py(name, "sys.argv[1:] = ['fields', 'regions']; import tests.on_ranks")
+    assert result.stdout == output(name, 1, "fields", "regions"), result.stderr
+
+
+def test_mpiexec_without_mpi4py_is_refused(name):
+    result = on_ranks(name, 2, "-c", "import sys; sys.modules['mpi4py'] = None; import aiogpu.mpi")
+    assert "pip install mpi4py" in result.stderr
