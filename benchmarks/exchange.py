@@ -16,16 +16,19 @@ GPU = aiogpu.backend() == "cuda"
 _exchange.SHORTCUT_TO_SELF = False
 
 
+send, pending = requests.send, requests.Request.pending
+
+
 def slow_link(seconds):
-    """Make each message arrive this long after it was sent."""
-    send, pending, due = requests.send, requests.Request.pending, [0.0]
+    """Make the messages of a step arrive this long after the last was sent."""
+    due = [0.0]
 
     def sending(*args):
         due[0] = now() + seconds
         return send(*args)
 
     requests.send = sending
-    requests.Request.pending = lambda request: pending(request) or now() < due[0]
+    requests.Request.pending = lambda r: pending(r) or (r._receives and now() < due[0])
 
 
 async def measure(n, steps, with_latency=False):
@@ -56,6 +59,7 @@ async def measure(n, steps, with_latency=False):
     if with_latency:
         slow_link(alone)
     serial, overlapped = await seconds(in_turn), await seconds(hidden)
+    requests.send, requests.Request.pending = send, pending
     ratios = (
         f"{alone / overlapped:.0%} of computation alone ({us(alone)})",
         f"{serial / overlapped:.2f}x in turn",
@@ -67,7 +71,8 @@ async def main():
     for n in (8, 256, 384, 512, 768, 1024) if GPU else (8, 256):
         await measure(n, 20 if GPU else 5)
     if not GPU:
-        await measure(384, 3, with_latency=True)
+        for n in (256, 512):
+            await measure(n, 3, with_latency=True)
 
 
 aiogpu.run(main())

@@ -82,6 +82,13 @@ async def fields():
         print(digests)
 
 
+async def large():
+    """Faces that are too large for MPI to send eagerly."""
+    grid = Grid((600_000 * SIZE, 2), width=(300_000, 0), periodic=True)
+    host = np.random.default_rng(0).random(grid.shape)
+    assert_array_equal(await aiogpu.download(await grid.scatter(host)), padded(host, grid))
+
+
 async def regions():
     grid = Grid((7, 10), width=(2, 0), periodic=(False, True))
     field = grid.zeros(int)

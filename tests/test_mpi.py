@@ -29,9 +29,16 @@ OPEN_MPI = {  # lets it run in a container, with more ranks than cores
 
 @functools.cache
 def on_ranks(name, ranks, *arguments):
+    staging = str(ranks % 2)  # so that both ways are tested
     return subprocess.run(
         [MPIEXEC, "-n", str(ranks), sys.executable, *arguments],
-        env={**os.environ, **OPEN_MPI, "AIOGPU_BACKEND": name, "AIOGPU_CPU_DEVICES": "2"},
+        env={
+            **os.environ,
+            **OPEN_MPI,
+            "AIOGPU_BACKEND": name,
+            "AIOGPU_CPU_DEVICES": "2",
+            "AIOGPU_MPI_STAGING": staging,
+        },
         cwd=ROOT,
         capture_output=True,
         text=True,
@@ -54,8 +61,9 @@ def test_fields_are_bit_identical_to_one_ranks(name, ranks):
     assert output(name, ranks, "fields", "regions") == output(name, 1, "fields", "regions") != ""
 
 
-def test_messages_cancellation_and_mistakes(name):
-    assert output(name, 3, "devices", "messages", "cancellation", "mistakes") == ""
+@pytest.mark.parametrize("ranks", [2, 3])
+def test_messages_cancellation_and_mistakes(name, ranks):
+    assert output(name, ranks, "devices", "messages", "cancellation", "mistakes", "large") == ""
 
 
 def test_an_error_on_one_rank_aborts_all(name):

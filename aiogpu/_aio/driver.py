@@ -50,7 +50,6 @@ class Driver:
         self._hook_loop()
         self._adopt_existing()
         debugging.switch(self, loop.get_debug())
-        here.loops += 1
 
     def step(self, lane: TaskLane, task: Any, callback: Function, *args: Any) -> None:
         if self.latecomer is not None:
@@ -243,7 +242,6 @@ class Driver:
                 self.poller.close()
                 debugging.switch(self, None)
                 self.runtime.restock(self.pools.streams())
-                here.loops = max(here.loops - 1, 0)
             close()
 
         return finish
@@ -333,4 +331,5 @@ def _find_lane() -> TaskLane | None:
     return None
 
 
+Here.runs_a_loop = staticmethod(asyncio._get_running_loop)
 Here.find_lane = staticmethod(_find_lane)

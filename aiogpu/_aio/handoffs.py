@@ -54,7 +54,7 @@ def acquires_first(function: Function) -> Function:
 
 
 def _acquire_from(primitive: object) -> None:
-    if events := _released.get(primitive):
+    if _released and (events := _released.get(primitive)):
         acquire(events)
 
 

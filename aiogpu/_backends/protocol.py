@@ -259,8 +259,8 @@ class Observer(Protocol):
 class Here(threading.local):
     """What this thread is doing."""
 
-    loops: int = 0
-    """How many open event loops were installed on this thread."""
+    runs_a_loop: Any = staticmethod(lambda: None)
+    """Whether an event loop is running on this thread, which must then not block."""
     find_lane: Any = staticmethod(lambda: None)
     """Where `lane` is None: puts the running task in one, if there is such a task."""
     carried: Events | None = None

@@ -66,7 +66,7 @@ class Debugger:
         self._patches.undo()
 
     def blocking(self) -> None:
-        if here.loops and here.lane is not None and self._is_news(line := _users_line()):
+        if here.runs_a_loop() and here.lane is not None and self._is_news(line := _users_line()):
             logger.warning(
                 "%s blocks the event loop until the device catches up. Put `await "
                 "aiogpu.synchronize()` before it, or use aiogpu.download() or aiogpu.to_thread()",

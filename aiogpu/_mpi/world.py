@@ -4,6 +4,7 @@ import asyncio
 import ctypes
 import os
 import sys
+import time
 from typing import Any
 
 from aiogpu._aio.driver import current_lane
@@ -42,6 +43,7 @@ def _abort_all_on_error(world: Any) -> None:
             show(*exception)
             sys.stdout.flush()
             sys.stderr.flush()
+            time.sleep(0.25)  # aborting also kills the process that forwards this output
         finally:
             world.Abort(1)
 
@@ -56,16 +58,18 @@ def _use_device(index: int) -> None:
         runtime().backend.set_device(index)
 
 
-def _is_cuda_aware() -> bool:
-    if MPI is None or runtime().backend.name != "cuda":
+def _takes_device_memory() -> bool:
+    if MPI is None or os.environ.get("AIOGPU_MPI_STAGING", "0") not in ("", "0"):
         return False
+    if runtime().backend.name == "cpu":
+        return True
     query = getattr(ctypes.CDLL(MPI.__file__), "MPIX_Query_cuda_support", None)
     return bool(query and query())
 
 
 MPI: Any = _start()
 """mpi4py's module, or None."""
-TAKES_DEVICE_MEMORY = _is_cuda_aware()
+TAKES_DEVICE_MEMORY = _takes_device_memory()
 
 
 def communicator(comm: Any) -> Any:

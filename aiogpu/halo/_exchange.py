@@ -76,7 +76,7 @@ class Parcel:
         exchange: Exchange, route: Route, dtype: Any
     ) -> tuple[Any, list[Message], list[Any]]:
         device = aiogpu.xp.empty(route.count, dtype)
-        own = exchange.rank if SHORTCUT_TO_SELF else None
+        own = exchange.own
         far = [(rank, part) for rank, part in route.pieces if rank != own]
         staged = (
             device if TAKES_DEVICE_MEMORY or not far else aiogpu.empty_pinned(route.count, dtype)
@@ -87,10 +87,11 @@ class Parcel:
 
 class Exchange:
     def __init__(self, partition: Partition, rank: int, comm: Any) -> None:
-        self.rank = rank
         self.comm = comm
         self.outgoing = Route(partition.messages(rank, incoming=False))
         self.incoming = Route(partition.messages(rank, incoming=True))
+        self.own = rank if SHORTCUT_TO_SELF else None
+        self.needs_mpi = any(other != self.own for other, _ in self.outgoing.pieces)
         self._spare: defaultdict[Any, list[Parcel]] = defaultdict(list)
 
     def pack(self, fields: Iterable[Any]) -> list[Parcel]:
@@ -102,7 +103,11 @@ class Exchange:
         return parcels
 
     async def deliver(self, parcels: list[Parcel], tag: int) -> None:
-        """Everything between packing and unpacking, which needs no kernel."""
+        """Everything between packing and unpacking. It is to be a task of its own."""
+        with aiogpu.priority("high"):
+            await self._deliver(parcels, tag)
+
+    async def _deliver(self, parcels: list[Parcel], tag: int) -> None:
         sends = [message for parcel in parcels for message in parcel.sends]
         receives = [message for parcel in parcels for message in parcel.receives]
         if TAKES_DEVICE_MEMORY:

@@ -20,6 +20,7 @@ from aiogpu.halo._partition import Box, Partition, split
 
 _TAGS = 32767  # the least that an MPI library may offer
 _NOTE_BYTES = 1024
+_ROWS = {"cuda": 16, "cpu": 1}  # a GPU reads this many cells at once, so a thinner slab is wasteful
 
 
 class Grid:
@@ -75,7 +76,7 @@ class Grid:
         self._comm = comm and comm.Dup()  # so that our messages cannot meet the user's
         if self._comm:
             weakref.finalize(self, self._comm.free)
-        self._slabs, self._interior = partition.slabs(self.rank)
+        self._slabs, self._interior = partition.slabs(self.rank, _ROWS[aiogpu.backend()])
         self._exchange = Exchange(partition, self.rank, self._comm)
         self._tags = itertools.cycle(range(_TAGS))
         self._agreed: set[object] = set()
@@ -194,24 +195,24 @@ class Grid:
         key = (_identity(fn), *(getattr(field, "dtype", None) for field in fields))
         first = key not in self._agreed
         await self._agree(fields, first)
-        if fields:
-            # The slabs go first, which costs nothing on a device that either part would fill.
-            # Then the exchange needs only the copy engines, and the interior cannot hold it up.
-            with aiogpu.priority("high"):
-                for slab in self._slabs:
-                    compute(slab)
-                parcels = self._exchange.pack(fields)
-                needs_mpi = any(parcel.sends for parcel in parcels)
-                delivery = needs_mpi and asyncio.create_task(self._exchange.deliver(parcels, tag))
+        exchange = self._exchange
+        if fields and exchange.needs_mpi:
+            # The slabs go first, which costs little on a device that either part would fill.
+            # The exchange then needs no kernel, so the interior cannot hold it up.
+            for slab in self._slabs:
+                compute(slab)
+            parcels = exchange.pack(fields)
+            delivery = asyncio.create_task(exchange.deliver(parcels, tag))
             try:
                 if all(self._interior):
                     compute(self._interior)
             finally:
-                # Also after an error, which the other ranks should get the chance to raise too.
-                await (delivery or asyncio.sleep(0))
-            self._exchange.unpack(fields, parcels)
+                await delivery  # also after an error, or the other ranks would hang, not raise
+            exchange.unpack(fields, parcels)
         else:
             compute(self.owned)
+            exchange.unpack(fields, exchange.pack(fields))
+            await asyncio.sleep(0)
         if first:
             try:
                 await aiogpu.synchronize()

@@ -8,8 +8,6 @@ from typing import TypeAlias
 
 Box: TypeAlias = tuple[range, ...]
 
-_ROW = 16  # cells on the last axis that a GPU reads at once; a thinner slab would waste the rest
-
 
 def split(shape: tuple[int, ...], widths: tuple[int, ...], ranks: int) -> tuple[int, ...]:
     """The number of parts along each axis that cuts through the fewest cells."""
@@ -76,12 +74,15 @@ class Partition:
                     box.append(range(edge.start + shift, edge.stop + shift))
                 yield other, tuple(box)
 
-    def slabs(self, rank: int) -> tuple[list[Box], Box]:
-        """Boxes that hold all the cells that are sent, and the box of the others."""
+    def slabs(self, rank: int, row: int) -> tuple[list[Box], Box]:
+        """Boxes that hold all the cells that are sent, and the box of the others.
+
+        On the last axis they end at multiples of `row` cells, where there is room.
+        """
         rest, slabs = list(self.owned(rank)), []
         for axis, width in enumerate(self.widths):
-            if axis == len(rest) - 1 and axis and len(rest[axis]) >= 16 * _ROW:
-                width = max(width, _ROW - width % _ROW)
+            if axis == len(rest) - 1 and axis and len(rest[axis]) >= 16 * row:
+                width = max(width, row - width % row)
             for step in (-1, 1):
                 direction = tuple(step * (other == axis) for other in range(len(rest)))
                 if self.neighbour(rank, direction) is not None:

@@ -96,7 +96,7 @@ def touch(array: Any) -> None:
     if block.writers:
         events += filter(None, [chore.join() for chore in earlier_chores(array)])
         block.writers = tuple(w for w in block.writers if not w[0].finished())
-    if not here.loops:
+    if not here.runs_a_loop():
         # No step's end would put the guard back before another thread could see the array.
         for event in events:
             event.block()

@@ -56,7 +56,7 @@ def hooks(backend: CudaBackend, visits: Visits) -> Iterator[Hook]:
     # A copy to pageable memory waits inside the driver, where it holds up other threads' calls.
     def waiting_first(get: Function) -> Function:
         def get_(array: Any, stream: Any = None, *args: Any, **kwargs: Any) -> Any:
-            if not here.loops and kwargs.get("blocking", True):
+            if not here.runs_a_loop() and kwargs.get("blocking", True):
                 (stream or get_current_stream()).synchronize()
             return get(array, stream, *args, **kwargs)
 
