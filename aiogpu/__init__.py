@@ -4,15 +4,17 @@ import importlib as _importlib
 import os as _os
 from typing import Any as _Any
 
-from aiogpu import lang, testing
+from aiogpu import lang, scipy, testing
 from aiogpu._api import info as _info
 from aiogpu._api.info import backend, device_count, memory
 from aiogpu._api.launch import Launch, launch, synchronize
+from aiogpu._api.pipeline import map
 from aiogpu._api.run import install, run
 from aiogpu._api.scopes import current_stream, device, priority
 from aiogpu._api.threads import to_thread
 from aiogpu._api.transfers import copy, download, empty_pinned, upload
 from aiogpu._errors import AiogpuError, DeviceError, KernelError
+from aiogpu._graph.graph import graph
 from aiogpu._kernel.kernel import Kernel, kernel
 
 __all__ = [
@@ -28,13 +30,16 @@ __all__ = [
     "device_count",
     "download",
     "empty_pinned",
+    "graph",
     "install",
     "kernel",
     "lang",
     "launch",
+    "map",
     "memory",
     "priority",
     "run",
+    "scipy",
     "synchronize",
     "testing",
     "to_thread",

@@ -21,3 +21,7 @@ class KernelError(AiogpuError):
     """A failure of one launch. The device stays usable."""
 
     __module__ = "aiogpu"
+
+
+class Uncapturable(AiogpuError):
+    """Names an operation that a graph cannot hold. The graph adds the user's line."""

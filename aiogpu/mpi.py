@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 
 import aiogpu
+from aiogpu._core.capture import refuse_in_a_graph
 from aiogpu._mpi import requests
 from aiogpu._mpi.requests import Request
 from aiogpu._mpi.world import MPI, TAKES_DEVICE_MEMORY, communicator, needed
@@ -102,6 +103,7 @@ async def allreduce(value: Any, op: Any = "sum", *, comm: Any = None) -> Any:
 
         residual = await mpi.allreduce(xp.abs(new - old).max(), op="max")
     """
+    refuse_in_a_graph("MPI")
     comm = communicator(comm)
     if op not in _OPERATIONS and not (MPI and isinstance(op, MPI.Op)):
         raise ValueError(f"unknown op {op!r}: it is one of {', '.join(_OPERATIONS)}")
@@ -130,6 +132,7 @@ async def barrier(comm: Any = None) -> None:
         await mpi.barrier()
         start = time.perf_counter()
     """
+    refuse_in_a_graph("MPI")
     comm = communicator(comm)
     queued = aiogpu.synchronize()
     if comm:

@@ -5,6 +5,7 @@ from typing import Self
 
 from aiogpu._aio.driver import current_lane
 from aiogpu._api.launch import Launch, launch
+from aiogpu._core.capture import refuse_in_a_graph
 from aiogpu._errors import KernelError
 
 __all__ = ["Latch", "delay", "fail"]
@@ -40,6 +41,7 @@ class Latch(Launch[None]):
 
     def __init__(self, timeout: float = 10.0) -> None:
         _check_duration(timeout)
+        refuse_in_a_graph("a Latch")
         lane = current_lane()
         super().__init__("Latch", lane)
         message = f"a Latch was not released within {timeout} s"

@@ -5,6 +5,7 @@ import sys
 
 import kernels
 import on_any
+import streaming
 from harness import new_event_loop
 
 import aiogpu
@@ -17,6 +18,11 @@ else:
 words = [word for word in sys.argv[1:] if not word.startswith("-")]
 loop = new_event_loop.__module__.partition(".")[0]
 print(f"{on_backend.hardware()}, Python {platform.python_version()}, {loop}")
-for benchmark in (*on_backend.BENCHMARKS, *on_any.BENCHMARKS, *kernels.BENCHMARKS):
+for benchmark in (
+    *on_backend.BENCHMARKS,
+    *on_any.BENCHMARKS,
+    *kernels.BENCHMARKS,
+    *streaming.BENCHMARKS,
+):
     if not words or any(word in benchmark.__name__ for word in words):
         benchmark()

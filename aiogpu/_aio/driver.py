@@ -23,6 +23,7 @@ from aiogpu._aio.latecomers import Latecomer
 from aiogpu._aio.poller import Poller
 from aiogpu._aio.tasks import LANE, Task, TaskLane, finishing
 from aiogpu._backends.protocol import Here, here
+from aiogpu._core.capture import CAPTURE
 from aiogpu._core.ordering import carry, release
 from aiogpu._core.pool import Pools
 from aiogpu._core.runtime import runtime
@@ -156,7 +157,11 @@ class Driver:
         def create(coro: Any, **options: Any) -> Any:
             if not asyncio.iscoroutine(coro):
                 return create_task(coro, **options)  # raises
-            lane = TaskLane(self)
+            context = options.get("context")
+            capture = CAPTURE.get() if context is None else context.get(CAPTURE)
+            if capture is not None and not capture.open:
+                capture = None
+            lane = TaskLane(self, capture)
             lane.coro = coro
             lane.waits = release() if loop.is_running() else self.runtime.backend.outstanding()
             wrapper: Any = finishing(coro, lane)
@@ -183,6 +188,8 @@ class Driver:
                 finally:
                     del self._unborn[id(wrapper)]
                 task._aiogpu = lane
+            if capture is not None:
+                capture.tasks.append(task)
             if task.done():
                 lane.finish(task)
             return task

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from aiogpu._aio.futures import attach
 from aiogpu._aio.poller import Call, Watch
 from aiogpu._backends.protocol import Event
+from aiogpu._core.capture import Capture
 from aiogpu._core.failures import Failures
 from aiogpu._core.lane import Lane
 
@@ -24,10 +25,12 @@ LANE: ContextVar[weakref.ref[TaskLane]] = ContextVar("aiogpu.lane")
 
 
 class TaskLane(Lane):
-    __slots__ = ("driver", "failures", "coro", "creator", "ran_in", "verdict")
+    __slots__ = ("driver", "failures", "coro", "creator", "ran_in", "verdict", "capture")
 
-    def __init__(self, driver: Driver) -> None:
-        Lane.__init__(self, driver.pools)
+    def __init__(self, driver: Driver, capture: Capture | None = None) -> None:
+        pools = None if capture is None else capture.pools
+        Lane.__init__(self, driver.pools if pools is None else pools)
+        self.capture = None if pools is None else capture  # if its work goes into a graph
         self.driver = driver
         self.failures = Failures()
         self.coro: Coroutine[Any, Any, Any] | None = None  # the user's, if we got to wrap it
@@ -91,8 +94,11 @@ class TaskLane(Lane):
 async def finishing(coro: Coroutine[Any, Any, T], lane: TaskLane) -> T:
     """What a task runs: returning means that its work on the device is done."""
     LANE.set(weakref.ref(lane))
+    if lane.capture is not None:
+        lane.claim()  # work that no hook sees must not go to the default stream
     result = await coro
-    if (event := lane.own_work()) and event.pending():
+    event = None if lane.capture else lane.own_work()
+    if event and event.pending():
         await Waiter(lane, event)
     lane.check(event)
     return result

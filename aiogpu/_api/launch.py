@@ -52,7 +52,9 @@ class Launch(Fallible, Generic[T]):
 
     def __await__(self) -> Generator[Any, None, T]:
         lane = current_lane()
-        if not lane.driver.poller.linger(self.event):
+        if self.event.stream.captured:
+            lane.acquire((self.event,))
+        elif not lane.driver.poller.linger(self.event):
             self._awaiters += 1
             try:
                 yield Waiter(lane, self.event)
@@ -73,7 +75,7 @@ class Launch(Fallible, Generic[T]):
 
     def done(self) -> bool:
         """Whether the device has finished it. Never blocks."""
-        return not self.event.pending()
+        return self.event.stream.captured or not self.event.pending()
 
     def result(self) -> T:
         """Its value, or raise its exception. Raises `InvalidStateError` until it is done."""
@@ -96,13 +98,18 @@ class Launch(Fallible, Generic[T]):
         self, callback: Callable[[Self], object], *, context: Context | None = None
     ) -> None:
         """Have the running loop call `callback(launch)` once it is done."""
-        driver = current_lane().driver
+        lane = current_lane()
+        driver = lane.driver
         context = copy_context() if context is None else context
 
         def fire() -> None:
             self._callbacks.remove(entry)
             driver.loop.call_soon(callback, self, context=context)
 
+        if self.event.stream.captured:
+            lane.acquire((self.event,))
+            driver.loop.call_soon(callback, self, context=context)
+            return
         entry = (callback, Call(driver.poller, self.event, fire))
         self._callbacks = getattr(self, "_callbacks", [])
         self._callbacks.append(entry)

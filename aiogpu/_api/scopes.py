@@ -7,6 +7,7 @@ from typing import Any, Literal
 
 from aiogpu._aio.driver import current_lane
 from aiogpu._backends.protocol import here
+from aiogpu._core.capture import refuse_in_a_graph
 from aiogpu._core.runtime import runtime
 
 
@@ -40,6 +41,7 @@ def device(index: int) -> AbstractContextManager[None]:
         raise ValueError(
             f"there is no device {index}: this machine has device(0) to device({count - 1})"
         )
+    refuse_in_a_graph("a change of device")
     return _moved("device", operator.index(index))
 
 

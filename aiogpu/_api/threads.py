@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import ParamSpec, TypeVar
 
 from aiogpu._aio.driver import current_lane
+from aiogpu._core.capture import refuse_in_a_graph
 from aiogpu._core.lane import ThreadLane
 
 P = ParamSpec("P")
@@ -22,6 +23,7 @@ async def to_thread(fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) ->
     """
     if not callable(fn) or inspect.iscoroutinefunction(fn):
         raise TypeError(f"to_thread() takes a plain function, not {fn!r}: write to_thread(f, x)")
+    refuse_in_a_graph("to_thread()")
     owner = current_lane()
     owner.backend.check()
     lane = ThreadLane(owner)

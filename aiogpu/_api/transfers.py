@@ -12,6 +12,7 @@ from aiogpu._aio.tasks import TaskLane
 from aiogpu._api.launch import Launch
 from aiogpu._backends.ir import Layout
 from aiogpu._backends.protocol import HostArray, is_broadcast
+from aiogpu._core.capture import refuse_in_a_graph
 from aiogpu._core.dependencies import Uses, whole
 from aiogpu._core.runtime import runtime
 
@@ -24,6 +25,7 @@ def upload(host: ArrayLike, out: Any = None) -> Launch[Any]:
 
         x = await aiogpu.upload(np.load("signal.npy", mmap_mode="r"))
     """
+    refuse_in_a_graph("upload()")
     lane = current_lane()
     array_type = lane.backend.xp.ndarray
     if isinstance(host, array_type) or hasattr(host, "__cuda_array_interface__"):
@@ -53,6 +55,7 @@ def download(array: Any, out: HostArray | None = None) -> Launch[HostArray]:
 
         result = await aiogpu.download(xp.abs(x))
     """
+    refuse_in_a_graph("download()")
     lane = current_lane()
     if not issubclass(type(array), lane.backend.xp.ndarray):
         hint = "await it first" if isinstance(array, Launch) else "write xp.asarray(array)"

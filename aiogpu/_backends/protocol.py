@@ -16,6 +16,7 @@ from aiogpu._errors import DeviceError
 
 if TYPE_CHECKING:
     from aiogpu._backends.ir import Plan
+    from aiogpu._backends.recording import Recording
 
 HostArray: TypeAlias = NDArray[Any]
 Events: TypeAlias = tuple["Event", ...]
@@ -97,6 +98,9 @@ class Outcome:
 class Stream(ABC):
     """An in-order queue of device work. No method raises because of a device fault."""
 
+    captured = False
+    """Whether its work goes into a graph, so that there is nothing to wait for on the host."""
+
     def __init__(self, place: Place) -> None:
         self.place = place
         self.seq = 0  # of the newest event
@@ -159,6 +163,7 @@ class Stream(ABC):
 class Backend(ABC):
     name: ClassVar[Literal["cuda", "cpu"]]
     stream_type: ClassVar[type[Stream]]
+    has_graphs: ClassVar[bool] = False
     xp: Any
     device_count: int
 
@@ -212,6 +217,14 @@ class Backend(ABC):
     @abstractmethod
     def close(self) -> None:
         """Finish all work, and take back every change to other libraries."""
+
+    @abstractmethod
+    def scipy(self, name: str) -> Any:
+        """One of SciPy's modules, over device arrays."""
+
+    def record(self, place: Place) -> Recording:
+        """Begin to capture a graph, if `has_graphs`."""
+        raise NotImplementedError
 
     def outstanding(self) -> Events:
         """Everything that is unfinished, whoever queued it."""

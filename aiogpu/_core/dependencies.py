@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import threading
 from collections import deque
 from typing import Any, TypeAlias
@@ -113,6 +114,15 @@ class Dependencies:
         if ours:
             self._latest[stream] = ours
         return finished
+
+
+def overlap(uses: Uses) -> bool:
+    """Whether two of one launch's footprints share memory."""
+    footprints, pointers, allocations = uses
+    if len({allocations[footprint.position] for footprint in footprints}) == len(footprints):
+        return False
+    entries = [(footprint, pointers[footprint.position]) for footprint in footprints]
+    return any(_overlap(a, b) for a, b in itertools.combinations(entries, 2))
 
 
 def _wait_for(streams: dict[Stream, Log], lane: Step, entry: Entry) -> None:

@@ -64,7 +64,10 @@ class Kernel:
         lane = current_lane()
         if len(args) != self._arity:
             args = self._with_defaults(args)
-        plan, uses = self._plan(lane, args, ndrange, group)
+        in_memory: Any = ()
+        if lane.capture is not None:
+            args, in_memory = lane.capture.in_memory(args)
+        plan, uses = self._plan(lane, args, ndrange, group, in_memory)
         if after is not _NOTHING:
             lane.acquire(events_of(after))
         queued: Launch[None] = Launch(self.__name__, lane)
@@ -107,7 +110,7 @@ class Kernel:
         return args + defaults[len(defaults) - missing :]
 
     def _plan(
-        self, lane: TaskLane, args: tuple[Any, ...], ndrange: Any, group: Any
+        self, lane: TaskLane, args: tuple[Any, ...], ndrange: Any, group: Any, in_memory: Any = ()
     ) -> tuple[Plan | None, Uses]:
         """There is no plan for an empty range."""
         for read, value in self._constants:
@@ -115,14 +118,14 @@ class Kernel:
                 self._start_over(Planner(self._planner.function, self._planner.check_bounds))
                 break
         kinds, values, allocations = lane.backend.describe(args)
-        key = (lane.backend, lane.place.device, ndrange, group, *kinds)
+        key = (lane.backend, lane.place.device, ndrange, group, in_memory, *kinds)
         try:
             plan, footprints = self._plans[key]
         except (KeyError, TypeError):
             if type(ndrange) is list or type(group) is list:  # which cannot be part of a key
                 hashable = (tuple(x) if type(x) is list else x for x in (ndrange, group))
-                return self._plan(lane, args, *hashable)
-            plan, footprints = self._plan_anew(lane, kinds, ndrange, group)
+                return self._plan(lane, args, next(hashable), next(hashable), in_memory)
+            plan, footprints = self._plan_anew(lane, kinds, ndrange, group, in_memory)
             if len(self._plans) >= _PLANS:
                 self._plans.clear()
             self._plans[key] = plan, footprints
@@ -131,10 +134,10 @@ class Kernel:
         return plan, (footprints, values, allocations)
 
     def _plan_anew(
-        self, lane: TaskLane, kinds: list[Any], ndrange: Any, group: Any
+        self, lane: TaskLane, kinds: list[Any], ndrange: Any, group: Any, in_memory: Any
     ) -> tuple[Plan | None, list[Footprint]]:
         planner = self._planner
-        plan = planner.plan(kinds, ndrange, group)
+        plan = planner.plan(kinds, ndrange, group, in_memory)
         self._constants = list(planner.constants.values())
         footprints = []
         for position, (layout, boxes) in enumerate(zip(plan.layouts, plan.boxes, strict=True)):

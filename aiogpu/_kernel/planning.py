@@ -35,13 +35,18 @@ class Planner:
         self.names = code.co_varnames[: code.co_argcount]
         self._lowered: dict[object, tuple[Lowering, Program]] = {}
 
-    def plan(self, kinds: Sequence[Any], ndrange: Any, group: Any) -> Plan:
-        """`kinds` has a layout for each array, and the type of each other argument."""
+    def plan(self, kinds: Sequence[Any], ndrange: Any, group: Any, in_memory: Any = ()) -> Plan:
+        """`kinds` has a layout for each array, and the type of each other argument.
+
+        `in_memory` has the position and type of each number that is passed as a 0-d array.
+        """
         layouts = [Layout(*kind) if isinstance(kind, tuple) else None for kind in kinds]
         parameters = tuple(map(self._parameter, range(len(kinds)), kinds))
-        ranges = self._ranges(ndrange, layouts)
+        ranges = self._ranges(
+            ndrange, [a for n, a in enumerate(layouts) if n not in dict(in_memory)]
+        )
         shape = DEFAULT_GROUPS[len(ranges)] if group is None else self._group(group, len(ranges))
-        key = (parameters, shape, group is not None)
+        key = (parameters, in_memory, shape, group is not None)
         lowering, program = self._lower(*key, frozenset())
 
         arrays = {p: layout for p, layout in zip(parameters, layouts, strict=True) if layout}
@@ -121,16 +126,17 @@ class Planner:
     def _lower(
         self,
         parameters: tuple[Any, ...],
+        in_memory: tuple[tuple[int, type], ...],
         group: tuple[int, ...],
         chosen: bool,
         checks: frozenset[int],
     ) -> tuple[Lowering, Program]:
-        key = (parameters, group, chosen, checks)
+        key = (parameters, in_memory, group, chosen, checks)
         if key in self._lowered:
             return self._lowered[key]
-        inexact = [
-            real_type(p.dtype) for p in parameters if isinstance(p, Array) and p.dtype.kind in "fc"
-        ]
+        numbers = dict((*in_memory, *(p for p in parameters if not isinstance(p, Array))))
+        dtypes = [p.dtype for n, p in enumerate(parameters) if n not in numbers]
+        inexact = [real_type(dtype) for dtype in dtypes if dtype.kind in "fc"]
         floats = np.result_type(*inexact) if inexact else FLOAT64
         inputs = [p if isinstance(p, Array) else _passed_as(*p) for p in parameters]
         types: dict[object, Var] = {}
@@ -141,10 +147,11 @@ class Planner:
             lowering.labels.update(
                 (p, n) for p, n in zip(inputs, self.names, strict=True) if isinstance(p, Array)
             )
-            args = [
-                given if isinstance(given, Array) else cast(given, python_type(p[1], floats))
-                for given, p in zip(inputs, parameters, strict=True)
-            ]
+            args: list[Any] = list(inputs)
+            for position, kind in numbers.items():
+                if isinstance(given := args[position], Array):
+                    given = lowering.load(ir.Element(given, ()))
+                args[position] = cast(given, python_type(kind, floats))
             try:
                 lowering.inline(self.function, *args)
             except Refusal as refusal:

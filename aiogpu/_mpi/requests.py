@@ -21,6 +21,7 @@ class _Own:
     """Stands in for a stream: requests finish in any order, so each has its own."""
 
     reached = 0
+    captured = False
 
 
 class Request(Event):

@@ -8,6 +8,7 @@ import time
 from typing import Any
 
 from aiogpu._aio.driver import current_lane
+from aiogpu._core.capture import refuse_in_a_graph
 from aiogpu._core.runtime import runtime
 from aiogpu._errors import AiogpuError
 
@@ -82,6 +83,7 @@ def communicator(comm: Any) -> Any:
 
 
 def needed(comm: Any) -> Any:
+    refuse_in_a_graph("MPI")
     if MPI is None:
         raise AiogpuError(f"there is no other rank to talk to. {_INSTALL}")
     return communicator(comm)

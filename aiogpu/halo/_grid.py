@@ -13,6 +13,7 @@ from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 import aiogpu
 from aiogpu import mpi
+from aiogpu._core.capture import refuse_in_a_graph
 from aiogpu._mpi import requests
 from aiogpu._mpi.world import communicator
 from aiogpu.halo._exchange import Exchange
@@ -191,6 +192,7 @@ class Grid:
         compute: Callable[[Box], None],
         fn: object = None,
     ) -> None:
+        refuse_in_a_graph("a grid's exchange")
         tag = next(self._tags)
         key = (_identity(fn), *(getattr(field, "dtype", None) for field in fields))
         first = key not in self._agreed

@@ -7,7 +7,7 @@ import numpy as np
 
 from aiogpu._backends.cpu import kernels
 from aiogpu._backends.cpu.arrays import ndarray
-from aiogpu._backends.cpu.namespace import Namespace
+from aiogpu._backends.cpu.namespace import Namespace, scipy_module
 from aiogpu._backends.cpu.ordering import Block, current_device, running
 from aiogpu._backends.cpu.streams import CpuStream
 from aiogpu._backends.cpu.workers import Workers
@@ -79,6 +79,9 @@ class CpuBackend(Backend):
         self, stream: Any, outcome: Outcome, plan: Plan, args: tuple[Any, ...], values: list[Any]
     ) -> None:
         stream.run_kernel(outcome, plan, args)
+
+    def scipy(self, name: str) -> Any:
+        return scipy_module(name)
 
     def seal(self, step: Step, event: Event | None, final: bool) -> None:
         if final:

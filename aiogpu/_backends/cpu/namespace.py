@@ -1,11 +1,14 @@
 """`xp` on the CPU: NumPy's functions, taking and returning device arrays."""
 
+import functools
+import importlib
 from types import ModuleType
 from typing import Any
 
 import numpy as np
 
 from aiogpu._backends.cpu.arrays import apply, ndarray
+from aiogpu._errors import AiogpuError
 
 _FROM_HOST = {"array", "asanyarray", "asarray", "from_dlpack", "frombuffer", "save", "savez"}
 _MAKES_ARRAYS = (np.random.Generator, np.random.RandomState, np.vectorize)
@@ -65,3 +68,11 @@ class Namespace(Proxy):
         if not isinstance(array, ndarray | list | tuple):
             array = np.asarray(array)  # so that memory shared with it is seen, and copied
         return apply(np.asarray, (array, *args), kwargs, takes_host=True)
+
+
+@functools.cache
+def scipy_module(name: str) -> Proxy:
+    try:
+        return Proxy(importlib.import_module(f"scipy.{name}"))
+    except ModuleNotFoundError as error:
+        raise AiogpuError("aiogpu.scipy needs SciPy on the CPU: pip install scipy") from error

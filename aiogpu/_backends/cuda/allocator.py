@@ -57,6 +57,18 @@ class Block(BaseMemory):  # type: ignore[misc]
             reclaimer.drop(self.born, self.key, memory)
 
 
+def _in_a_block(
+    memory: Any, key: tuple[Any, int, int], reclaimer: Reclaimer, cradle: object
+) -> Any:
+    block = Block()
+    _wrapped[id(block)] = memory
+    block.reclaimer, block.key, block.cradle = reclaimer, key, cradle
+    block.ptr = memory.ptr
+    _, block.device_id, block.size = key
+    block.born = reclaimer.now = reclaimer.now + 1
+    return MemoryPointer(block, 0)
+
+
 class Allocator:
     def __init__(self, backend: CudaBackend, wrapped: Callable[[int], Any]) -> None:
         self.backend = backend
@@ -67,30 +79,17 @@ class Allocator:
         self.stream_ordered = not isinstance(pool, cupy.cuda.MemoryPool)
 
     def malloc(self, size: int) -> Any:
-        reclaimer = self.reclaimer
-        device = getDevice()
-        key = (self.wrapped, device, size)
+        key = (self.wrapped, getDevice(), size)
         lane = here.lane
-        stream = None if lane is None else lane.stream if lane.worked else lane.begin_work()
-        if type(stream) is Guest and stream.capturing():
+        stream: Any = None if lane is None else lane.stream if lane.worked else lane.begin_work()
+        if not size or (type(stream) is Guest and stream.capturing()):
             return self.wrapped(size)  # the user's graph will touch it at times that we cannot know
         memory = self._reuse(stream, key) or self._allocate(stream, key, size)
-        if not size:
-            return memory
-
-        block = Block()
-        block.reclaimer = reclaimer
-        _wrapped[id(block)] = memory
-        block.key = key
-        block.ptr = memory.ptr
-        block.size = size
-        block.device_id = device
-        block.born = reclaimer.now = reclaimer.now + 1
-        if lane is not None:
-            if lane.newborn is None:
-                lane.newborn = {}
-            block.cradle = lane.newborn
-        return MemoryPointer(block, 0)
+        if lane is None:
+            return _in_a_block(memory, key, self.reclaimer, None)
+        if lane.newborn is None:
+            lane.newborn = {}
+        return _in_a_block(memory, key, stream.reclaimer, lane.newborn)
 
     @staticmethod
     def _reuse(stream: Any, key: tuple[Any, int, int]) -> Any:
@@ -102,6 +101,12 @@ class Allocator:
 
     def _allocate(self, stream: Any, key: tuple[Any, int, int], size: int) -> Any:
         reclaimer = self.reclaimer
+        if stream is not None and stream.captured:
+            # The graph's own from now on, and freed as any block is when the graph goes.
+            stream.hold(
+                memory := _in_a_block(self._allocate(None, key, size), key, reclaimer, None)
+            )
+            return memory
         if stream is not None and (
             stream.spare_bytes > reclaimer.SPARE_IN_STEP or len(stream.spare) > _SPARE_SIZES
         ):

@@ -1,5 +1,6 @@
 """Puts the CUDA backend together."""
 
+import importlib
 import os
 from collections.abc import Callable
 from typing import Any
@@ -11,8 +12,9 @@ from cupy.cuda import get_current_stream, runtime
 
 from aiogpu._backends.cuda import accesses, faults, guards, hooks, kernels
 from aiogpu._backends.cuda.allocator import Allocator
+from aiogpu._backends.cuda.graphs import CudaRecording
 from aiogpu._backends.cuda.reclaim import Reclaimer
-from aiogpu._backends.cuda.streams import CudaStream, pop_device, push_device
+from aiogpu._backends.cuda.streams import PRIORITIES, CudaStream, pop_device, push_device
 from aiogpu._backends.cuda.transfers import Transfers
 from aiogpu._backends.cuda.visits import Visits
 from aiogpu._backends.protocol import (
@@ -29,7 +31,6 @@ from aiogpu._backends.protocol import (
 from aiogpu._errors import AiogpuError
 from aiogpu._patches import Patches
 
-_PRIORITIES = {"normal": 0, "high": -100}  # CUDA clamps a priority to the device's range
 _ROOM = 168  # streams: a full pool, the copiers', and some of high priority
 
 
@@ -45,6 +46,7 @@ def _make_room_for_streams() -> None:
 class CudaBackend(Backend):
     name = "cuda"
     stream_type = CudaStream
+    has_graphs = True
     xp = cupy
     describe = staticmethod(guards.describe)
     build = staticmethod(kernels.build)
@@ -80,7 +82,7 @@ class CudaBackend(Backend):
             if not any(stream.place.device == place.device for stream in self.streams):
                 _make_room_for_streams()
             # A blocking stream, so that code on the default stream is ordered with every task.
-            handle = cupy.cuda.Stream(priority=_PRIORITIES[place.priority])
+            handle = cupy.cuda.Stream(priority=PRIORITIES[place.priority])
         except runtime.CUDARuntimeError as error:
             # Steps must go on, to let tasks see the error. Nothing will run on this stream.
             self.fail(error.status)
@@ -113,6 +115,12 @@ class CudaBackend(Backend):
 
     def seal(self, step: Step, event: Event | None, final: bool) -> None:
         guards.seal(step, event, final)
+
+    def scipy(self, name: str) -> Any:
+        return importlib.import_module(f"cupyx.scipy.{name}")
+
+    def record(self, place: Place) -> CudaRecording:
+        return CudaRecording(self, place)
 
     def outstanding(self) -> Events:
         current = get_current_stream()

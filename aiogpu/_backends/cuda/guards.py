@@ -6,7 +6,7 @@ array is written, and changes the class back.
 """
 
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 from weakref import ref
 
@@ -79,13 +79,24 @@ def guard_target(array: Any, writer: Chore) -> bool:
         return not _peek(array, "size")
     target = addresses(array)
     block.writers = (*(w for w in block.writers if not w[0].finished()), (writer, target))
-    for key, reference in list(_alive.items()):
-        if (other := reference()) is None:
-            if _alive.get(key) is reference:
-                del _alive[key]
-        elif block_of(other) is block and np.may_share_memory(addresses(other), target):
+    for other in _live_arrays():
+        if block_of(other) is block and np.may_share_memory(addresses(other), target):
             _guard(other)
     return True
+
+
+def guard_all() -> None:
+    for array in _live_arrays():
+        if block_of(array) is not None:
+            _guard(array)
+
+
+def _live_arrays() -> Iterator[Any]:
+    for key, reference in list(_alive.items()):
+        if (array := reference()) is not None:
+            yield array
+        elif _alive.get(key) is reference:
+            del _alive[key]
 
 
 def touch(array: Any) -> None:
@@ -101,6 +112,8 @@ def touch(array: Any) -> None:
         for event in events:
             event.block()
     elif lane is not None:
+        if lane.stream is not None and lane.stream.captured:
+            lane.stream.hold(block)
         worked = lane.worked
         lane.acquire(tuple(events))
         lane.worked = worked  # this may be the middle of an operation that has said so already

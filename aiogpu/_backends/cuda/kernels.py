@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
 import functools
 import math
 import struct
@@ -26,7 +25,6 @@ if TYPE_CHECKING:
 _THREADS = 256  # in a block of a kernel that leaves the choice to us
 _ROW = 128  # of those along the last axis, unless the range is too thin in the others
 _GRID_YZ, _BLOCK_Z = 65535, 64  # CUDA's limits
-_ARGUMENT_BYTES = 4096
 _building = threading.Lock()
 
 
@@ -87,6 +85,15 @@ def run(
         log.fill(0)
         values = [*values, memory.ptr, memory.ptr]
 
+    if stream.captured:
+        build(plan, stream.place.device)
+        guards.touch_all(args)
+        _launch(stream, prepared, values)
+        stream.hold(plan)
+        if plan.log_words:
+            stream.recording.logs.append((log, plan.read_log))
+        stream.record(outcome)
+        return
     # Only an array with a chore to wait for is still guarded.
     if prepared.function and not guards.any_guarded(args):
         try:
@@ -103,18 +110,9 @@ def run(
 
 
 def _launch(stream: CudaStream, prepared: Prepared, values: list[Any]) -> None:
-    buffer, pointers = stream.arguments or _make_arguments(stream)
+    buffer, pointers = stream.arguments()
     prepared.pack(buffer, 8, *values, prepared.fixed)
     driver.launchKernel(prepared.function, *prepared.geometry, stream.ptr, pointers, 0)
-
-
-def _make_arguments(stream: CudaStream) -> tuple[Any, int]:
-    """A buffer that starts with cuLaunchKernel's list of pointers: one, to what follows."""
-    buffer = ctypes.create_string_buffer(8 + _ARGUMENT_BYTES)
-    address = ctypes.addressof(buffer)
-    struct.pack_into("Q", buffer, 0, address + 8)
-    stream.arguments = buffer, address
-    return stream.arguments
 
 
 def _parts(value: Any) -> tuple[Any, ...]:

@@ -45,7 +45,7 @@ class Reclaimer:
         self._streams: WeakSet[CudaStream] = WeakSet()
         self.dropped: deque[Dropped] = deque()
         self.dropped_bytes = 0
-        self.sweep_at = self._SLACK  # a sweep asks every stream, so it must free enough
+        self.sweep_at: float = self._SLACK  # a sweep asks every stream, so it must free enough
         self._batches: WeakSet[Batch] = WeakSet()
         self._holds: dict[object, deque[tuple[Event, object]]] = {}
         self._lock = threading.RLock()

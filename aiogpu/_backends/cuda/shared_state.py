@@ -12,7 +12,7 @@ from cuda import pathfinder
 from cupy.cuda.runtime import getDevice, setDevice
 
 from aiogpu._backends.protocol import Event, here
-from aiogpu._errors import KernelError
+from aiogpu._errors import KernelError, Uncapturable
 from aiogpu._patches import Function
 
 _plan_lock = threading.RLock()
@@ -23,6 +23,8 @@ def with_own_work_area(fft: Function) -> Function:
 
     def transform(plan: Any, *args: Any, **kwargs: Any) -> Any:
         setDevice(getDevice())  # cuFFT fails on a thread that has made no CUDA call of its own
+        if here.lane is not None and (stream := here.lane.begin_work()).captured:
+            stream.hold(plan)  # the cache may drop it
         own = plan.work_area
         if here.lane is None or plan.gpus or not own or not own.mem.size:
             with _plan_lock:
@@ -59,6 +61,8 @@ class Turn:
         return Turn, ()  # a copy of a generator starts a line of its own
 
     def __enter__(self) -> None:
+        if here.lane is not None and here.lane.claim().captured:
+            raise Uncapturable("random numbers")
         self._lock.acquire()
         if here.lane is not None:
             here.lane.acquire((self._last,) if self._last else ())

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import sys
 from collections import deque
 from collections.abc import Callable
@@ -37,6 +38,8 @@ if TYPE_CHECKING:
     from aiogpu._backends.cuda.backend import CudaBackend
 
 NOT_READY = 600  # cudaErrorNotReady. Any other status but 0 is a fault, which `Event.done` hides
+PRIORITIES = {"normal": 0, "high": -100}  # CUDA clamps a priority to the device's range
+_ARGUMENT_BYTES = 4096
 _SPIN = 20e-6  # seconds: about what a trip through the loop would cost a short kernel
 
 # CuPy's own, from before `hooks` replaces them. `use()` would not do: any `with stream:` forgets
@@ -100,6 +103,7 @@ class CudaEvent(Event):
 
 class CudaStream(Stream):
     handle: Any
+    recording: Any  # if it is captured
 
     def __init__(self, backend: CudaBackend, place: Place, handle: Any) -> None:
         super().__init__(place)
@@ -114,7 +118,7 @@ class CudaStream(Stream):
         self.swept: float = -1  # that value, when the stream was last found idle
         self.spare: dict[object, list[Any]] = {}  # dropped blocks that only this stream may take
         self.spare_bytes = 0
-        self.arguments: tuple[Any, int] | None = None  # where kernels' arguments are packed
+        self._arguments: tuple[Any, int] | None = None
         self.own_errands: Errands | None = None
         self.errands: Progress = {}  # its own, and those of the streams that it waits for
         self.recent: deque[tuple[int, str]] = deque(maxlen=16)  # launches, to name after a fault
@@ -221,6 +225,14 @@ class CudaStream(Stream):
     def hold(self, *objects: object) -> None:
         """Keep `objects` alive until the work queued so far is finished."""
         self.reclaimer.hold(self.record(), objects)
+
+    def arguments(self) -> tuple[Any, int]:
+        """A buffer for a kernel's one parameter, from byte 8 on, and what cuLaunchKernel takes."""
+        if self._arguments is None:
+            buffer = (ctypes.c_size_t * (1 + _ARGUMENT_BYTES // 8))()
+            buffer[0] = ctypes.addressof(buffer) + 8
+            self._arguments = buffer, ctypes.addressof(buffer)
+        return self._arguments
 
     def alias(self) -> CudaStream:
         """The same CUDA stream, with events that know nothing of this one's errands."""

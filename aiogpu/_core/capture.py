@@ -1,0 +1,51 @@
+"""What the tasks inside one call of a graph function share."""
+
+from contextvars import ContextVar
+from typing import Any
+
+import numpy as np
+
+from aiogpu._backends.protocol import Place, Stream
+from aiogpu._backends.recording import Recording
+from aiogpu._core.pool import Pools
+from aiogpu._core.runtime import Runtime
+from aiogpu._core.tracing import Traced
+from aiogpu._errors import Uncapturable
+
+
+class Capture(Runtime):
+    """To its lanes it is the runtime, and gives them streams that record.
+
+    A backend without graphs runs the tasks as usual, and only refuses the same calls.
+    """
+
+    def __init__(self, runtime: Runtime, recording: Recording | None) -> None:
+        super().__init__(runtime.backend)
+        self.recording = recording
+        self.pools = Pools(self) if recording else None
+        self.open = True
+        self.tasks: list[Any] = []
+        self.slots: list[Traced] = []
+
+    def lease(self, place: Place) -> Stream:
+        assert self.recording
+        return self.recording.new_stream(place)
+
+    def in_memory(self, args: tuple[Any, ...]) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
+        """A kernel's arguments with an array for each traced number, and which those are."""
+        given, numbers = list(args), []
+        for position, arg in enumerate(args):
+            if type(arg) is Traced and self.recording:
+                wide = {"c": "D", "f": "d"}.get(np.asarray(arg.value).dtype.kind, "q")
+                given[position] = self.recording.slot("Q" if type(arg.value) is np.uint64 else wide)
+                numbers.append((position, type(arg.value)))
+                self.slots.append(arg)
+        return tuple(given), tuple(numbers)
+
+
+CAPTURE: ContextVar[Capture | None] = ContextVar("aiogpu.capture", default=None)
+
+
+def refuse_in_a_graph(call: str) -> None:
+    if (capture := CAPTURE.get()) is not None and capture.open:
+        raise Uncapturable(call)

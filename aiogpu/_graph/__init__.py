@@ -1,0 +1,1 @@
+"""`@aiogpu.graph`: a tree of tasks, captured once and replayed."""

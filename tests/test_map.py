@@ -1,0 +1,129 @@
+"""`aiogpu.map`."""
+
+import asyncio
+import itertools
+
+import pytest
+
+import aiogpu
+from aiogpu.testing import Latch, delay
+from tests.helpers import SLOW, promptly, read, turns
+
+pytestmark = pytest.mark.usefixtures("installed")
+
+
+async def double(n):
+    delay(0.003 * (n % 3))
+    return await read(await aiogpu.launch(aiogpu.xp.full, 4, 2.0 * n))
+
+
+async def numbers(count):
+    for n in range(count):
+        await turns(1)
+        yield n
+
+
+@pytest.mark.parametrize("source", [range, numbers])
+@pytest.mark.parametrize("count", [0, 1, 20])
+async def test_results_come_in_order(source, count):
+    assert [r async for r in aiogpu.map(double, source(count), limit=3)] == [
+        *range(0, 2 * count, 2)
+    ]
+
+
+async def test_items_overlap_up_to_the_limit_and_hold_their_slot_while_the_device_works():
+    pulled, latches = [], []
+
+    def endless():
+        for n in itertools.count():
+            pulled.append(n)
+            yield n
+
+    async def stall(n):
+        latches.append(Latch())
+        return n
+
+    results = aiogpu.map(stall, endless(), limit=3)
+    await turns()
+    assert pulled == []
+    first = asyncio.ensure_future(anext(results))
+    await asyncio.sleep(SLOW)
+    assert (pulled, len(latches), first.done()) == ([0, 1, 2], 3, False)
+    latches[0].release()
+    assert await first == 0
+    await asyncio.sleep(SLOW)
+    assert pulled == [0, 1, 2, 3]
+    await results.aclose()
+    for latch in latches:
+        latch.release()
+
+
+async def test_a_result_does_not_wait_for_a_slow_source():
+    async def one_then_silence():
+        yield 1
+        await asyncio.Event().wait()
+
+    async for result in aiogpu.map(double, one_then_silence()):
+        assert result == 2
+        break
+
+
+async def test_later_items_do_not_wait_for_the_consumers_work():
+    got = []
+    async for result in aiogpu.map(double, range(6), limit=2):
+        got.append(result)
+        if not result:
+            latch = Latch()
+    assert len(got) == 6 and not latch.done()
+    latch.release()
+
+
+@pytest.mark.parametrize("ending", ["error", "error in the source", "break", "cancel"])
+async def test_stopping_leaves_no_task(ending):
+    got, before = [], asyncio.all_tasks()
+
+    def source():
+        yield from range(3 if ending == "error in the source" else 1000)
+        raise KeyError
+
+    async def work(n):
+        if n == 3 and ending == "error":
+            raise KeyError
+        await asyncio.sleep(0.002 if n < 3 else 60)
+        return n
+
+    async def consume():
+        async for n in aiogpu.map(work, source(), limit=6):
+            got.append(n)
+            if n == 2 and ending == "break":
+                break
+            if n == 2 and ending == "cancel":
+                asyncio.current_task().cancel()
+
+    (outcome,) = await promptly(asyncio.gather(consume(), return_exceptions=True))
+    await turns()
+    expected = {"break": type(None), "cancel": asyncio.CancelledError}.get(ending, KeyError)
+    assert (got, type(outcome)) == ([0, 1, 2], expected)
+    assert asyncio.all_tasks() == before
+
+
+async def test_progress(capsys):
+    seen = []
+    assert len([r async for r in aiogpu.map(double, [0, 1, 2], progress=seen.append)]) == 3
+    assert sorted((c.position, c.result, c.total) for c in seen) == [
+        (0, 0, 3),
+        (1, 2, 3),
+        (2, 4, 3),
+    ]
+    assert [c.done for c in seen] == [1, 2, 3]
+    assert len([r async for r in aiogpu.map(double, range(4), progress=True)]) == 4
+    assert "4/4" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("args", "options", "error"),
+    [((range(3), double), {}, TypeError), ((double, []), {"limit": 0}, ValueError)],
+)
+async def test_bad_input(args, options, error):
+    with pytest.raises(error, match=r"map\(\)"):
+        aiogpu.map(*args, **options)
