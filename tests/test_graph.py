@@ -9,6 +9,7 @@ import pytest
 import aiogpu
 from aiogpu import lang
 from aiogpu._graph import graph as graphs
+from aiogpu._graph.surroundings import Surroundings, same
 from aiogpu.testing import Latch
 from tests.helpers import fill_slowly, old_array, promptly, read, small_job, turns
 
@@ -212,6 +213,51 @@ async def test_a_rebound_variable_is_seen_and_a_new_array_is_waited_for(xp):
         assert await read(await shifted(x)) == value
 
 
+async def test_attributes_of_self_are_seen_and_assigned(xp):
+    class Solver:
+        @aiogpu.graph
+        async def scaled(self):
+            return self.u * self.dt
+
+        @aiogpu.graph
+        async def step(self):
+            self.u = self.u + 1.0
+
+    solver = Solver()
+    solver.u = await old_array()
+    for steps, solver.dt in enumerate((2.0, 2.0, 3.0), 1):
+        await solver.step()
+        assert await read(await solver.scaled()) == steps * solver.dt
+    solver.dt = 5.0
+    assert await read(await solver.scaled()) == 15
+
+
+def test_surroundings_are_what_a_function_names():
+    class Settings:
+        rate = 1.0
+
+    settings, weights = Settings(), object()
+
+    def function(model):
+        return [weights * settings.dt * Settings.rate * model.size for _ in "a"]
+
+    surroundings, model = Surroundings(function), Settings()
+    for owner, name in ((settings, "dt"), (Settings, "rate"), (model, "size"), (model, "other")):
+        before = surroundings.look([model])
+        setattr(owner, name, object())
+        assert same(before, surroundings.look([model])) == (name == "other")
+
+
+async def test_an_argument_that_it_also_reaches_by_name(xp):
+    @aiogpu.graph
+    async def bump(x):
+        x += 1.0
+        return weights * 1.0
+
+    weights, other = await old_array(), await old_array()
+    assert [await read(await bump(x)) for x in (other, weights, weights, other)] == [0, 1, 2, 2]
+
+
 async def test_other_tasks_run_on_during_a_capture(xp):
     done = []
 
@@ -225,10 +271,24 @@ async def test_other_tasks_run_on_during_a_capture(xp):
         await turns()
         await small_job()
         await asyncio.to_thread(lambda: xp.ones(3).get())
+        # Planning this size waits for the whole device.
+        assert await read(xp.fft.fft(xp.ones(100_019, complex))[:1].real.round()) == 100_019
         done.append(True)
 
     result, _ = await promptly(asyncio.gather(slow(await old_array()), other()))
     assert await read(result) == 1
+
+
+@pytest.mark.backends("cuda")
+async def test_a_function_that_always_interrupts_its_capture_runs_once_without_one(xp):
+    @aiogpu.graph
+    async def impatient(x):
+        x += 1.0
+        xp.cuda.Device().synchronize()
+        x += 1.0
+
+    await impatient(x := await old_array())
+    assert await read(x) == 2
 
 
 async def test_kernels_print_and_fail_at_each_replay(xp, capsys):

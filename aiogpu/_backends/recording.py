@@ -15,6 +15,12 @@ class Recording(ABC):
     exclusive = False
     """Whether a replay must be finished before the next is queued."""
 
+    interrupted = False
+    """Whether some of the work was lost, so that it has to be captured again."""
+
+    allocations: frozenset[object] = frozenset()
+    """Those that a replay uses directly, as `describe` names them."""
+
     @abstractmethod
     def new_stream(self, place: Place) -> Stream: ...
 

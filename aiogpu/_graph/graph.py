@@ -1,13 +1,11 @@
 """The decorator, and its cache of captures."""
 
 import asyncio
-import contextlib
-import dis
 import functools
 import inspect
-from collections.abc import Callable, Coroutine, Iterator
-from operator import is_, itemgetter
-from types import CodeType
+from collections.abc import Callable, Coroutine
+from operator import itemgetter
+from types import FunctionType
 from typing import Any, ParamSpec, TypeVar
 
 from aiogpu._aio.driver import current_lane
@@ -16,13 +14,16 @@ from aiogpu._api.launch import Launch, synchronize
 from aiogpu._core.capture import CAPTURE, Capture
 from aiogpu._core.dependencies import Uses, overlap, whole
 from aiogpu._core.tracing import NUMBERS, Traced
+from aiogpu._errors import AiogpuError
 from aiogpu._graph.running import run_captured
+from aiogpu._graph.surroundings import Surroundings, same
 from aiogpu._graph.trees import flatten, rebuild
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
 CACHE = 32  # captures of one function
+_ATTEMPTS = 3  # at a capture that keeps being interrupted, before the call runs without one
 
 
 class Call:
@@ -34,6 +35,7 @@ class Call:
         kinds, pointers, allocations = lane.backend.describe(tuple(self.leaves))
         first: dict[int, int] = {}  # an array may be passed more than once
         self.numbers: list[int] = []
+        self.objects: list[Any] = []
         for position, leaf in enumerate(self.leaves):
             if allocations[position] is not None:
                 if first.setdefault(id(leaf), position) != position:
@@ -42,11 +44,12 @@ class Call:
                 self.numbers.append(position)
             else:
                 kinds[position] = (type(leaf), leaf)
-        self.positions = list(first.values())
-        self.arrays = [self.leaves[position] for position in self.positions]
+                self.objects.append(leaf)
+        self.allocations = allocations
+        self.arrays = [self.leaves[position] for position in first.values()]
         self.signature = (lane.backend, lane.place.device, self.shape, *kinds)
         # Nothing says which of them plain array code writes, so all count as written.
-        footprints = [whole(position, kinds[position], True) for position in self.positions]
+        footprints = [whole(position, kinds[position], True) for position in first.values()]
         self.uses: Uses = (footprints, pointers, allocations)
 
 
@@ -57,6 +60,7 @@ class Captured:
         assert capture.recording
         self.recording = capture.recording
         self.slots = [traced.compute for traced in capture.slots]
+        self.surroundings: list[Any] = []
         self.last: Any = None  # the latest replay, if the next must wait for it
         leaves: list[Any] = []
         self.shape = flatten(result, leaves)
@@ -82,14 +86,13 @@ class Captured:
 
 
 class Graph:
-    def __init__(self, function: Callable[..., Coroutine[Any, Any, Any]]) -> None:
+    def __init__(self, function: FunctionType) -> None:
         self._function = function
         self._name = function.__name__
         self._captures: dict[object, Captured] = {}  # the least recently used first
         self._frozen: dict[object, frozenset[int]] = {}  # the numbers that a signature depends on
         self._capturing: dict[object, asyncio.Event] = {}
-        self._globals = list(_globals_read_by(function.__code__))
-        self._surroundings: list[Any] = []
+        self._surroundings = Surroundings(function)
 
     async def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if (outer := CAPTURE.get()) is not None and outer.open:
@@ -97,21 +100,25 @@ class Graph:
         lane = current_lane()
         call = Call(lane, args, kwargs)
         try:
-            frozen = self._frozen.get(call.signature, frozenset())
+            key = self._key(call)
         except TypeError as error:
             raise TypeError(_NOT_AN_ARGUMENT.format(self._name, error)) from None
-        now = self._look_around()
-        if len(now) != len(self._surroundings) or not all(map(is_, now, self._surroundings)):
-            self._captures.clear()  # they hold the old values
-            self._surroundings = now
         if not lane.backend.has_graphs or overlap(call.uses):
-            return await self._without_a_graph(lane, args, kwargs)
+            return await self._without_a_graph(args, kwargs)
 
-        key = _key(call, frozen)
-        while (captured := self._captures.pop(key, None)) is None:
-            await self._capture_once(call)
-            key = _key(call, self._frozen.get(call.signature, frozenset()))
-        self._captures[key] = captured
+        for _ in range(_ATTEMPTS):
+            captured = self._captures.pop(key, None)
+            if captured and same(captured.surroundings, self._surroundings.look(call.objects)):
+                self._captures[key] = captured
+                break
+            if captured := await self._capture_once(call):
+                break
+            key = self._key(call)
+        else:
+            return await self._without_a_graph(args, kwargs)
+        if not captured.recording.allocations.isdisjoint(call.allocations):
+            # The function also reaches an argument by another name, which its stand-in would hide.
+            return await self._without_a_graph(args, kwargs)
         while captured.last and not captured.last.done():
             await asyncio.wait([captured.last])
 
@@ -128,7 +135,8 @@ class Graph:
         await queued
         return result
 
-    async def _without_a_graph(self, lane: TaskLane, args: Any, kwargs: Any) -> Any:
+    async def _without_a_graph(self, args: Any, kwargs: Any) -> Any:
+        lane = current_lane()
         capture = Capture(lane.pools.runtime, None)
         result = await run_captured(capture, self._name, self._function(*args, **kwargs))
         leaves: list[Any] = []
@@ -139,29 +147,36 @@ class Graph:
         await synchronize()
         return result
 
-    async def _capture_once(self, call: Call) -> None:
-        """Capture, unless another task of this loop is doing so: then wait for that."""
+    async def _capture_once(self, call: Call) -> Captured | None:
+        """None if it was interrupted, or after waiting for another task of this loop to capture."""
         key = (asyncio.get_running_loop(), call.signature)
         if key in self._capturing:
             await self._capturing[key].wait()
-            return
+            return None
         self._capturing[key] = done = asyncio.Event()
         try:
             frozen = set(self._frozen.get(call.signature, ()))
             traces = not frozen.issuperset(call.numbers)
+            before = self._surroundings.look(call.objects)
             try:
                 captured = await self._capture(call, frozen)
             except (TypeError, ValueError):
-                if not traces:
+                if not (traces and same(before, self._surroundings.look(call.objects))):
                     raise
                 # Compiled code may have refused a traced number, so pass the numbers themselves.
                 captured = await self._capture(call, frozen := set(call.numbers))
-            self._surroundings = self._look_around()  # the function itself may have rebound some
+            if captured.recording.interrupted:
+                if not same(before, self._surroundings.look(call.objects)):
+                    raise AiogpuError(_ASSIGNS.format(self._name))
+                return None
+            # So a function that rebinds what it reads is captured anew at each call.
+            captured.surroundings = before
             self._frozen[call.signature] = frozenset(frozen)
-            self._captures[_key(call, self._frozen[call.signature])] = captured
+            self._captures[self._key(call)] = captured
             for cache, size in ((self._captures, CACHE), (self._frozen, 8 * CACHE)):
                 while len(cache) > size:
                     del cache[next(iter(cache))]
+            return captured
         finally:
             del self._capturing[key]
             done.set()
@@ -182,13 +197,10 @@ class Graph:
             recording.abandon()
             raise
 
-    def _look_around(self) -> list[Any]:
-        """The globals and the closure's variables that the function names."""
-        found = [*map(self._function.__globals__.get, self._globals)]
-        for cell in self._function.__closure__ or ():
-            with contextlib.suppress(ValueError):  # not assigned yet
-                found.append(cell.cell_contents)
-        return found
+    def _key(self, call: Call) -> object:
+        frozen = self._frozen.get(call.signature, frozenset())
+        # By repr, which tells 0.0 from -0.0 and finds NaN again.
+        return call.signature, frozen, *[repr(call.leaves[n]) for n in frozen]
 
 
 _NOT_AN_ARGUMENT = (
@@ -199,23 +211,14 @@ _NOT_A_RESULT = (
     "A graph returns device arrays, numbers, strings, None, and tuples, lists and dicts of those, "
     "not a {}, which a replay could not make again"
 )
-
-
-def _globals_read_by(code: CodeType) -> Iterator[str]:
-    for instruction in dis.get_instructions(code):
-        if instruction.opname == "LOAD_GLOBAL":
-            yield instruction.argval
-        elif isinstance(instruction.argval, CodeType):
-            yield from _globals_read_by(instruction.argval)
+_ASSIGNS = (
+    "The graph {} has to be captured again, but has assigned to a variable or an attribute that "
+    "it reads, whose new value is now undefined. Return the value, or change the array in place"
+)
 
 
 def _is_constant(value: Any) -> bool:
     return value is None or isinstance(value, (*NUMBERS, str, bytes))
-
-
-def _key(call: Call, frozen: frozenset[int]) -> object:
-    # By repr, which tells 0.0 from -0.0 and finds NaN again.
-    return call.signature, frozen, *[repr(call.leaves[n]) for n in frozen]
 
 
 def graph(function: Callable[P, Coroutine[Any, Any, T]]) -> Callable[P, Coroutine[Any, Any, T]]:

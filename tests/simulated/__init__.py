@@ -20,7 +20,8 @@ NAMES = {
     "cupy.cuda.pinned_memory": "is_memory_pinned",
     "cupy.cuda.runtime": """CUDARuntimeError eventCreateWithFlags eventDisableTiming eventQuery
         eventRecord getDevice getDeviceCount hostRegister hostUnregister memcpyAsync memcpyDefault
-        setDevice streamIsCapturing streamQuery streamSynchronize streamWaitEvent""",
+        setDevice streamIsCapturing streamQuery streamSynchronize streamWaitEvent
+        deviceSynchronize""",
     "cupy.cuda.stream": "_BaseStream get_current_stream",
     "cupy.fft": "fft",
     "cupy.random": "Generator RandomState default_rng",

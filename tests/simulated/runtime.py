@@ -223,6 +223,11 @@ class Device:
         setDevice(self.id)
         return self
 
+    synchronize = None  # only hooked
+
+
+deviceSynchronize = None  # only hooked
+
 
 class BaseMemory:
     __slots__ = ("ptr", "size", "device_id")

@@ -69,4 +69,4 @@ class CaptureStream(CudaStream):
             streamWaitEvent(self.ptr, event.inner.ptr)
 
     def hold(self, *objects: object) -> None:
-        self.recording.kept.append(objects)
+        self.recording.kept += objects

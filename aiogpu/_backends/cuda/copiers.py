@@ -18,8 +18,8 @@ from aiogpu._backends.cuda.pinned import PinnedPool, address
 from aiogpu._backends.protocol import HostArray
 
 THREADS = min(os.cpu_count() or 1, 8)
-LARGEST_PIECE = 4 << 20  # bytes
-SMALLEST_PIECE = 1 << 20
+LARGEST_PIECE = 8 << 20  # bytes
+SMALLEST_PIECE = 4 << 20  # with smaller ones, threads mostly wait for the GIL
 
 
 class Desk:

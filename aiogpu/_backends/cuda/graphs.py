@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
 import cupy
@@ -11,17 +12,33 @@ import numpy as np
 from cupy.cuda.runtime import CUDARuntimeError
 
 from aiogpu._backends.cuda import guards, mover
+from aiogpu._backends.cuda.allocator import Block
 from aiogpu._backends.cuda.capturing import CaptureStream
 from aiogpu._backends.cuda.errands import Followup
 from aiogpu._backends.cuda.reclaim import Reclaimer
 from aiogpu._backends.cuda.streams import CudaStream
 from aiogpu._backends.protocol import Event, HostArray, Outcome, Place, here, is_broadcast
 from aiogpu._backends.recording import Recording
+from aiogpu._patches import Function
 
 if TYPE_CHECKING:
     from aiogpu._backends.cuda.backend import CudaBackend
 
 _launch_graph = cupy.cuda.Graph.launch  # from before it is hooked
+_under_way: dict[CudaRecording, int] = {}  # and the thread of each
+
+
+def between_captures(call: Function) -> Function:
+    """For a call that may wait for the whole device, which CUDA forbids during any capture."""
+
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        with contextlib.ExitStack() as stack:
+            for recording, thread in list(_under_way.items()):
+                if thread == threading.get_ident():
+                    stack.enter_context(recording.interruption())
+            return call(*args, **kwargs)
+
+    return wrapper
 
 
 class CudaRecording(Recording):
@@ -33,13 +50,14 @@ class CudaRecording(Recording):
         self.logs: list[tuple[HostArray, Callable[[HostArray], None]]] = []  # of its kernels
         self.reclaimer = Reclaimer()  # never swept: only a step's own blocks are reused
         self._stand_ins: list[Any] = []
+        self._contiguous: list[tuple[int, int, int]] = []  # argument, stand-in's address, bytes
+        self._strided: list[int] = []
         self._slots: list[Any] = []
         self._outputs: list[Any] = []
         self._mover = mover.function()
         self._streams: list[CaptureStream] = []
         self._origin = self._make_stream(place)
-        self._origin.handle.begin_capture()
-        self._start = self._origin.record()
+        self._begin()
 
     def new_stream(self, place: Place) -> CaptureStream:
         stream = self._make_stream(place)
@@ -47,8 +65,13 @@ class CudaRecording(Recording):
         return stream
 
     def stand_in(self, array: Any) -> Any:
-        self._stand_ins.append(cupy.empty(array.shape, array.dtype, _order(array)))
-        return self._stand_ins[-1]
+        n, stand_in = len(self._stand_ins), cupy.empty(array.shape, array.dtype, _order(array))
+        self._stand_ins.append(stand_in)
+        if pointer := _flat_address(array) and stand_in.data.ptr:
+            self._contiguous.append((n, pointer, array.nbytes))
+        else:
+            self._strided.append(n)
+        return stand_in
 
     def slot(self, dtype: Any) -> Any:
         # Not from a block that an earlier temporary had, since a replay fills it at the start.
@@ -62,15 +85,35 @@ class CudaRecording(Recording):
         return block is not None and (block.reclaimer is self.reclaimer or block in theirs)
 
     def finish(self, outputs: list[Any]) -> None:
-        self._graph = self._end()
-        self._outputs = [guards.unwatched(array) for array in outputs]
+        try:
+            self._graph = self._end()
+        finally:
+            self._forget_streams()
+        self._outputs = [
+            (a, a.shape, a.dtype, _order(a), _flat_address(a), a.nbytes)
+            for a in map(guards.unwatched, outputs)
+        ]
         self._stand_ins = [guards.unwatched(array) for array in self._stand_ins]
         self._slots = [(slot.data.ptr, slot.dtype) for slot in self._slots]
         self.exclusive = bool(self.logs)
+        self.allocations = frozenset(kept.ptr for kept in self.kept if type(kept) is Block)
 
     def abandon(self) -> None:
         with contextlib.suppress(CUDARuntimeError):  # if the capture was spoilt
             self._end()
+        self._forget_streams()
+
+    @contextlib.contextmanager
+    def interruption(self) -> Iterator[None]:
+        """Afterwards the tasks go on in a capture that is thrown away."""
+        self.interrupted = True
+        with contextlib.suppress(CUDARuntimeError):
+            self._end()
+        try:
+            yield
+        finally:
+            self.open = [True]
+            self._begin()
 
     def replay(
         self, stream: CudaStream, outcome: Outcome, arrays: list[Any], numbers: list[Any]
@@ -79,35 +122,35 @@ class CudaRecording(Recording):
             if event.stream is not stream:
                 stream.wait(event)
         inward: list[int] = []
+        outward: list[int] = []
         for (pointer, dtype), number in zip(self._slots, numbers, strict=True):
             for n, word in enumerate(np.array([number], dtype).view(np.uint64).tolist()):
                 inward += (pointer + 8 * n, word, 0)
-        self._copy(stream, self._stand_ins, arrays, inward)
+        for n, pointer, nbytes in self._contiguous:
+            theirs = arrays[n].data.ptr
+            inward += (pointer, theirs, nbytes)
+            outward += (theirs, pointer, nbytes)
+        for n in self._strided:
+            cupy.copyto(self._stand_ins[n], arrays[n])
+        mover.move(stream, self._mover, inward)
+
         _launch_graph(self._graph, stream.handle)
 
-        results = outcome.value = [cupy.empty(a.shape, a.dtype, _order(a)) for a in self._outputs]
-        self._copy(stream, results + arrays, self._outputs + self._stand_ins, [], back=True)
+        results = outcome.value = []
+        for array, shape, dtype, order, pointer, nbytes in self._outputs:
+            results.append(result := cupy.ndarray(shape, dtype, None, None, order))
+            if pointer:
+                outward += (result.data.ptr, pointer, nbytes)
+            else:
+                cupy.copyto(result, array)
+        for n in self._strided:
+            if not is_broadcast(arrays[n]):
+                cupy.copyto(arrays[n], self._stand_ins[n])
+        mover.move(stream, self._mover, outward)
         if self.logs:
             stream.add_errand(Followup(stream.record(), lambda: self._read_logs(outcome)))
         self.outside = [stream.record(outcome)]  # one replay at a time can use the stand-ins
         stream.reclaimer.hold(outcome.event, self)
-
-    def _copy(
-        self,
-        stream: CudaStream,
-        targets: list[Any],
-        sources: list[Any],
-        words: list[int],
-        back: bool = False,
-    ) -> None:
-        for target, source in zip(targets, sources, strict=True):
-            if not (nbytes := source.nbytes):
-                continue
-            if target.strides == source.strides:  # one of the two is always contiguous
-                words += (target.data.ptr, source.data.ptr, nbytes)
-            elif not (back and is_broadcast(target)):
-                cupy.copyto(target, source)
-        mover.move(stream, self._mover, words)
 
     def _read_logs(self, outcome: Outcome) -> None:
         for log, read in self.logs:
@@ -123,19 +166,33 @@ class CudaRecording(Recording):
         self.backend.by_ptr[stream.ptr] = stream
         return stream
 
+    def _begin(self) -> None:
+        self._origin.handle.begin_capture()
+        _under_way[self] = threading.get_ident()
+        self._start = self._origin.record()
+        for stream in self._streams[1:]:
+            stream.wait(self._start)
+
     def _end(self) -> Any:
-        streams, self._streams = self._streams, []
+        if _under_way.pop(self, None) is None:
+            return None
         try:
-            try:
-                for stream in streams[1:]:
-                    self._origin.wait(stream.record())
-            finally:
-                graph = self._origin.handle.end_capture()
+            for stream in self._streams[1:]:
+                self._origin.wait(stream.record())
         finally:
             self.open.clear()
-            for stream in streams:
-                del self.backend.by_ptr[stream.ptr], stream.recording
+            graph = self._origin.handle.end_capture()
         return graph
+
+    def _forget_streams(self) -> None:
+        while self._streams:
+            stream = self._streams.pop()
+            del self.backend.by_ptr[stream.ptr], stream.recording
+
+
+def _flat_address(array: Any) -> int:
+    """Where its elements are, if they are one run of bytes. Otherwise 0."""
+    return array.data.ptr if array.size and array.flags.forc else 0
 
 
 def _order(array: Any) -> str:

@@ -11,6 +11,7 @@ from cupy.cuda import get_current_stream
 from cupy.random import _bit_generator
 
 from aiogpu._backends.cuda import guards, shared_state
+from aiogpu._backends.cuda.graphs import between_captures
 from aiogpu._backends.cuda.visits import Visits
 from aiogpu._backends.protocol import here
 from aiogpu._patches import Function, Patches
@@ -92,6 +93,11 @@ def hooks(backend: CudaBackend, visits: Visits) -> Iterator[Hook]:
         cufft = cupy.cuda.cufft
         for plan in (cufft.Plan1d, cufft.PlanNd, cufft.XtPlanNd):
             yield Hook(plan, "fft", shared_state.with_own_work_area)
+            yield Hook(plan, "__init__", between_captures)
+
+    # One task's capture must not make another's calls fail.
+    yield Hook(cupy.cuda.Device, "synchronize", between_captures)
+    yield Hook(cupy.cuda.runtime, "deviceSynchronize", between_captures)
 
     # Draws that overlap would repeat each other's numbers.
     yield Hook(_bit_generator._cuRANDGenerator, "__init__", shared_state.in_turn)

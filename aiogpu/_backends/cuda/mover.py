@@ -10,7 +10,6 @@ from aiogpu._backends.cuda.streams import CudaStream
 
 _MOVES = 32  # in one launch
 _THREADS, _MOST_BLOCKS = 256, 1024
-_PACK = struct.Struct(f"{3 * _MOVES}Q").pack_into
 _KERNEL = cupy.RawKernel(
     r"""
     typedef unsigned long long Word;
@@ -46,7 +45,7 @@ def move(stream: CudaStream, kernel: int, words: Sequence[int]) -> None:
     buffer, pointers = stream.arguments()
     for start in range(0, len(words), 3 * _MOVES):
         some = words[start : start + 3 * _MOVES]
-        _PACK(buffer, 8, *some, *[0] * (3 * _MOVES - len(some)))
+        struct.pack_into(f"{len(some)}Q", buffer, 8, *some)
         blocks = min(max(some[2::3]) // (8 * _THREADS) + 1, _MOST_BLOCKS)
         driver.launchKernel(
             kernel, blocks, len(some) // 3, 1, _THREADS, 1, 1, 0, stream.ptr, pointers, 0
