@@ -2,6 +2,7 @@
 
 import importlib as _importlib
 import os as _os
+import sys as _sys
 from typing import Any as _Any
 
 from aiogpu import lang, scipy, testing
@@ -16,6 +17,8 @@ from aiogpu._api.transfers import copy, download, empty_pinned, upload
 from aiogpu._errors import AiogpuError, DeviceError, KernelError
 from aiogpu._graph.graph import graph
 from aiogpu._kernel.kernel import Kernel, kernel
+from aiogpu._notebook import load_ipython_extension
+from aiogpu._trace.trace import Trace, trace
 
 __all__ = [
     "AiogpuError",
@@ -23,6 +26,7 @@ __all__ = [
     "Kernel",
     "KernelError",
     "Launch",
+    "Trace",
     "backend",
     "copy",
     "current_stream",
@@ -35,6 +39,7 @@ __all__ = [
     "kernel",
     "lang",
     "launch",
+    "load_ipython_extension",
     "map",
     "memory",
     "priority",
@@ -43,6 +48,7 @@ __all__ = [
     "synchronize",
     "testing",
     "to_thread",
+    "trace",
     "upload",
     "xp",
 ]
@@ -50,6 +56,9 @@ __all__ = [
 # With CUDA's default of 8 hardware queues, only 8 chains of kernels overlap. The driver reads
 # this once, when the context is made.
 _os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "32")
+
+if "IPython" in _sys.modules and (_shell := _sys.modules["IPython"].get_ipython()):
+    load_ipython_extension(_shell)
 
 xp: _Any
 """The array namespace: `cupy` on a GPU, and NumPy behind device arrays on the CPU."""

@@ -1,9 +1,11 @@
-"""What aiogpu costs code that does no array work."""
+"""What aiogpu costs code that does no array work, and what tracing costs."""
 
 import asyncio
+import statistics
 
 from harness import compare, now, ours, row, seconds_each, us
 
+import aiogpu
 from aiogpu._core.runtime import runtime
 
 
@@ -65,4 +67,19 @@ def queue_hand_off():
     overhead("A queue hand-off, and the step that it wakes", woken)
 
 
-BENCHMARKS = [idle_step, idle_tasks, queue_hand_off]
+def tracing():
+    async def main():
+        x = aiogpu.xp.ones(1024)
+
+        def call():
+            return aiogpu.launch(aiogpu.xp.sin, x, x)
+
+        off = await seconds_each(call, 3000)
+        with aiogpu.trace():
+            return off, await seconds_each(call, 3000)
+
+    off, on = map(statistics.median, zip(*(ours(main) for _ in range(5)), strict=True))
+    row("Tracing an awaited launch of xp.sin", f"+{us(on - off)}", f"untraced {us(off)}")
+
+
+BENCHMARKS = [idle_step, idle_tasks, queue_hand_off, tracing]

@@ -129,3 +129,35 @@ def test_under_trio():
         """
     )
     assert "It does not support trio" in result.stderr
+
+
+def test_the_command_says_what_it_finds():
+    program = "import runpy; runpy.run_module('aiogpu', run_name='__main__')"
+    output = python(program, AIOGPU_BACKEND="cpu").stdout
+    assert "The GPU is not used: AIOGPU_BACKEND is 'cpu'" in output
+    assert re.search(r"4 tasks overlap \d", output)
+    refused = python(program, AIOGPU_BACKEND="tpu")
+    assert refused.returncode == 1 and "Traceback" not in refused.stderr and "tpu" in refused.stderr
+
+
+def test_the_pytest_fixture(tmp_path):
+    (tmp_path / "test_users.py").write_text("""if True:
+        import pytest
+        import aiogpu
+
+        pytestmark = pytest.mark.asyncio
+
+        @pytest.mark.parametrize("aiogpu_xp", ["cuda", "cpu"], indirect=True)
+        async def test_choice(aiogpu_xp, request):
+            assert aiogpu.backend() in request.node.name and aiogpu_xp is aiogpu.xp
+
+        async def test_nobody_awaits(aiogpu_xp):
+            aiogpu.testing.delay(0.01)
+            aiogpu.testing.fail(ZeroDivisionError("lost"))
+    """)
+    arguments = ["-p", "aiogpu._pytest_plugin", "-p", "pytest_asyncio.plugin", "-rA", str(tmp_path)]
+    program = f"import pytest; pytest.main({arguments})"
+    output = python(program, PYTEST_DISABLE_PLUGIN_AUTOLOAD="1", COLUMNS="300").stdout
+    assert re.search(r"PASSED .*test_choice\[cpu\]", output)
+    assert re.search(r"PASSED .*test_choice\[cuda\]|SKIPPED .*needs a GPU", output)
+    assert re.search(r"FAILED .*test_nobody_awaits - ZeroDivisionError: lost", output)

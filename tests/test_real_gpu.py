@@ -197,6 +197,70 @@ async def test_managed_memory_and_the_drivers_pool(xp):
         assert await read(x + x) == 4
 
 
+async def test_arrays_go_both_ways_with_no_wait_on_the_host(xp):
+    torch = pytest.importorskip("torch")
+    x, tensor = await old_array(), torch.zeros(4, dtype=torch.float64, device="cuda")
+    other = torch.cuda.Stream()
+    tensor.add_(0.0), tensor + 1.0, torch.cuda.synchronize()  # loads the kernels
+
+    class Produced:
+        @property
+        def __cuda_array_interface__(self):
+            return {**tensor.__cuda_array_interface__, "version": 3, "stream": other.cuda_stream}
+
+    for convert in (lambda: xp.asarray(Produced()), lambda: xp.from_dlpack(tensor)):
+        x.fill(0.0), tensor.zero_(), torch.cuda.synchronize()
+        with Latch() as latch:
+            x.fill(1.0)
+            assert x.__cuda_array_interface__["stream"] == aiogpu.current_stream().ptr
+            with torch.cuda.stream(other):
+                tensor.add_(torch.from_dlpack(x))
+                back = convert()
+            result = back + 1.0
+            assert not latch.done()
+        assert await read(result) == 2
+
+
+async def test_streams_go_both_ways(xp):
+    torch = pytest.importorskip("torch")
+    assert aiogpu.current_stream().__cuda_stream__() == (0, aiogpu.current_stream().ptr)
+    x, theirs = await old_array(), torch.cuda.Stream()
+    with Latch() as latch:
+        x.fill(1.0)
+        with xp.cuda.Stream.from_external(theirs):
+            y = x + 1.0
+        assert not latch.done()
+    assert await read(y) == 2
+
+
+async def test_triton_runs_on_the_tasks_stream(xp):
+    torch, triton = pytest.importorskip("torch"), pytest.importorskip("triton")
+    globals()["tl"] = pytest.importorskip("triton.language")
+
+    @triton.jit
+    def increment(pointer):
+        at = pointer + tl.arange(0, 4)  # noqa: F821
+        tl.store(at, tl.load(at) + 1)  # noqa: F821
+
+    x, latches = await old_array(), []
+    torch.cuda.init()
+    tensor = torch.from_dlpack(x)
+    await aiogpu.launch(increment[(1,)], tensor)
+
+    async def hog():
+        latches.append(Latch())
+
+    task = asyncio.create_task(hog())
+    await turns()
+    delay(SLOW)
+    x.fill(5.0)
+    await promptly(aiogpu.launch(increment[(1,)], tensor))
+    assert not latches[0].done()
+    latches[0].release()
+    await task
+    assert await read(x) == 6
+
+
 async def test_pytorch_runs_on_the_tasks_stream(xp):
     torch = pytest.importorskip("torch")
     model = torch.nn.Linear(64, 64).cuda().double().requires_grad_(False)

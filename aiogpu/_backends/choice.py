@@ -8,9 +8,12 @@ import warnings
 from aiogpu._backends.protocol import Backend
 from aiogpu._errors import AiogpuError
 
+why_not_cuda = "AIOGPU_BACKEND is 'cpu'"
+
 
 def choose() -> Backend:
     """CUDA where it works and the CPU elsewhere, unless `AIOGPU_BACKEND` names one."""
+    global why_not_cuda
     wanted = os.environ.get("AIOGPU_BACKEND", "").strip().lower()
     if wanted not in ("", "cuda", "cpu"):
         raise AiogpuError(f"AIOGPU_BACKEND is {wanted!r}; set it to 'cuda' or 'cpu', or unset it")
@@ -21,8 +24,15 @@ def choose() -> Backend:
         except AiogpuError as cause:
             if wanted:
                 raise AiogpuError(f"AIOGPU_BACKEND is 'cuda', but {cause}") from cause
+            why_not_cuda = str(cause)
             if version:
                 warnings.warn(f"aiogpu is using the CPU: {cause}", RuntimeWarning, stacklevel=2)
+    return start("cpu")
+
+
+def start(name: str) -> Backend:
+    if name == "cuda":
+        return _cuda(driver_version())
 
     from aiogpu._backends.cpu.backend import CpuBackend
 

@@ -17,6 +17,7 @@ from aiogpu._errors import DeviceError
 if TYPE_CHECKING:
     from aiogpu._backends.ir import Plan
     from aiogpu._backends.recording import Recording
+    from aiogpu._backends.stopwatch import Stopwatch
 
 HostArray: TypeAlias = NDArray[Any]
 Events: TypeAlias = tuple["Event", ...]
@@ -38,6 +39,10 @@ class Memory(NamedTuple):
     """Dropped, but the device may still touch it."""
     reserved: int
     """Taken from the system: the other two, and free blocks."""
+
+    def __repr__(self) -> str:
+        parts = (f"{n / 2**20:,.1f} MiB {name}" for name, n in self._asdict().items())
+        return f"<Memory: {', '.join(parts).replace('_', ' ')}>"
 
 
 class Event(ABC):
@@ -221,6 +226,13 @@ class Backend(ABC):
     @abstractmethod
     def scipy(self, name: str) -> Any:
         """One of SciPy's modules, over device arrays."""
+
+    @abstractmethod
+    def about(self) -> list[str]:
+        """A line for each device and library."""
+
+    @abstractmethod
+    def stopwatch(self) -> Stopwatch: ...
 
     def record(self, place: Place) -> Recording:
         """Begin to capture a graph, if `has_graphs`."""

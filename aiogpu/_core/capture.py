@@ -9,7 +9,7 @@ from aiogpu._backends.protocol import Place, Stream
 from aiogpu._backends.recording import Recording
 from aiogpu._core.pool import Pools
 from aiogpu._core.runtime import Runtime
-from aiogpu._core.tracing import Traced
+from aiogpu._core.traced import Traced
 from aiogpu._errors import Uncapturable
 
 

@@ -140,6 +140,11 @@ class Lane:
         event: Event = self.stream.record()
         return event
 
+    def hand_over(self) -> Events:
+        """The frontier, for one who takes it over: the task need not reach it before it returns."""
+        self.worked, self.inherited, self.own_end = False, True, None
+        return self.frontier()
+
     def end(self) -> Event:
         """The point after everything that the task has queued or waits for."""
         if self.stream is None and len(waits := self.frontier()) == 1:
@@ -239,12 +244,13 @@ class Lane:
 class ThreadLane(Lane):
     """Runs one call in a worker thread, on the stream of the task that asked for it."""
 
-    __slots__ = ("_seat",)
+    __slots__ = ("owner", "_seat")
 
     threaded = True
 
     def __init__(self, owner: Lane) -> None:
         super().__init__(owner.pools)
+        self.owner = owner
         self._seat = owner.pin(self)
         self.place = owner.place
         self.stream = owner.stream

@@ -50,6 +50,10 @@ def runtime() -> Runtime:
     return _runtime
 
 
+def started() -> Runtime | None:
+    return _runtime
+
+
 def replace(new: Runtime | None) -> None:
     """Stop the backend, for tests and benchmarks. Its arrays and loops must not be used again."""
     global _runtime

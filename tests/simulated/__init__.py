@@ -9,7 +9,7 @@ from unittest import mock
 from tests.simulated import arrays, programs, runtime
 
 NAMES = {
-    "cupy": """ElementwiseKernel RawKernel ReductionKernel add copyto empty full
+    "cupy": """ElementwiseKernel RawKernel ReductionKernel add array asarray copyto empty full
         get_default_memory_pool multiply ndarray ufunc zeros""",
     "cupy.cuda": """Device Event Function Graph MemoryPointer MemoryPool Stream alloc
         alloc_pinned_memory get_allocator get_current_stream set_allocator""",

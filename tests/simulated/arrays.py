@@ -304,3 +304,6 @@ class Generator:
 
 def default_rng(seed=None):
     return Generator(_cuRANDGenerator(seed))
+
+
+array = asarray = None  # only hooked

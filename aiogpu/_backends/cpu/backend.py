@@ -9,6 +9,7 @@ from aiogpu._backends.cpu import kernels
 from aiogpu._backends.cpu.arrays import ndarray
 from aiogpu._backends.cpu.namespace import Namespace, scipy_module
 from aiogpu._backends.cpu.ordering import Block, current_device, running
+from aiogpu._backends.cpu.stopwatch import CpuStopwatch
 from aiogpu._backends.cpu.streams import CpuStream
 from aiogpu._backends.cpu.workers import Workers
 from aiogpu._backends.ir import Plan
@@ -79,6 +80,12 @@ class CpuBackend(Backend):
         self, stream: Any, outcome: Outcome, plan: Plan, args: tuple[Any, ...], values: list[Any]
     ) -> None:
         stream.run_kernel(outcome, plan, args)
+
+    def about(self) -> list[str]:
+        return [f"{self.device_count} device(s) on {os.cpu_count()} cores"]
+
+    def stopwatch(self) -> CpuStopwatch:
+        return CpuStopwatch()
 
     def scipy(self, name: str) -> Any:
         return scipy_module(name)

@@ -14,6 +14,7 @@ from aiogpu._backends.cuda import accesses, faults, guards, hooks, kernels
 from aiogpu._backends.cuda.allocator import Allocator
 from aiogpu._backends.cuda.graphs import CudaRecording
 from aiogpu._backends.cuda.reclaim import Reclaimer
+from aiogpu._backends.cuda.stopwatch import CudaStopwatch
 from aiogpu._backends.cuda.streams import PRIORITIES, CudaStream, pop_device, push_device
 from aiogpu._backends.cuda.transfers import Transfers
 from aiogpu._backends.cuda.visits import Visits
@@ -115,6 +116,17 @@ class CudaBackend(Backend):
 
     def seal(self, step: Step, event: Event | None, final: bool) -> None:
         guards.seal(step, event, final)
+
+    def about(self) -> list[str]:
+        major, minor = divmod(runtime.driverGetVersion() // 10, 100)
+        devices = map(runtime.getDeviceProperties, range(self.device_count))
+        return [
+            f"CuPy {cupy.__version__}, a driver for CUDA {major}.{minor}",
+            *(f"{d['name'].decode()}, {d['totalGlobalMem'] >> 30} GiB" for d in devices),
+        ]
+
+    def stopwatch(self) -> CudaStopwatch:
+        return CudaStopwatch()
 
     def scipy(self, name: str) -> Any:
         return importlib.import_module(f"cupyx.scipy.{name}")

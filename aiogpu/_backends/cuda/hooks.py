@@ -10,7 +10,7 @@ import cupy
 from cupy.cuda import get_current_stream
 from cupy.random import _bit_generator
 
-from aiogpu._backends.cuda import guards, shared_state
+from aiogpu._backends.cuda import foreign, guards, shared_state
 from aiogpu._backends.cuda.graphs import between_captures
 from aiogpu._backends.cuda.visits import Visits
 from aiogpu._backends.protocol import here
@@ -64,6 +64,10 @@ def hooks(backend: CudaBackend, visits: Visits) -> Iterator[Hook]:
         return get_
 
     yield Hook(cupy.ndarray, "get", waiting_first)
+
+    # Another library's array must not block the loop on its way in.
+    for name in ("array", "asarray"):
+        yield Hook(cupy, name, foreign.waiting_on_the_device)
 
     # An allocator that the user sets later must defer its frees too.
     def deferring(install: Function) -> Function:

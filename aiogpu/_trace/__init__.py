@@ -1,0 +1,1 @@
+"""`aiogpu.trace`: a timeline of the device's work."""

@@ -1,0 +1,32 @@
+"""aiogpu on a real ipykernel: python benchmarks/cells.py"""
+
+import sys
+from pathlib import Path
+
+from harness import now, row, us
+
+sys.path.append(str(Path(__file__).parent.parent))
+from tests.kernel_client import notebook
+
+AWAITS = """
+import time
+x = aiogpu.xp.ones(1024)
+for _ in range(2):
+    start = time.perf_counter()
+    for _ in range(2000):
+        await aiogpu.launch(aiogpu.xp.sin, x, x)
+print((time.perf_counter() - start) / 2000)
+"""
+
+with notebook() as cells:
+    cells.run("import aiogpu")
+    row("Launch and await xp.sin in a cell", us(float(cells.run(AWAITS).text)))
+
+    interrupt, sent = cells.manager.interrupt_kernel, []
+    cells.manager.interrupt_kernel = lambda: (sent.append(now()), interrupt())
+    delays = []
+    for _ in range(10):
+        cells.run("latch = aiogpu.testing.Latch()\nprint('now')\nawait latch", interrupt_at="now")
+        delays.append(now() - sent[-1])
+        cells.run("latch.release()")
+    row("The slowest of 10 interrupts", f"{max(delays) * 1e3:.0f} ms")

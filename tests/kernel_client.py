@@ -1,0 +1,55 @@
+"""Drives a real ipykernel, as a notebook does."""
+
+import contextlib
+import os
+import sys
+from typing import NamedTuple
+
+from jupyter_client.kernelspec import KernelSpec
+from jupyter_client.manager import KernelManager
+
+
+class Reply(NamedTuple):
+    error: str | None
+    text: str
+    shown: list[dict]
+
+
+class Notebook:
+    def __init__(self, manager, client):
+        self.manager, self.client = manager, client
+
+    def run(self, code, interrupt_at=None):
+        """Run a cell. Interrupt it once it has printed `interrupt_at`."""
+        text, shown = [], []
+
+        def note(message):
+            content = message["content"]
+            text.append(content.get("text", ""))
+            if "data" in content:
+                shown.append(content["data"])
+                text.append(content["data"].get("text/plain", ""))
+            if interrupt_at and interrupt_at in text[-1]:
+                self.manager.interrupt_kernel()
+
+        reply = self.client.execute_interactive(
+            code, output_hook=note, timeout=60, stop_on_error=False
+        )["content"]
+        error = f"{reply['ename']}: {reply['evalue']}" if reply["status"] != "ok" else None
+        return Reply(error, "".join(text), shown)
+
+
+@contextlib.contextmanager
+def notebook(**env):
+    manager = KernelManager()
+    command = [sys.executable, "-m", "ipykernel_launcher", "-f", "{connection_file}"]
+    manager._kernel_spec = KernelSpec(argv=command)  # this Python, whatever kernels are installed
+    manager.start_kernel(env={**os.environ, **env})
+    client = manager.client()
+    client.start_channels()
+    try:
+        client.wait_for_ready(60)
+        yield Notebook(manager, client)
+    finally:
+        client.stop_channels()
+        manager.shutdown_kernel(now=True)
