@@ -19,7 +19,7 @@ import aiogpu
 sys.path.append(str(Path(__file__).parent.parent / "examples"))
 import service
 
-CLIENTS, SECONDS = 128, 3
+CLIENTS, SECONDS = 64, 3
 
 
 def serve(way, descriptor):

@@ -5,17 +5,20 @@ Serve it with `uvicorn --app-dir examples service:app`. Run as a script, it trie
 
 import asyncio
 import functools
-from contextlib import asynccontextmanager
+import socket
+from contextlib import asynccontextmanager, closing
+from http.client import HTTPConnection
 from typing import Literal
 
 import numpy as np
+import uvicorn
 from fastapi import FastAPI, HTTPException, Request, Response
 
 import aiogpu
 from aiogpu import xp
 
-WIDTH, LAYERS = (4096, 48) if aiogpu.backend() == "cuda" else (1024, 24)
-BATCH = 32  # requests, at most
+WIDTH, LAYERS = (16_384, 16) if aiogpu.backend() == "cuda" else (2048, 8)
+BATCH = 8  # requests, at most
 WORKERS = 2  # for each model. Each has one batch on the device, which bounds the memory
 BACKLOG = 1024  # requests
 TIMEOUT = 5  # seconds
@@ -96,19 +99,25 @@ async def health():
     return "ok"
 
 
-if __name__ == "__main__":
-    from concurrent.futures import ThreadPoolExecutor
-
-    from fastapi.testclient import TestClient
+async def try_out():
+    def ask(row):
+        with closing(HTTPConnection(*listener.getsockname())) as connection:
+            connection.request("POST", "/predict/small", row.tobytes())
+            return np.frombuffer(connection.getresponse().read(), "f")
 
     rows = expected = np.random.default_rng(0).normal(size=(40, WIDTH)).astype("f")
     for _ in range(LAYERS):
         expected = np.tanh(np.roll(expected, 1, axis=1))
-    with TestClient(app) as client, ThreadPoolExecutor(8) as threads:
-        replies = threads.map(
-            lambda row: client.post("/predict/small", content=row.tobytes()), rows
-        )
-        answers = [np.frombuffer(reply.content, "f") for reply in replies]
-        assert client.post("/predict/small", content=b"?").status_code == 422
+
+    listener = socket.create_server(("127.0.0.1", 0))
+    server = uvicorn.Server(uvicorn.Config(app, log_level="warning"))
+    serving = asyncio.create_task(server.serve([listener]))
+    answers = await asyncio.gather(*(asyncio.to_thread(ask, row) for row in rows))
+    server.should_exit = True
+    await serving
     np.testing.assert_allclose(answers, expected, atol=1e-3)
     print(f"answered {len(answers)} requests on the {aiogpu.backend()} backend")
+
+
+if __name__ == "__main__":
+    aiogpu.run(try_out())

@@ -21,22 +21,24 @@ class Notebook:
 
     def run(self, code, interrupt_at=None):
         """Run a cell. Interrupt it once it has printed `interrupt_at`."""
-        text, shown = [], []
-
-        def note(message):
+        request, text, shown = self.client.execute(code, stop_on_error=False), "", []
+        while True:
+            message = self.client.get_iopub_msg(timeout=60)
             content = message["content"]
-            text.append(content.get("text", ""))
             if "data" in content:
-                shown.append(content["data"])
-                text.append(content["data"].get("text/plain", ""))
-            if interrupt_at and interrupt_at in text[-1]:
+                shown.append(content["data"])  # also by tasks of earlier cells
+            if message["parent_header"].get("msg_id") != request:
+                continue
+            if content.get("execution_state") == "idle":
+                break
+            text += content.get("text") or content.get("data", {}).get("text/plain", "")
+            if interrupt_at and interrupt_at in content.get("text", ""):
                 self.manager.interrupt_kernel()
-
-        reply = self.client.execute_interactive(
-            code, output_hook=note, timeout=60, stop_on_error=False
-        )["content"]
+        while (message := self.client.get_shell_msg(timeout=60))["msg_type"] != "execute_reply":
+            pass
+        reply = message["content"]
         error = f"{reply['ename']}: {reply['evalue']}" if reply["status"] != "ok" else None
-        return Reply(error, "".join(text), shown)
+        return Reply(error, text, shown)
 
 
 @contextlib.contextmanager
