@@ -20,7 +20,7 @@ from aiogpu._core.runtime import started
 from aiogpu._patches import Function, Patches
 from aiogpu._trace.summary import duration
 
-_PULSE = 0.05  # seconds: how long an interrupt may go unnoticed
+_PULSE = 0.02  # seconds: how long an interrupt may go unnoticed
 
 
 class Cells:

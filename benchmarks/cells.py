@@ -29,4 +29,5 @@ with notebook() as cells:
         cells.run("latch = aiogpu.testing.Latch()\nprint('now')\nawait latch", interrupt_at="now")
         delays.append(now() - sent[-1])
         cells.run("latch.release()")
-    row("The slowest of 10 interrupts", f"{max(delays) * 1e3:.0f} ms")
+    first, slowest = delays[0] * 1e3, max(delays[1:]) * 1e3
+    row("From an interrupt to the cell's reply", f"{slowest:.0f} ms", f"the first {first:.0f} ms")

@@ -7,6 +7,7 @@ import asyncio
 import socket
 import subprocess
 import sys
+from contextlib import nullcontext
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -30,10 +31,11 @@ def serve(way, descriptor):
         service.aiogpu = SimpleNamespace(install=bool)
 
         def infer(model, batch):
-            if not gpu:
-                return service.forward(batch, service.weights(model))
-            with xp.cuda.Stream.ptds:
-                return service.forward(xp.asarray(batch), service.weights(model)).get()
+            with xp.cuda.Stream.ptds if gpu else nullcontext():
+                x = xp.asarray(batch)
+                for _ in range(service.LAYERS):
+                    x = service.layer(x, service.weights(model))
+                return x.get() if gpu else x
 
         async def blocking(*args):
             return infer(*args)

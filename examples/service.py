@@ -32,15 +32,15 @@ def weights(model):
     return xp.roll(xp.eye(WIDTH, dtype="f"), 1, axis=1) * scale
 
 
-def forward(x, matrix):
-    for _ in range(LAYERS):
-        x = xp.tanh(x @ matrix)
-    return x
+def layer(x, matrix):
+    return xp.tanh(x @ matrix)
 
 
 async def infer(model, batch):
     x = await aiogpu.upload(batch)
-    return await aiogpu.download(await aiogpu.launch(forward, x, weights(model)))
+    for _ in range(LAYERS):
+        x = await aiogpu.launch(layer, x, weights(model))  # the loop serves others in between
+    return await aiogpu.download(x)
 
 
 async def work(model, queue):

@@ -15,7 +15,7 @@ import asyncio, aiogpu
 from aiogpu import xp
 from aiogpu.testing import Latch, delay, fail
 x = xp.zeros(4)
-x.fill(0.0), x + x
+x.fill(1.0), x + x
 await delay(0)
 """
 

@@ -45,7 +45,7 @@ async def test_every_kind_of_work_of_a_task_that_is_already_running(xp):
     await aiogpu.launch(xp.add, x, x)
     assert work_of(trace, "worker") == [
         ("transfer", "upload"),
-        ("launch", "add"),
+        ("launch", xp.add.__name__),
         ("launch", "increment"),
         ("plain", "array code"),
         ("transfer", "download"),
