@@ -5,9 +5,8 @@ ipykernel runs each cell in a task of its own, and would not survive that task r
 
 import ast
 import asyncio
-import functools
-import itertools
 import time
+import timeit
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from typing import Any
@@ -34,8 +33,9 @@ class Cells:
         patches = Patches()
         patches.wrap(shell, "run_ast_nodes", self._running_cell)
         patches.wrap(shell, "run_code", self._running_statement)
-        for name, kind in itertools.product(("time", "timeit"), ("line", "cell")):
-            shell.register_magic_function(self._timing(shell.find_magic(name, kind)), kind, name)
+        for name, truthful in (("time", self._time), ("timeit", _timeit)):
+            for kind in ("line", "cell"):
+                shell.register_magic_function(truthful()(shell.find_magic(name, kind)), kind, name)
         shell.input_transformers_cleanup.append(self._taking_over_time)
         _keep_awake()
 
@@ -101,17 +101,14 @@ class Cells:
             return True
         return False
 
-    def _timing(self, magic: Function) -> Function:
-        @functools.wraps(magic)
-        def timed(*args: Any, **kwargs: Any) -> Any:
-            settled()
-            self._shell.ast_transformers.append(settling := _Settling())
-            try:
-                return magic(*args, **kwargs)
-            finally:
-                self._shell.ast_transformers.remove(settling)
-
-        return timed
+    @contextmanager
+    def _time(self) -> Iterator[None]:
+        settled()
+        self._shell.ast_transformers.append(settling := _Settling())
+        try:
+            yield
+        finally:
+            self._shell.ast_transformers.remove(settling)
 
     def _taking_over_time(self, lines: list[str]) -> list[str]:
         """IPython's `%%time` cannot run a cell that awaits."""
@@ -122,6 +119,19 @@ class Cells:
                 self._timed = True
                 return ["\n", *lines[1:]]
         return lines
+
+    _taking_over_time.has_side_effects = True  # type: ignore[attr-defined]
+
+
+@contextmanager
+def _timeit() -> Iterator[None]:
+    """Wait at each reading of the clock: a call in the timed loop would show in the result."""
+    patches = Patches()
+    patches.wrap(timeit, "default_timer", lambda clock: lambda: settled() or clock())
+    try:
+        yield
+    finally:
+        patches.undo()
 
 
 class _Settling(ast.NodeTransformer):

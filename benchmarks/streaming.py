@@ -3,6 +3,7 @@
 import asyncio
 
 import numpy as np
+import scipy.fft
 from harness import compare, now, row, seconds_each, us
 
 import aiogpu
@@ -76,7 +77,8 @@ def pipeline():
 
             return main
 
-        peers = {"the plain loop": plain_loop} | ({"several streams": streams} if GPU else {})
+        peers = {"the plain loop": plain_loop}
+        peers |= {"several streams": streams} if GPU else {"a SciPy loop": scipy_loop}
         mine, *theirs = compare(timed(mapped), *map(timed, peers.values()), rounds=1 if GPU else 3)
         ratios = (f"{t / mine:.2f}x {name}" for name, t in zip(peers, theirs, strict=True))
         row(
@@ -98,6 +100,11 @@ async def mapped(chunks):
 async def plain_loop(chunks):
     for chunk in chunks:
         cupy.fft.fft(cupy.asarray(chunk)).get() if GPU else np.fft.fft(chunk)
+
+
+async def scipy_loop(chunks):
+    for chunk in chunks:
+        scipy.fft.fft(chunk)
 
 
 async def streams(chunks):

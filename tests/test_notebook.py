@@ -11,6 +11,7 @@ pytest.importorskip("ipykernel")
 from tests.kernel_client import notebook
 
 START = """
+%load_ext aiogpu
 import asyncio, aiogpu
 from aiogpu import xp
 from aiogpu.testing import Latch, delay, fail
@@ -50,6 +51,11 @@ def test_cells_follow_one_another_on_the_device(cells):
 def test_timings_include_the_device(cells, cell):
     number, unit = re.search(r"(?:Wall time: |^)([\d.]+) (\S+)", cells.run(cell).text).groups()
     assert unit == "s" or (unit == "ms" and float(number) >= 199)
+
+
+def test_timed_code_keeps_its_scope_and_its_value(cells):
+    cells.run("def f(local):\n    value = %time local + 1\n    return value")
+    assert cells.run("f(41)").text.endswith("42")
 
 
 def test_background_tasks_run_on_and_hold_no_cell_up(cells):

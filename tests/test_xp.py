@@ -95,3 +95,22 @@ async def test_views_and_metadata_do_not_wait_for_the_stream(xp):
         assert [view.ndim for view in views] == [2, 2, 1, 0, 2, 2, 1, 1, 1, 1]
         assert not latch.done()
     await aiogpu.synchronize()
+
+
+@pytest.mark.backends("cpu")
+@pytest.mark.parametrize("name", [n for n in np.fft.__all__ if not n.endswith("freq")])
+@pytest.mark.parametrize("dtype", "?ifd")
+def test_transforms_are_numpys(xp, name, dtype):
+    host = np.random.default_rng(0).integers(0, 3, (6, 10)).astype(dtype)
+    options = {} if name.endswith("shift") else {"norm": "ortho"}
+    result = getattr(xp.fft, name)(xp.asarray(host), **options).get()
+    expected = getattr(np.fft, name)(host, **options)
+    assert result.dtype == expected.dtype
+    np.testing.assert_allclose(result, expected, atol=1e-5)
+
+
+@pytest.mark.backends("cpu")
+def test_a_transform_takes_numpys_keywords(xp):
+    out = xp.zeros(2, complex)
+    xp.fft.fft(a=xp.ones(2), out=out)
+    assert out.get().tolist() == xp.fft.fft(a=xp.ones(2)).get().tolist() == [2, 0]

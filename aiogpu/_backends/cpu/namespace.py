@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 
 from aiogpu._backends.cpu.arrays import apply, ndarray
-from aiogpu._errors import AiogpuError
 
 _FROM_HOST = {"array", "asanyarray", "asarray", "from_dlpack", "frombuffer", "save", "savez"}
 _MAKES_ARRAYS = (np.random.Generator, np.random.RandomState, np.vectorize)
@@ -57,6 +56,18 @@ class Namespace(Proxy):
     def __init__(self) -> None:
         super().__init__(np)
 
+    @functools.cached_property
+    def fft(self) -> Proxy:
+        """SciPy's transforms. NumPy's hold the GIL for an array of few rows, and stop the loop."""
+        import scipy.fft
+
+        module = Proxy(np.fft)
+        for name in np.fft.__all__:
+            if not name.endswith(("freq", "shift")):
+                transform = _either(getattr(np.fft, name), getattr(scipy.fft, name))
+                setattr(module, name, Proxy(transform))
+        return module
+
     @staticmethod
     def asnumpy(array: Any) -> Any:
         """Copy to the host, blocking until the array is ready."""
@@ -70,9 +81,15 @@ class Namespace(Proxy):
         return apply(np.asarray, (array, *args), kwargs, takes_host=True)
 
 
+def _either(numpys: Any, scipys: Any) -> Any:
+    @functools.wraps(numpys)
+    def transform(a: Any, *args: Any, **kwargs: Any) -> Any:
+        has_out = "out" in kwargs or len(args) > 3  # which only NumPy's take
+        return (numpys if has_out else scipys)(a, *args, **kwargs)
+
+    return transform
+
+
 @functools.cache
 def scipy_module(name: str) -> Proxy:
-    try:
-        return Proxy(importlib.import_module(f"scipy.{name}"))
-    except ModuleNotFoundError as error:
-        raise AiogpuError("aiogpu.scipy needs SciPy on the CPU: pip install scipy") from error
+    return Proxy(importlib.import_module(f"scipy.{name}"))
