@@ -12,7 +12,7 @@ from tests.helpers import python
 
 
 def test_the_public_names_are_exactly_those_listed():
-    public = {name for name in vars(aiogpu) if name[0] != "_"} - {"halo", "mpi"}
+    public = {name for name in vars(aiogpu) if name[0].isalpha()} - {"halo", "mpi"}
     assert public | {"xp"} == set(aiogpu.__all__)
 
 
