@@ -178,6 +178,10 @@ def target(statement: Stmt) -> Var | None:
     return getattr(statement, "target", None) or getattr(statement, "counter", None)
 
 
+def written(block: Block) -> set[Array]:
+    return {s.element.array for s in walk(block) if isinstance(s, Store | Atomic)}
+
+
 def read_before_set(block: Block, done: set[Var]) -> set[Var]:
     """The variables whose earlier values a block may need. Adds those it sets to `done`."""
     needed: set[Var] = set()

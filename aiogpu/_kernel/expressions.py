@@ -15,6 +15,7 @@ import numpy as np
 
 from aiogpu._backends import ir
 from aiogpu._backends.ir import BOOL, INT, Array, Const, Expr
+from aiogpu._core.traced import NUMBERS
 from aiogpu._kernel import functions, prelude
 from aiogpu._kernel.builder import integer
 from aiogpu._kernel.functions import number
@@ -23,8 +24,6 @@ from aiogpu._kernel.source import Refusal
 
 if TYPE_CHECKING:
     from aiogpu._kernel.lowering import Lowering
-
-SCALARS = (int, float, complex, np.number, np.bool_)
 
 _OPERATORS = {
     ast.Add: "add",
@@ -80,7 +79,7 @@ def evaluate(kernel: Lowering, node: ast.expr) -> Any:
 
 def capture(kernel: Lowering, value: Any) -> Any:
     """A Python object from outside the kernel."""
-    if isinstance(value, SCALARS):
+    if isinstance(value, NUMBERS):
         return literal(value, kernel.floats)
     if isinstance(value, tuple) and not hasattr(value, "_fields"):
         return tuple(capture(kernel, item) for item in value)
@@ -164,7 +163,7 @@ def _attribute(kernel: Lowering, owner: Any, name: str) -> Any:
     if not hasattr(owner, name):
         raise Refusal(f"{getattr(owner, '__name__', type(owner).__name__)} has no attribute {name}")
     value = getattr(owner, name)
-    if isinstance(value, (*SCALARS, tuple)) and getattr(owner, "__name__", "") not in (
+    if isinstance(value, (*NUMBERS, tuple)) and getattr(owner, "__name__", "") not in (
         "math",
         "numpy",
     ):

@@ -47,8 +47,7 @@ class _Divergence:
     def __init__(self, body: Block) -> None:
         self._body = body
         self._varying: set[Var | int] = set()  # variables, and loops by id
-        writes = (s for s in ir.walk(body) if isinstance(s, ir.Store | ir.Atomic))
-        self._written = {statement.element.array for statement in writes}
+        self._written = ir.written(body)
 
     def check(self) -> None:
         known = -1

@@ -10,7 +10,7 @@ import numpy as np
 from aiogpu._backends.ir import BOOL, INT, UINT, Const, DType, Expr, Op
 from aiogpu._kernel.source import Refusal
 
-FLOAT32, FLOAT64 = np.dtype("f"), np.dtype("d")
+FLOAT64 = np.dtype("d")
 COMPARISONS = {"equal", "not_equal", "less", "less_equal", "greater", "greater_equal"}
 _BITWISE = {"bitwise_and", "bitwise_or", "bitwise_xor"}
 _SHIFTS = {"left_shift", "right_shift"}

@@ -11,8 +11,8 @@ import numpy as np
 
 from aiogpu._backends import ir
 from aiogpu._backends.ir import Array, DType, Layout, Plan, Program, Query, Var
+from aiogpu._core.traced import NUMBERS
 from aiogpu._kernel import groups, log
-from aiogpu._kernel.expressions import SCALARS
 from aiogpu._kernel.lowering import Lowering
 from aiogpu._kernel.numbers import FLOAT64, cast, checked, python_type, real_type
 from aiogpu._kernel.source import Line, Refusal
@@ -76,7 +76,7 @@ class Planner:
                 if any(stride % dtype.itemsize for stride in strides):
                     raise Refusal("its elements are not aligned: pass a copy")
                 return Array(f"a{position}", checked(dtype), len(shape), "argument", (), dense)
-            if issubclass(kind, SCALARS):
+            if issubclass(kind, NUMBERS):
                 python_type(kind, FLOAT64)
                 return position, kind
         except Refusal as refusal:

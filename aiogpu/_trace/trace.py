@@ -53,7 +53,8 @@ class Trace:
         return summarise(*self._recorder.spans(), self._recorder.dropped)
 
     def _repr_html_(self) -> str:
-        return formats.html(self.spans, repr(self))
+        spans, unfinished = self._recorder.spans()
+        return formats.html(spans, summarise(spans, unfinished, self._recorder.dropped))
 
 
 @contextmanager

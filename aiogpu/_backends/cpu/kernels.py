@@ -7,7 +7,7 @@ import os
 import sys
 import threading
 import time
-from concurrent.futures import ThreadPoolExecutor, wait
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -17,6 +17,7 @@ import platformdirs
 
 from aiogpu._backends import ir
 from aiogpu._backends.cpu import arrays, codegen
+from aiogpu._backends.helpers import with_helpers
 from aiogpu._backends.protocol import addresses
 from aiogpu._errors import AiogpuError
 
@@ -82,30 +83,20 @@ def _spread(prepared: Prepared, args: tuple[Any, ...]) -> None:
             prepared.function(first, min(first + share, groups), *args)
 
     start = time.perf_counter()
-    helpers = [_helpers.submit(work) for _ in range(threads - 1)]
-    try:
-        work()
-    finally:
-        started = [helper for helper in helpers if not helper.cancel()]
-        wait(started)
-    for helper in started:
-        helper.result()
-    prepared.seconds = (time.perf_counter() - start) * (1 + len(started))
+    helpers = with_helpers(_helpers, threads - 1, work)
+    prepared.seconds = (time.perf_counter() - start) * (1 + helpers)
 
 
 def _compile(program: ir.Program, contiguous: tuple[bool | None, ...]) -> Any:
     import numba  # takes half a second, so only those who use kernels pay
 
+    written = ir.written(program.body)
     types: list[Any] = []
     for parameter, dense in itertools.zip_longest(program.parameters, contiguous, fillvalue=True):
         kind = numba.from_dtype(parameter.dtype)  # type: ignore[union-attr]
         if isinstance(parameter, ir.Array):
-            written = any(
-                statement.element.array == parameter
-                for statement in ir.walk(program.body)
-                if isinstance(statement, ir.Store | ir.Atomic)
-            )
-            kind = numba.types.Array(kind, parameter.ndim, "C" if dense else "A", not written)
+            read_only = parameter not in written
+            kind = numba.types.Array(kind, parameter.ndim, "C" if dense else "A", read_only)
         types.append(kind)
     signature = numba.void(*[numba.int64] * 2, *types, *[numba.int64] * (3 * program.ndim))
     options = {"nogil": True, "cache": True, "error_model": "numpy", "boundscheck": False}

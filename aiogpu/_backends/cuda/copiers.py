@@ -6,7 +6,7 @@ One thread's memcpy reaches a fraction of what the bus carries, so several work 
 import contextlib
 import os
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor, wait
+from concurrent.futures import ThreadPoolExecutor
 from queue import LifoQueue
 from typing import Any
 
@@ -15,6 +15,7 @@ import numpy as np
 from cupy.cuda import runtime
 
 from aiogpu._backends.cuda.pinned import PinnedPool, address
+from aiogpu._backends.helpers import with_helpers
 from aiogpu._backends.protocol import HostArray
 
 THREADS = min(os.cpu_count() or 1, 8)
@@ -103,15 +104,7 @@ class Copiers:
                 with self._desk() as desk:  # a piece at a time, so that transfers take turns
                     work(desk, offset, piece)
 
-        helpers = [self._threads.submit(drain) for _ in todo[1:THREADS]]
-        try:
-            drain()
-        finally:
-            # Also after an error, which would let go of the memory that they use.
-            started = [helper for helper in helpers if not helper.cancel()]
-            wait(started)
-        for helper in started:
-            helper.result()
+        with_helpers(self._threads, min(len(todo), THREADS) - 1, drain)
 
 
 def _pieces(host: HostArray, offset: int, size: int) -> Iterator[tuple[int, HostArray]]:
