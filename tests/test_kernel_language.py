@@ -448,3 +448,15 @@ async def test_random_kernels_match_numpy(seed, tmp_path):
     with np.errstate(all="ignore"):
         for row, (code, reference) in zip(out, pairs, strict=True):
             assert_allclose(row, eval(reference, names), err_msg=code)
+
+
+@aiogpu.kernel
+def angles(degrees, radians):
+    i = lang.index()
+    degrees[i], radians[i] = math.degrees(degrees[i]), math.radians(radians[i])
+
+
+@pytest.mark.parametrize("dtype", "fd")
+async def test_angles_that_are_not_finite(dtype):
+    x = np.array([np.inf, -np.inf, np.nan, -1], dtype)
+    assert_allclose(await run_kernel(angles, x, x), [np.degrees(x), np.radians(x)], rtol=1e-6)

@@ -87,12 +87,17 @@ def _cos(z: Any) -> Any:
     return complex(math.cos(z.real) * math.cosh(z.imag), -math.sin(z.real) * math.sinh(z.imag))
 
 
+def _pi_like(x: Any) -> Any:
+    """Pi in the precision of `x`, which may be infinite."""
+    return math.acos(-abs(math.copysign(1, x)))
+
+
 def _degrees(x: Any) -> Any:
-    return x * 180 / math.acos(x * 0 - 1)
+    return x * 180 / _pi_like(x)
 
 
 def _radians(x: Any) -> Any:
-    return x * math.acos(x * 0 - 1) / 180
+    return x * _pi_like(x) / 180
 
 
 def _divmod(a: Any, b: Any) -> Any:
