@@ -225,7 +225,7 @@ def graph(function: Callable[P, Coroutine[Any, Any, T]]) -> Callable[P, Coroutin
     """Capture an async function and the tasks that it starts as one CUDA graph, and replay that.
 
     A call gives what the function would, once the device is done. Python code in it runs only
-    while it is captured, once for each signature. Cancelling a call does not stop a replay. ::
+    while it is captured, as for a new signature. Cancelling a call does not stop a replay. ::
 
         @aiogpu.graph
         async def relax(fields):
