@@ -21,9 +21,6 @@ class Patches:
     def __init__(self) -> None:
         self._replaced: list[tuple[object, str, object]] = []
 
-    def __bool__(self) -> bool:
-        return bool(self._replaced)
-
     def set(self, owner: object, name: str, value: object) -> None:
         before = vars(owner).get(name, _ABSENT)
         with _writable(owner):

@@ -1,4 +1,4 @@
-"""`@aiogpu.graph`. The stand-in cannot capture, so these run on the CPU and on a GPU."""
+"""`@aiogpu.graph`."""
 
 import asyncio
 import gc
@@ -13,7 +13,7 @@ from aiogpu._graph.surroundings import Surroundings, same
 from aiogpu.testing import Latch
 from tests.helpers import fill_slowly, old_array, promptly, read, small_job, turns
 
-pytestmark = [pytest.mark.usefixtures("installed"), pytest.mark.backends("cpu", "cuda")]
+pytestmark = pytest.mark.usefixtures("installed")
 
 
 @aiogpu.kernel
@@ -178,6 +178,7 @@ async def test_hand_offs_between_its_tasks_become_edges(xp):
         ]
 
 
+@pytest.mark.backends("cpu", "cuda")
 async def test_what_it_uses_outlives_other_graphs_and_trimming(xp):
     def make(value):
         held = [xp.full(100_003, value, complex)]
@@ -272,14 +273,14 @@ async def test_other_tasks_run_on_during_a_capture(xp):
         await small_job()
         await asyncio.to_thread(lambda: xp.ones(3).get())
         # Planning this size waits for the whole device.
-        assert await read(xp.fft.fft(xp.ones(100_019, complex))[:1].real.round()) == 100_019
+        assert await read(xp.fft.fft(xp.ones(100_019, complex))[:1]) == pytest.approx(100_019)
         done.append(True)
 
     result, _ = await promptly(asyncio.gather(slow(await old_array()), other()))
     assert await read(result) == 1
 
 
-@pytest.mark.backends("cuda")
+@pytest.mark.backends("simulated", "cuda")
 async def test_a_function_that_always_interrupts_its_capture_runs_once_without_one(xp):
     @aiogpu.graph
     async def impatient(x):
@@ -343,9 +344,11 @@ async def waits(x):
 @pytest.mark.parametrize(
     "child", [downloads, uploads, threads, latches, multiplies, draws, converts, waits]
 )
-async def test_what_cannot_be_captured_is_named(xp, child):
-    if aiogpu.backend() == "cpu" and child in (multiplies, draws, converts, waits):
-        pytest.skip("the CPU backend refuses only aiogpu's own calls")
+async def test_what_cannot_be_captured_is_named(backend, xp, child):
+    if child in (multiplies, draws, converts) and not hasattr(xp, "RawModule"):
+        pytest.skip("only CuPy refuses this")
+    if child is waits and not backend.has_graphs:
+        pytest.skip("without a capture it would wait for ever")
 
     @aiogpu.graph
     async def tree(x):
@@ -358,7 +361,7 @@ async def test_what_cannot_be_captured_is_named(xp, child):
         await tree(x)
     assert str(caught.value).endswith("# here")
     assert asyncio.all_tasks() == before
-    assert await read(await aiogpu.graph(chain)(x @ x)) == 159
+    assert await read(await aiogpu.graph(chain)(x @ x if child is multiplies else x * 4)) == 159
 
 
 async def test_bad_arguments_and_results(xp):

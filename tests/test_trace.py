@@ -1,7 +1,9 @@
 """`aiogpu.trace`. Only lower bounds on times are asserted, so a slow machine cannot fail these."""
 
 import asyncio
+import gc
 import json
+import weakref
 from xml.etree import ElementTree
 
 import numpy as np
@@ -12,9 +14,9 @@ from aiogpu import lang
 from aiogpu._trace import formats, summary
 from aiogpu._trace.recorder import Span
 from aiogpu.testing import Latch, delay
-from tests.helpers import SLOW, old_array, read, turns
+from tests.helpers import SLOW, fill_slowly, old_array, read, turns
 
-pytestmark = [pytest.mark.usefixtures("installed"), pytest.mark.backends("cpu", "cuda")]
+pytestmark = pytest.mark.usefixtures("installed")
 
 
 @aiogpu.kernel
@@ -75,6 +77,65 @@ async def test_overlap_and_waits(xp):
     assert {span.name for span in waits} == {f"{latches[0].name} of producer"}
     assert max(span.end - span.start for span in waits) > SLOW / 2
     assert f"consumer for {latches[0].name} of producer" in str(trace)
+
+
+async def test_a_launch_that_waits_for_a_new_array_counts_once(xp):
+    box = []
+
+    def double(x):
+        return x * 2.0
+
+    async def make():
+        box.append(xp.empty(4))
+        await fill_slowly(box[0])
+
+    async def use():
+        await turns()
+        await aiogpu.launch(double, box[0])
+
+    with aiogpu.trace() as trace:
+        await asyncio.gather(use(), make())
+    assert " 1  double" in str(trace)
+
+
+async def test_it_keeps_no_result_and_follows_a_change_of_name(xp):
+    async def worker():
+        await delay(0)
+        asyncio.current_task().set_name("renamed")
+        return await aiogpu.launch(xp.zeros, 4)
+
+    with aiogpu.trace() as trace:
+        result = weakref.ref(await asyncio.create_task(worker()))
+        await turns()
+        assert result() is None
+    assert [span.task for span in trace.spans] == ["renamed"] * 2
+
+
+@pytest.mark.backends("simulated")
+async def test_nvtx_ranges_and_the_drivers_events(backend, xp):
+    async def worker():
+        await aiogpu.launch(xp.add, xp.zeros(4), 1.0)
+
+    with aiogpu.trace() as trace:
+        await asyncio.create_task(worker(), name="a\0b")
+    assert backend.gpu.ranges == ["a\ufffdb: array code", None, "a\ufffdb: add", None]
+    assert any(event.timed for event in backend.gpu.events.values())
+    del trace
+    gc.collect()
+    assert not any(event.timed for event in backend.gpu.events.values())
+
+
+@pytest.mark.backends("simulated")
+async def test_a_fault_reaches_the_task_and_leaves_the_trace_readable(backend):
+    async def worker():
+        await delay(0)
+        assert len(trace.spans) == 1
+        backend.gpu.status = 700
+        await aiogpu.launch(int)
+
+    with aiogpu.trace() as trace, pytest.raises(aiogpu.DeviceError):
+        await asyncio.create_task(worker())
+    assert len(trace.spans) == 1
 
 
 async def test_threads_graphs_and_large_transfers(xp):

@@ -6,7 +6,7 @@ from typing import Any
 
 
 class Stopwatch(ABC):
-    """Times stretches of a stream's work. A *lap* is one such stretch."""
+    """Times stretches of a stream's work, each between two marks."""
 
     plain_calls: Sequence[tuple[object, str]]
     """Functions, by owner and name, of which plain array code calls one before it does work."""
@@ -14,13 +14,13 @@ class Stopwatch(ABC):
     """Further methods that take a stream and an outcome, as `Backend.run` does."""
 
     @abstractmethod
-    def start(self, stream: Any, label: str) -> Any:
-        """A new lap, or None if the stream's work cannot be timed."""
+    def start(self, stream: Any, task: str, work: str) -> Any:
+        """The first mark, or None if the stream's work cannot be timed."""
 
     @abstractmethod
-    def stop(self, stream: Any, lap: Any) -> None:
-        """On the thread that started the lap, before it starts another."""
+    def stop(self, stream: Any, start: Any) -> Any:
+        """The second mark. On the thread that made the first, before it starts another stretch."""
 
     @abstractmethod
-    def read(self, lap: Any) -> tuple[float, float] | None:
-        """Its start and end by `perf_counter`, once the device has got that far. Never blocks."""
+    def read(self, start: Any, end: Any) -> tuple[float, float] | None:
+        """Their times by `perf_counter`, once the device has got that far. Never blocks."""

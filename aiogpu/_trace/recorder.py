@@ -7,10 +7,9 @@ import itertools
 import re
 import threading
 from collections.abc import Callable
-from dataclasses import dataclass
 from time import perf_counter
 from typing import Any, Literal, NamedTuple
-from weakref import WeakKeyDictionary
+from weakref import ref
 
 from aiogpu._backends.protocol import Backend, Event, Stream, here
 from aiogpu._patches import Function, Patches
@@ -30,28 +29,35 @@ class Span(NamedTuple):
     """Of a wait: the work that it waited for."""
     start: float
     end: float
+    resumed: bool = False
+    """Whether it is the rest of a span that a wait cut in two."""
 
 
-@dataclass(slots=True)
 class _Row:
-    number: int
-    task: str = "unnamed"
+    __slots__ = ("number", "name", "task")
+
+    def __init__(self, number: int) -> None:
+        self.number = number
+        self.name = "unnamed"
+        self.task: Callable[[], Any] = lambda: None  # weakly, or the trace would keep its result
 
 
 class _Entry:
-    __slots__ = ("row", "kind", "name", "seq", "lap", "span", "cause")
+    __slots__ = ("row", "kind", "name", "stream", "seq", "start", "end", "cause", "resumed")
 
     row: _Row
     kind: Kind
     name: str
+    stream: Stream
     seq: int  # of the stream's last event before it
-    lap: Any
-    span: Span | None
-    cause: tuple[Stream, int]
+    start: Any
+    end: Any
+    cause: tuple[Stream, int]  # of a wait
+    resumed: bool
 
 
 class _Thread(threading.local):
-    open: tuple[Stream, _Entry] | None = None
+    open: _Entry | None = None
     launching = False
 
 
@@ -61,9 +67,10 @@ class Recorder:
         self._limit = limit
         self._stopwatch = stopwatch = backend.stopwatch()
         self._began = perf_counter()
+        self._on = True
         self._entries: list[_Entry] = []
-        self._work: dict[Stream, list[_Entry]] = {}
-        self._rows: WeakKeyDictionary[object, _Row] = WeakKeyDictionary()  # by lane
+        self._spans: dict[_Entry, Span] = {}
+        self._rows: dict[ref[Any], _Row] = {}  # by lane
         self._numbers = itertools.count()
         self._thread = _Thread()
         self._patches = patches = Patches()
@@ -81,34 +88,39 @@ class Recorder:
             patches.wrap(streams, name, self._ending_plain_code)
 
     def stop(self) -> None:
+        self._on = False
         self._patches.undo()
         self._close()
 
     def spans(self) -> tuple[list[Span], int]:
         """Those that the device has finished, and how many it has not."""
-        for entry in self._entries:
-            if entry.span is None and (times := self._stopwatch.read(entry.lap)):
-                name = self._cause(*entry.cause) if entry.kind == "wait" else entry.name
-                start, end = (time - self._began for time in times)
-                entry.span = Span(entry.row.number, entry.row.task, entry.kind, name, start, end)
-                entry.lap = None
-        spans = [entry.span for entry in self._entries if entry.span]
-        return sorted(spans, key=lambda span: span.start), len(self._entries) - len(spans)
+        entries, spans = self._entries.copy(), self._spans
+        work: dict[Stream, list[_Entry]] = {}
+        for entry in entries:
+            if entry.kind != "wait":
+                work.setdefault(entry.stream, []).append(entry)
+        for entry in entries:
+            if entry not in spans and (times := self._stopwatch.read(entry.start, entry.end)):
+                row, kind = entry.row, entry.kind
+                name = _cause(work, *entry.cause) if kind == "wait" else entry.name
+                start, end = times[0] - self._began, times[1] - self._began
+                spans[entry] = Span(row.number, row.name, kind, name, start, end, entry.resumed)
+        return sorted(spans.values(), key=lambda span: span.start), len(entries) - len(spans)
 
     def _launching(self, kind: Kind, first: int) -> Callable[[Function], Function]:
         thread = self._thread
 
         def wrapper(queue: Function) -> Function:
-            def launch(*args: Any, **kwargs: Any) -> Any:
+            def launch(*args: Any) -> Any:
                 if thread.launching:
-                    return queue(*args, **kwargs)
+                    return queue(*args)
                 self._open(args[first], kind, args[first + 1].name)
                 thread.launching = True
                 try:
-                    return queue(*args, **kwargs)
+                    return queue(*args)
                 finally:
-                    thread.launching = False
                     self._close()
+                    thread.launching = False
 
             return launch
 
@@ -118,7 +130,7 @@ class Recorder:
         thread = self._thread
 
         def call(*args: Any, **kwargs: Any) -> Any:
-            if not (thread.open or thread.launching) and here.lane is not None:
+            if not (thread.launching or thread.open) and here.lane is not None:
                 self._open(here.lane.claim(), "plain", "array code")
             return function(*args, **kwargs)
 
@@ -138,61 +150,66 @@ class Recorder:
             finally:
                 thread.launching = launching
                 self._close()
-            if paused:
-                self._open(paused[0], paused[1].kind, paused[1].name)
+            if paused and (entry := self._open(paused.stream, paused.kind, paused.name)):
+                entry.resumed = True
 
         return call
 
     def _ending_plain_code(self, method: Function) -> Function:
         thread = self._thread
 
-        def call(stream: Stream, *args: Any) -> Any:
-            if thread.open and not thread.launching:
+        def call(*args: Any) -> Any:
+            if not thread.launching and thread.open:
                 self._close()
-            return method(stream, *args)
+            return method(*args)
 
         return call
 
     def _open(self, stream: Stream, kind: Kind, name: str) -> _Entry | None:
-        self._close()
-        if here.lane is None or not self._patches:
+        thread, lane = self._thread, here.lane
+        if thread.open:
+            self._close()
+        if lane is None or not self._on:
             return None
         if len(self._entries) >= self._limit:
             self.dropped += kind != "plain"
             return None
-        entry = _Entry()
-        entry.row = self._row()
-        entry.kind, entry.name, entry.seq, entry.span = kind, _text(name), stream.seq, None
-        entry.lap = self._stopwatch.start(stream, f"{entry.row.task}: {entry.name}")
-        if entry.lap is None:
+        if lane.threaded:
+            lane = lane.owner
+        rows, key = self._rows, ref(lane)
+        row = rows.get(key) or rows.setdefault(key, _Row(next(self._numbers)))
+        if task := row.task() or _running_task(lane, row):
+            row.name = _text(task.get_name())
+        name = _text(name)
+        if (start := self._stopwatch.start(stream, row.name, name)) is None:
             return None
-        self._thread.open = stream, entry
+        entry = thread.open = _Entry()
+        entry.row, entry.kind, entry.name = row, kind, name
+        entry.stream, entry.seq, entry.start = stream, stream.seq, start
+        entry.resumed = False
         return entry
 
     def _close(self) -> None:
         thread = self._thread
-        if opened := thread.open:
+        if entry := thread.open:
             thread.open = None
-            stream, entry = opened
-            self._stopwatch.stop(stream, entry.lap)
+            entry.end = self._stopwatch.stop(entry.stream, entry.start)
             self._entries.append(entry)
-            if entry.kind != "wait":
-                self._work.setdefault(stream, []).append(entry)
 
-    def _row(self) -> _Row:
-        lane = here.lane.owner if here.lane.threaded else here.lane
-        row = self._rows.get(lane) or self._rows.setdefault(lane, _Row(next(self._numbers)))
-        # Its first waits may come before asyncio has made it the running task.
-        task: Any = asyncio._get_running_loop() and asyncio.current_task()
-        if task and getattr(task, "_aiogpu", None) is lane:
-            row.task = _text(task.get_name())
-        return row
 
-    def _cause(self, stream: Stream, seq: int) -> str:
-        work = self._work.get(stream, [])
-        if n := bisect.bisect_left(work, seq, key=lambda entry: entry.seq):
-            return f"{work[n - 1].name} of {work[n - 1].row.task}"
-        return "earlier work"
+def _running_task(lane: object, row: _Row) -> Any:
+    """None for a task's first waits, which come before asyncio has made it the running task."""
+    task: Any = asyncio._get_running_loop() and asyncio.current_task()
+    if task and getattr(task, "_aiogpu", None) is lane:
+        row.task = ref(task)
+    return row.task()
+
+
+def _cause(work: dict[Stream, list[_Entry]], stream: Stream, seq: int) -> str:
+    entries = work.get(stream, [])
+    if n := bisect.bisect_left(entries, seq, key=lambda entry: entry.seq):
+        return f"{entries[n - 1].name} of {entries[n - 1].row.name}"
+    return "earlier work"
 
 
 @functools.lru_cache(1024)

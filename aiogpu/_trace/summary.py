@@ -45,7 +45,7 @@ def summarise(spans: list[Span], unfinished: int, dropped: int) -> str:
             "",
             f"{'Device time':>12}{'Count':>8}  Work",
         ]
-    counts = Counter(span.name for span in spans if span.kind != "wait")
+    counts = Counter(span.name for span in spans if span.kind != "wait" and not span.resumed)
     for name, seconds in time_by_name(spans)[:_NAMES]:
         lines.append(f"{duration(seconds):>12}{counts[name]:>8}  {name}")
     if len(counts) > _NAMES:

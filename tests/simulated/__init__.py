@@ -9,19 +9,20 @@ from unittest import mock
 from tests.simulated import arrays, programs, runtime
 
 NAMES = {
-    "cupy": """ElementwiseKernel RawKernel ReductionKernel add array asarray copyto empty full
-        get_default_memory_pool multiply ndarray ufunc zeros""",
+    "cupy": """ElementwiseKernel RawKernel ReductionKernel add arange array asarray copyto empty
+        full get_default_memory_pool multiply ndarray ones ufunc zeros""",
     "cupy.cuda": """Device Event Function Graph MemoryPointer MemoryPool Stream alloc
         alloc_pinned_memory get_allocator get_current_stream set_allocator""",
     "cupy.cuda.cufft": "Plan1d PlanNd XtPlanNd",
     "cupy.cuda.driver": "launchKernel",
     "cupy.cuda.memory": """BaseMemory MemoryPointer _malloc _set_thread_local_allocator
         set_allocator""",
+    "cupy.cuda.nvtx": "RangePop RangePush",
     "cupy.cuda.pinned_memory": "is_memory_pinned",
-    "cupy.cuda.runtime": """CUDARuntimeError eventCreateWithFlags eventDisableTiming eventQuery
-        eventRecord getDevice getDeviceCount hostRegister hostUnregister memcpyAsync memcpyDefault
-        setDevice streamIsCapturing streamQuery streamSynchronize streamWaitEvent
-        deviceSynchronize""",
+    "cupy.cuda.runtime": """CUDARuntimeError deviceSynchronize eventCreateWithFlags eventDefault
+        eventDestroy eventDisableTiming eventElapsedTime eventQuery eventRecord getDevice
+        getDeviceCount hostRegister hostUnregister memcpyAsync memcpyDefault setDevice
+        streamIsCapturing streamQuery streamSynchronize streamWaitEvent""",
     "cupy.cuda.stream": "_BaseStream get_current_stream",
     "cupy.fft": "fft",
     "cupy.random": "Generator RandomState default_rng",

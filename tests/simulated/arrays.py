@@ -35,15 +35,19 @@ def _queue(action, reads=(), writes=(), **options):
     rt.gpu.queue(rt.current_queue(), action, reads=reads, writes=writes, **options)
 
 
+def _overrides(value):
+    return getattr(type(value), "__array_ufunc__", 0) is None
+
+
 def _values(value):
-    if type(value) is np.ndarray:
+    if type(value) is np.ndarray or _overrides(value):
         raise TypeError(f"Unsupported type {type(value)}")
     return _use(value)[1] if _is_array(value) else value
 
 
 class ufunc:
     def __init__(self, function, nin):
-        self._function, self.nin = function, nin
+        self._function, self.nin, self.__name__ = function, nin, function.__name__
 
     def __call__(self, *args, out=None):
         for arg in args:
@@ -121,10 +125,20 @@ class _ndarray_base:
         _copy(value, _ndarray_base.__getitem__(self, key))
 
     def __add__(self, other):
-        return add(self, other)
+        return NotImplemented if _overrides(other) else add(self, other)
 
     def __mul__(self, other):
-        return multiply(self, other)
+        return NotImplemented if _overrides(other) else multiply(self, other)
+
+    __radd__, __rmul__ = __add__, __mul__
+
+    def __imul__(self, other):
+        return multiply(self, other, self)
+
+    def sum(self):
+        values, total = _values(self), ndarray((), _values(self).dtype)
+        _queue(functools.partial(np.sum, values, out=_values(total)), [self], [total])
+        return total
 
     def __iadd__(self, other):
         return add(self, other, self)
@@ -137,7 +151,7 @@ class _ndarray_base:
 
     # These are only hooked.
     __dlpack__ = None
-    item = tolist = set = sort = max = mean = min = sum = __bool__ = __int__ = __complex__ = None
+    item = tolist = set = sort = max = mean = min = __bool__ = __int__ = __complex__ = None
 
 
 class ndarray(_ndarray_base):
@@ -150,7 +164,7 @@ class ndarray(_ndarray_base):
         return array
 
 
-def _allocate(array, shape, dtype=float, order="C"):
+def _allocate(array, shape, dtype=float, memptr=None, strides=None, order="C"):
     like = np.empty(shape, dtype, order)
     if not like.dtype.isnative:
         raise ValueError(f"Unsupported dtype {like.dtype} with big-endian byte-order")
@@ -172,17 +186,27 @@ def _view(array, values):
 
 
 def empty(shape, dtype=float, order="C"):
-    return ndarray(shape, dtype, order)
+    return ndarray(shape, dtype, order=order)
 
 
 def full(shape, fill_value, dtype=None):
     array = ndarray(shape, dtype or float)
-    array.fill(fill_value)
+    array.fill(np.array(fill_value))
     return array
 
 
 def zeros(shape, dtype=float):
     return full(shape, 0, dtype)
+
+
+def ones(shape, dtype=float):
+    return full(shape, 1, dtype)
+
+
+def arange(start):
+    array = ndarray(start, int)
+    _queue(functools.partial(np.copyto, _values(array), np.arange(start)), writes=[array])
+    return array
 
 
 def copyto(dst, src):

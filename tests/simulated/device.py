@@ -37,7 +37,7 @@ class Queue:
         self.ops = deque()
         self.tail = []  # what its next operation must follow
         self.count = 0
-        self.capturing = False
+        self.capture = None
 
 
 class Allocation:
@@ -75,6 +75,7 @@ class Machine:
         self.allocations = []
         self.pinned = {}
         self.violations = []
+        self.ranges = []  # NVTX's calls: a name for a push, and None for a pop
         self.local = threading.local()
 
     def now(self):
@@ -106,7 +107,13 @@ class Machine:
         return list(dict.fromkeys(op for queue in (stream, *others) for op in queue.tail))
 
     @locked
-    def queue(self, stream, action, *, reads=(), writes=(), seconds=2e-6, released=None):
+    def queue(self, stream, action, **options):
+        if stream.capture:
+            stream.capture.add(stream, action, options)
+        else:
+            self._queue(stream, action, **options)
+
+    def _queue(self, stream, action, *, reads=(), writes=(), seconds=2e-6, released=None):
         after = self.frontier(stream)
         clock = dict(self.host_clock)
         for op in after:

@@ -22,6 +22,7 @@ gate = None
 
 _programs = {}
 _loaded = [None]
+_MOVER = -1
 
 
 def remembering(generate):
@@ -57,7 +58,7 @@ def compile_for_cuda(code):
 
 def load(code):
     if code not in _programs:
-        return 0
+        return _MOVER if "aiogpu_move" in code else 0
     assert gate is None or gate.wait(20)
     if nvrtc():
         compile_for_cuda(code)
@@ -80,6 +81,8 @@ def launchKernel(
     extra,
 ):
     rt.check()
+    if f == _MOVER:
+        return _move(ctypes.c_size_t.from_address(kernel_params).value, grid_dim_y, stream)
     program, fields = _loaded[f]
     codes = "".join({"int64": "q", "float64": "d"}.get(kind, "Q") for kind, _ in fields)
     packed = ctypes.string_at(ctypes.c_size_t.from_address(kernel_params).value, 8 * len(codes))
@@ -101,6 +104,19 @@ def launchKernel(
     program.built[dense] = function
     run = functools.partial(function, 0, math.prod(groups), *args, *starts, *extents, *group)
     rt.gpu.queue(rt.gpu.stream(stream), run)
+
+
+def _move(address, count, stream):
+    """The graphs' copying kernel."""
+    moves = list(struct.iter_unpack("3Q", ctypes.string_at(address, 24 * count)))
+
+    def move():
+        for target, source, size in moves:
+            ctypes.memmove(target, source if size else struct.pack("Q", source), size or 8)
+
+    reads = [rt.gpu.locate(source, size) for _, source, size in moves if size]
+    writes = [rt.gpu.locate(target, size or 8) for target, _, size in moves]
+    rt.gpu.queue(rt.gpu.stream(stream), move, reads=reads, writes=writes)
 
 
 def _argument(parameter, given):

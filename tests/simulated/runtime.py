@@ -5,16 +5,19 @@ It has only what the backend and the tests use, so that any other name is an err
 
 import ctypes
 import functools
+import itertools
 import threading
 import weakref
 from collections import defaultdict
+from typing import NamedTuple
 
 import numpy as np
 
 from tests.simulated.device import NOT_READY, Allocation, Machine, Queue
+from tests.simulated.graphs import Capture
 
 gpu = Machine()
-eventDisableTiming = 2
+eventDefault, eventDisableTiming = 0, 2
 memcpyDefault = 4
 
 
@@ -29,7 +32,8 @@ def reset(**options):
 
 class CUDARuntimeError(RuntimeError):
     def __init__(self, status):
-        super().__init__("cudaErrorIllegalAddress" if status == 700 else f"status {status}")
+        names = {700: "cudaErrorIllegalAddress", 900: "cudaErrorStreamCaptureUnsupported"}
+        super().__init__(names.get(status, f"status {status}"))
         self.status = status
 
 
@@ -52,51 +56,97 @@ def setDevice(device):
     gpu.local.device = device
 
 
+class _Point(NamedTuple):
+    device: int
+    timed: bool
+    after: tuple = ()
+    recorded: float = 0
+    capture: Capture | None = None
+
+
+_events = itertools.count(1)  # a trace may destroy its events after the next machine has started
+
+
 def eventCreateWithFlags(flags):
     check()
-    ptr = next(gpu.ids)
-    gpu.events[ptr] = (gpu.device, [])
+    ptr = next(_events)
+    gpu.events[ptr] = _Point(gpu.device, not flags & eventDisableTiming)
     return ptr
+
+
+def eventDestroy(event):
+    check()
+    gpu.events.pop(event, None)
+
+
+def eventElapsedTime(start, end):
+    if status := eventQuery(start) or eventQuery(end):
+        raise CUDARuntimeError(status)
+    first, last = points = gpu.events[start], gpu.events[end]
+    if not (first.timed and last.timed) or first.device != last.device:
+        raise CUDARuntimeError(400)
+    first, last = (max([point.recorded, *(op.end for op in point.after)]) for point in points)
+    return (last - first) * 1e3
+
+
+def RangePush(message):
+    gpu.ranges.append(message.encode().decode())
+
+
+def RangePop():
+    gpu.ranges.append(None)
 
 
 def _task_stream(ptr, call):
     stream = gpu.stream(ptr)
     if not ptr and not gpu.status:
         gpu.violations.append(f"{call} on the default stream is a barrier across all tasks")
-    if stream.capturing:
-        gpu.violations.append(f"{call} spoils a capture")
+    return stream
+
+
+def _outside_captures(stream):
+    if stream.capture:
+        raise CUDARuntimeError(900)
     return stream
 
 
 def eventRecord(event, stream):
     check()
     queue = _task_stream(stream, "eventRecord")
-    if gpu.events[event][0] != queue.device:
+    device, timed, *_ = gpu.events[event]
+    if device != queue.device:
         raise CUDARuntimeError(400)
-    gpu.events[event] = (queue.device, gpu.frontier(queue))
+    gpu.events[event] = _Point(device, timed, gpu.frontier(queue), gpu.now(), queue.capture)
 
 
 def eventQuery(event):
-    return gpu.status or gpu.query(gpu.events[event][1])
+    if not gpu.status and gpu.events[event].capture:
+        gpu.violations.append("eventQuery spoils a capture")
+        return 0
+    return gpu.status or gpu.query(gpu.events[event].after)
 
 
 def streamQuery(stream):
-    return gpu.query(_task_stream(stream, "streamQuery").tail)
+    return gpu.query(_outside_captures(_task_stream(stream, "streamQuery")).tail)
 
 
 def streamWaitEvent(stream, event, flags=0):
     check()
-    queue = _task_stream(stream, "streamWaitEvent")
+    queue, point = _task_stream(stream, "streamWaitEvent"), gpu.events[event]
     with gpu.lock:
-        queue.tail = list(dict.fromkeys([*queue.tail, *gpu.events[event][1]]))
+        if point.capture and not queue.capture:
+            point.capture.join(queue)
+        if queue.capture is not point.capture:
+            raise CUDARuntimeError(905)
+        queue.tail = list(dict.fromkeys([*queue.tail, *point.after]))
 
 
 def streamIsCapturing(stream):
-    return gpu.stream(stream).capturing
+    return bool(gpu.stream(stream).capture)
 
 
 def streamSynchronize(stream):
-    ops = gpu.frontier(gpu.stream(stream))
+    ops = gpu.frontier(_outside_captures(gpu.stream(stream)))
     while gpu.query(ops) == NOT_READY:
         gpu.sleep(1e-4)
     check()
@@ -191,6 +241,16 @@ class _BaseStream:
     def synchronize(self):
         streamSynchronize(self.ptr)
 
+    def begin_capture(self):
+        Capture(_outside_captures(gpu.stream(self.ptr)))
+
+    def end_capture(self):
+        queue = gpu.stream(self.ptr)
+        graph = Graph(queue.capture)
+        if not queue.capture.end(queue):
+            raise CUDARuntimeError(904)
+        return graph
+
 
 class Stream(_BaseStream):
     def __init__(self, null=False, non_blocking=False, ptds=False, priority=None):
@@ -223,7 +283,9 @@ class Device:
         setDevice(self.id)
         return self
 
-    synchronize = None  # only hooked
+    def synchronize(self):
+        for stream in list(gpu.streams):
+            streamSynchronize(stream)
 
 
 deviceSynchronize = None  # only hooked
@@ -252,7 +314,12 @@ class Event:
 
 
 class Graph:
-    launch = None
+    def __init__(self, capture):
+        self._capture = capture
+
+    def launch(self, stream=None):
+        check()
+        self._capture.replay(gpu, gpu.stream((stream or get_current_stream()).ptr))
 
 
 class MemoryPool:

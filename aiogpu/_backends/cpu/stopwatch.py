@@ -9,15 +9,16 @@ from aiogpu._backends.stopwatch import Stopwatch
 
 
 class Mark:
+    """A point that a busy stream has yet to reach. Its time is 0 until then."""
+
     __slots__ = ("_event", "_time")
 
     def __init__(self, stream: CpuStream) -> None:
         self._time = 0.0
         self._event = stream.record()
-        self._event.notify(self.time)
+        self._event.notify(self.__float__)
 
-    def time(self) -> float:
-        """0 until it is reached."""
+    def __float__(self) -> float:
         if not (self._time or self._event.pending()):
             self._time = perf_counter()
         return self._time
@@ -26,12 +27,12 @@ class Mark:
 class CpuStopwatch(Stopwatch):
     plain_calls = ((arrays, "apply"), (namespace, "apply"), (arrays.ndarray, "__setitem__"))
 
-    def start(self, stream: CpuStream, label: str) -> list[Mark]:
-        return [Mark(stream)]
+    def start(self, stream: CpuStream, task: str, work: str) -> Mark | float:
+        return Mark(stream) if stream.seq > stream.reached else perf_counter()
 
-    def stop(self, stream: CpuStream, lap: Any) -> None:
-        lap.append(Mark(stream))
+    def stop(self, stream: CpuStream, start: Any) -> Mark | float:
+        return Mark(stream) if stream.seq > stream.reached else perf_counter()
 
-    def read(self, lap: Any) -> tuple[float, float] | None:
-        start, end = lap[0].time(), lap[1].time()
+    def read(self, start: Any, end: Any) -> tuple[float, float] | None:
+        start, end = float(start), float(end)
         return (start, max(start, end)) if start and end else None

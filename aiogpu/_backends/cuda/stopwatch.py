@@ -2,87 +2,106 @@
 
 from __future__ import annotations
 
+import contextlib
+import weakref
 from time import perf_counter
-from typing import Any
+from typing import TypeAlias
 
 import cupy
-from cupy.cuda import runtime
+from cupy.cuda import nvtx
+from cupy.cuda.runtime import (
+    CUDARuntimeError,
+    eventCreateWithFlags,
+    eventDefault,
+    eventDestroy,
+    eventElapsedTime,
+    eventQuery,
+    eventRecord,
+)
 
 from aiogpu._backends.cuda.errands import Chore
 from aiogpu._backends.cuda.graphs import CudaRecording
 from aiogpu._backends.cuda.streams import CudaStream, Guest
 from aiogpu._backends.stopwatch import Stopwatch
 
+Origin: TypeAlias = tuple[int, float]  # an event, and when it was reached
+Start: TypeAlias = tuple[int, Origin, Chore | None]  # an event, and the last chore before it
+End: TypeAlias = tuple[int, "HostPart | None"]
 
-class Lap:
-    __slots__ = ("origin", "start", "end", "chore", "chore_ended")
 
-    origin: tuple[Any, float]
-    start: Any
-    end: Any
-    chore: Chore | None  # what a thread has yet to do for it
-    chore_ended: float
+class HostPart:
+    """The end of what a thread has to do for a stretch of work, such as staging a copy."""
 
-    def note_chore_end(self) -> None:
-        self.chore_ended, self.chore = perf_counter(), None
+    def __init__(self, chore: Chore) -> None:
+        self._chore: Chore | None = chore
+        self._time = 0.0
+        chore.then(self.time)
+
+    def time(self) -> float:
+        """0 until it is done."""
+        if (chore := self._chore) and not chore.running():
+            self._time, self._chore = perf_counter(), None
+        return self._time
+
+
+class CudaStopwatch(Stopwatch):
+    launches = ((CudaRecording, "replay"),)
+    plain_calls = (
+        *((kind, "__call__") for kind in (cupy.ufunc, cupy.ElementwiseKernel)),
+        *((kind, "__call__") for kind in (cupy.ReductionKernel, cupy.cuda.Function)),
+        *((cupy.ndarray, name) for name in ("__new__", "fill", "get", "set", "sort")),
+    )
+
+    def __init__(self) -> None:
+        self._origins: dict[int, Origin] = {}  # by device
+        # Not CuPy's `Event`s, which cost more, and print tracebacks after a fault.
+        self._events: list[int] = []
+        weakref.finalize(self, _destroy, self._events).atexit = False
+
+    def start(self, stream: CudaStream, task: str, work: str) -> Start | None:
+        if stream.captured or (type(stream) is Guest and stream.capturing()):
+            return None
+        origin = self._origins.get(stream.place.device) or self._origin(stream)
+        event = self._mark(stream.ptr)
+        nvtx.RangePush(f"{task}: {work}")
+        return event, origin, _last_chore(stream)
+
+    def stop(self, stream: CudaStream, start: Start) -> End:
+        nvtx.RangePop()
+        chore = _last_chore(stream)
+        return self._mark(stream.ptr), HostPart(chore) if chore and chore is not start[2] else None
+
+    def read(self, start: Start, end: End) -> tuple[float, float] | None:
+        (first, (origin, zero), _), (last, host) = start, end
+        if not (origin and first and last) or eventQuery(last) or eventQuery(origin):
+            return None
+        if host and not host.time():
+            return None
+        # The length is asked for itself: single precision would blur it far from the origin.
+        began = zero + eventElapsedTime(origin, first) / 1e3
+        return began, max(began + eventElapsedTime(first, last) / 1e3, host.time() if host else 0)
+
+    def _mark(self, stream: int) -> int:
+        try:
+            self._events.append(event := eventCreateWithFlags(eventDefault))
+            eventRecord(event, stream)
+        except CUDARuntimeError:
+            return 0  # a fault, which the task hears of
+        return int(event)
+
+    def _origin(self, stream: CudaStream) -> Origin:
+        """On a stream that is idle, so that it is reached at once."""
+        device, event = stream.place.device, 0
+        with contextlib.suppress(CUDARuntimeError):
+            event = self._mark(stream.backend.home(device).ptr)
+        return self._origins.setdefault(device, (event, perf_counter()))
 
 
 def _last_chore(stream: CudaStream) -> Chore | None:
     return stream.own_errands.last_chore if stream.own_errands else None
 
 
-class CudaStopwatch(Stopwatch):
-    launches = ((CudaRecording, "replay"),)
-
-    def __init__(self) -> None:
-        from cupy.cuda import nvtx
-
-        self._push, self._pop = nvtx.RangePush, nvtx.RangePop
-        self._origins: dict[int, tuple[Any, float]] = {}  # of each device: an event, and its time
-        self.plain_calls = (
-            *((kind, "__call__") for kind in (cupy.ufunc, cupy.ElementwiseKernel)),
-            *((kind, "__call__") for kind in (cupy.ReductionKernel, cupy.cuda.Function)),
-            *((cupy.ndarray, name) for name in ("__new__", "fill", "get", "set", "sort")),
-        )
-
-    def start(self, stream: CudaStream, label: str) -> Lap | None:
-        if stream.captured or (type(stream) is Guest and stream.capturing()):
-            return None
-        lap = Lap()
-        lap.chore, lap.chore_ended = _last_chore(stream), 0.0
-        try:
-            lap.origin = self._origins.get(stream.place.device) or self._origin(stream)
-            lap.start, lap.end = cupy.cuda.Event(), cupy.cuda.Event()
-            runtime.eventRecord(lap.start.ptr, stream.ptr)
-        except runtime.CUDARuntimeError:
-            return None  # a fault, which the task hears of
-        self._push(label)
-        return lap
-
-    def stop(self, stream: CudaStream, lap: Lap) -> None:
-        self._pop()
-        earlier, lap.chore = lap.chore, None
-        try:
-            runtime.eventRecord(lap.end.ptr, stream.ptr)
-        except runtime.CUDARuntimeError:
-            return
-        if (chore := _last_chore(stream)) and chore is not earlier:
-            lap.chore = chore
-            chore.then(lap.note_chore_end)
-
-    def read(self, lap: Lap) -> tuple[float, float] | None:
-        if (lap.chore and lap.chore.running()) or runtime.eventQuery(lap.end.ptr):
-            return None
-        if lap.chore:
-            lap.note_chore_end()
-        origin, start = lap.origin
-        # The length is asked for itself: single precision would blur it far from the origin.
-        start += runtime.eventElapsedTime(origin.ptr, lap.start.ptr) / 1e3
-        end = start + runtime.eventElapsedTime(lap.start.ptr, lap.end.ptr) / 1e3
-        return start, max(end, lap.chore_ended)
-
-    def _origin(self, stream: CudaStream) -> tuple[Any, float]:
-        event = cupy.cuda.Event()
-        runtime.eventRecord(event.ptr, stream.backend.home(stream.place.device).ptr)
-        event.synchronize()  # that stream is idle
-        return self._origins.setdefault(stream.place.device, (event, perf_counter()))
+def _destroy(events: list[int]) -> None:
+    with contextlib.suppress(CUDARuntimeError):
+        for event in events:
+            eventDestroy(event)
