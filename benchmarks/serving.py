@@ -4,9 +4,11 @@ python benchmarks/serving.py
 """
 
 import asyncio
+import multiprocessing
 import socket
 import subprocess
 import sys
+from concurrent.futures import ProcessPoolExecutor
 from contextlib import nullcontext
 from pathlib import Path
 from types import SimpleNamespace
@@ -20,7 +22,7 @@ import aiogpu
 sys.path.append(str(Path(__file__).parent.parent / "examples"))
 import service
 
-CLIENTS, SECONDS = 64, 3
+CLIENTS, SECONDS = 64, 8
 
 
 def serve(way, descriptor):
@@ -63,13 +65,17 @@ async def client(address, line, body, seconds, pause=0):
     return times
 
 
-async def load(way, address):
+def check_health(address):
+    return asyncio.run(client(address, "GET /health", b"", SECONDS, pause=0.007))
+
+
+async def load(way, address, checker):
     predict = address, "POST /predict/small", np.ones(service.WIDTH, "f").tobytes()
     await client(*predict, 0.1)  # waits for the server to start
     await asyncio.gather(*(client(*predict, 0.5) for _ in range(CLIENTS)))
     start = now()
     health, *others = await asyncio.gather(
-        client(address, "GET /health", b"", SECONDS, pause=0.007),
+        asyncio.wrap_future(checker.submit(check_health, address)),
         *(client(*predict, SECONDS) for _ in range(CLIENTS)),
     )
     times = np.concatenate(others)
@@ -82,14 +88,19 @@ async def load(way, address):
     )
 
 
-if sys.argv[1:]:
-    serve(sys.argv[1], int(sys.argv[2]))
-else:
+def main():
+    # In a process of its own, or the health check would also time the clients' busy loop.
+    checker = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+    checker.submit(now).result()
     for way in ("aiogpu", "to_thread", "blocking"):
         with socket.create_server(("127.0.0.1", 0), backlog=2 * CLIENTS) as listener:
             command = [sys.executable, __file__, way, str(listener.fileno())]
             with subprocess.Popen(command, pass_fds=[listener.fileno()]) as server:
                 try:
-                    asyncio.run(load(way, listener.getsockname()))
+                    asyncio.run(load(way, listener.getsockname(), checker))
                 finally:
                     server.kill()
+
+
+if __name__ == "__main__":
+    serve(sys.argv[1], int(sys.argv[2])) if sys.argv[1:] else main()

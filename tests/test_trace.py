@@ -194,7 +194,7 @@ async def test_names_stay_text_in_every_format(xp, tmp_path):
         await asyncio.create_task(worker(), name=name)
     for suffix in ("json", "svg", "html"):
         trace.save(tmp_path / f"a.{suffix}")
-    thread, launch = json.loads((tmp_path / "a.json").read_bytes())["traceEvents"]
+    thread, _, launch = json.loads((tmp_path / "a.json").read_bytes())["traceEvents"]
     assert thread["args"]["name"] == launch["name"] == shown
     assert shown in "".join(ElementTree.parse(tmp_path / "a.svg").getroot().itertext())
     assert b"<script" not in (tmp_path / "a.html").read_bytes()

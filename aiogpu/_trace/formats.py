@@ -10,6 +10,7 @@ from aiogpu._trace.summary import duration, time_by_name
 
 _WIDTH, _LEFT, _RIGHT, _TOP, _PITCH = 900, 130, 30, 28, 24  # pixels
 _ROWS = 64
+_PID = 0  # no row has this number, so Perfetto calls none the main thread
 _LETTER = 6.7  # the width of one, in the monospaced font
 _COLOURS = ("#8ecae6", "#ffb703", "#95d5b2", "#f4a6b7", "#c3b1e1", "#f6bd8b", "#d9e27c")
 _OTHER, _WAIT = "#b8c4cc", "#e9ecef"
@@ -18,14 +19,15 @@ _OTHER, _WAIT = "#b8c4cc", "#e9ecef"
 def perfetto(spans: list[Span]) -> str:
     """Chrome's trace event format, with a thread for each task."""
     events: list[dict[str, object]] = [
-        {"ph": "M", "name": "thread_name", "pid": 1, "tid": row + 1, "args": {"name": task}}
+        {"ph": "M", "name": "thread_name", "pid": _PID, "tid": row + 1, "args": {"name": task}}
         for row, task in {span.row: span.task for span in spans}.items()
     ]
+    events.append({"ph": "M", "name": "process_name", "pid": _PID, "args": {"name": "aiogpu"}})
     free: dict[int, int] = {}  # a thread's slices must not overlap, but staged copies do
     for span in spans:
         start = max(round(span.start * 1e9), free.get(span.row, 0))
         end = free[span.row] = max(round(span.end * 1e9), start)
-        where = {"ph": "X", "pid": 1, "tid": span.row + 1, "cat": span.kind}
+        where = {"ph": "X", "pid": _PID, "tid": span.row + 1, "cat": span.kind}
         events.append(
             {**where, "name": _label(span), "ts": start / 1e3, "dur": (end - start) / 1e3}
         )
