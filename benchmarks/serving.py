@@ -1,6 +1,6 @@
 """Loads examples/service.py on loopback, beside its blocking and `to_thread` versions.
 
-python benchmarks/serving.py
+python benchmarks/serving.py [aiogpu] [to_thread] [blocking]
 """
 
 import asyncio
@@ -22,7 +22,7 @@ import aiogpu
 sys.path.append(str(Path(__file__).parent.parent / "examples"))
 import service
 
-CLIENTS, SECONDS = 64, 8
+CLIENTS, SECONDS = 64, 5
 
 
 def serve(way, descriptor):
@@ -92,7 +92,7 @@ def main():
     # In a process of its own, or the health check would also time the clients' busy loop.
     checker = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
     checker.submit(now).result()
-    for way in ("aiogpu", "to_thread", "blocking"):
+    for way in sys.argv[1:] or ("aiogpu", "to_thread", "blocking"):
         with socket.create_server(("127.0.0.1", 0), backlog=2 * CLIENTS) as listener:
             command = [sys.executable, __file__, way, str(listener.fileno())]
             with subprocess.Popen(command, pass_fds=[listener.fileno()]) as server:
@@ -103,4 +103,4 @@ def main():
 
 
 if __name__ == "__main__":
-    serve(sys.argv[1], int(sys.argv[2])) if sys.argv[1:] else main()
+    serve(sys.argv[1], int(sys.argv[2])) if sys.argv[-1].isdecimal() else main()

@@ -16,7 +16,6 @@ import numpy as np
 from aiogpu._backends.cpu import arrays, kernels
 from aiogpu._backends.cpu.namespace import Proxy
 from aiogpu._backends.cpu.ordering import Block, Job, note_launch, running
-from aiogpu._backends.cpu.workers import spin_until
 from aiogpu._backends.ir import Plan
 from aiogpu._backends.protocol import Event, HostArray, Outcome, Place, Stream, here, upload_layout
 from aiogpu._errors import AiogpuError
@@ -39,7 +38,8 @@ class CpuEvent(Event):
         return self.seq > self.stream.reached
 
     def linger(self) -> bool:
-        return spin_until(lambda: self.seq <= self.stream.reached)
+        # Not at all: on busy cores, a loop that gave way would lose a whole time slice.
+        return self.seq <= self.stream.reached
 
     def needs_the_gil(self) -> bool:
         return True

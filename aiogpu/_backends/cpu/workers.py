@@ -13,7 +13,7 @@ _SPIN = 100e-6  # seconds; waking a thread that sleeps takes tens of microsecond
 _give_way = ctypes.CDLL(None).sched_yield if os.name == "posix" else lambda: time.sleep(0)
 
 
-def spin_until(condition: Callable[[], object]) -> bool:
+def _spin_until(condition: Callable[[], object]) -> bool:
     """Stay awake for a moment in case `condition` comes true, without starving other threads."""
     deadline = time.perf_counter() + _SPIN
     while not condition():
@@ -77,6 +77,6 @@ class Workers:
             if work is not None:
                 work()
             elif lookout:
-                spin_until(self._ready.__len__)
+                _spin_until(self._ready.__len__)
             else:
                 alarm.acquire()
