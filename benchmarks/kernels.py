@@ -77,7 +77,7 @@ def with_slices(new, old, capacity, dt):
     new[inner] = here + dt * capacity[inner] * (around - 6 * here)
 
 
-def timing(run, make, results, mine=False, count=20 if GPU else 3):
+def timing(run, make, results, mine=False):
     """Seconds for each of some launches in a row. The first one's result joins `results`."""
 
     async def finish():
@@ -89,11 +89,14 @@ def timing(run, make, results, mine=False, count=20 if GPU else 3):
         run(*args)
         await finish()
         results.append(float((args[0].ravel()[::3].astype(float) ** 2).sum()))
-        start = now()
-        for _ in range(count):
-            run(*args)
-        await finish()
-        return (now() - start) / count
+        count, seconds = 2, 0
+        while seconds < 0.1 and count < 512:
+            count, start = 2 * count, now()
+            for _ in range(count):
+                run(*args)
+            await finish()
+            seconds = now() - start
+        return seconds / count
 
     return main
 

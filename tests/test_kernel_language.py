@@ -174,6 +174,29 @@ async def test_atomics(dtype):
     assert x[olds[1] == 500].tolist() == [cells[4]]
 
 
+@aiogpu.kernel
+def tally(counts, sums, seen, same, x):
+    i = lang.index()
+    lang.atomic_add(counts, (x[i] // 4, x[i] % 4), 1)
+    lang.atomic_add(sums, x[i], 0.5)
+    seen[i] = same[x[i] // 4, x[i] % 4]
+
+
+@pytest.mark.parametrize("items", [10, 50_000])
+@pytest.mark.parametrize("passed_twice", [False, True])
+async def test_sums_whose_old_values_go_unread(xp, items, passed_twice):
+    host = rng.integers(0, 12, items)
+    counts, sums, seen = xp.ones((4, 3), "i").T, xp.ones(12), xp.zeros(items, "i")
+    same = counts if passed_twice else xp.zeros((3, 4), "i")
+    for _ in range(2):
+        await tally(counts, sums, seen, same, await aiogpu.upload(host), ndrange=items)
+    expected = np.bincount(host, minlength=12)
+    assert (await aiogpu.download(counts)).ravel().tolist() == (1 + 2 * expected).tolist()
+    assert (await aiogpu.download(sums)).tolist() == (1 + expected).tolist()
+    if passed_twice and aiogpu.backend() == "cpu":  # an item sees its own addition
+        assert ((await aiogpu.download(seen)) > 1 + expected[host]).all()
+
+
 def clamp(value, low=0, high=9):
     if value < low:
         return low

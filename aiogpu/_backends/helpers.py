@@ -4,8 +4,8 @@ from collections.abc import Callable
 from concurrent.futures import Executor, wait
 
 
-def with_helpers(pool: Executor, count: int, work: Callable[[], None]) -> int:
-    """Call `work` here and in up to `count` other threads, and return how many of those ran.
+def with_helpers(pool: Executor, count: int, work: Callable[[], None]) -> None:
+    """Call `work` here and in up to `count` other threads.
 
     Each call must take shares until none is left: a helper that has not begun by then never does.
     """
@@ -18,4 +18,3 @@ def with_helpers(pool: Executor, count: int, work: Callable[[], None]) -> int:
         wait(started)
     for helper in started:
         helper.result()
-    return len(started)

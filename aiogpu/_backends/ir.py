@@ -182,6 +182,18 @@ def written(block: Block) -> set[Array]:
     return {s.element.array for s in walk(block) if isinstance(s, Store | Atomic)}
 
 
+def tallies(block: Block) -> set[Array]:
+    """The arguments that are only added to, by atomics whose result nobody reads."""
+    read = {leaf for statement in walk(block) for leaf in leaves(statement)}
+    others = {
+        s.element.array
+        for s in walk(block)
+        if isinstance(s, Load | Store)
+        or (isinstance(s, Atomic) and (s.op != "add" or s.target in read))
+    }
+    return {array for array in written(block) - others if array.space == "argument"}
+
+
 def read_before_set(block: Block, done: set[Var]) -> set[Var]:
     """The variables whose earlier values a block may need. Adds those it sets to `done`."""
     needed: set[Var] = set()

@@ -102,8 +102,8 @@ def launchKernel(
     dense = tuple(getattr(arg, "flags", None) and arg.flags.c_contiguous for arg in args)
     function = program.built.get(dense) or kernels._compile(program, dense)
     program.built[dense] = function
-    run = functools.partial(function, 0, math.prod(groups), *args, *starts, *extents, *group)
-    rt.gpu.queue(rt.gpu.stream(stream), run)
+    args = (1, math.prod(groups), *args, *starts, *extents, *group)
+    rt.gpu.queue(rt.gpu.stream(stream), lambda: function(np.zeros(1, np.int64), *args))
 
 
 def _move(address, count, stream):

@@ -32,9 +32,13 @@ _PLAIN_ATOMICS = {
 }
 
 
-def source(program: ir.Program) -> str:
-    """Defines `kernel(first, last, *arguments, *starts, *extents, *group)`."""
-    printer = _PythonPrinter(program)
+def source(program: ir.Program, tallies: tuple[ir.Array, ...]) -> str:
+    """Defines `kernel(taken, share, groups, *arguments, *starts, *extents, *group)`.
+
+    Each thread calls it once, and takes `share` groups at a time by counting up `taken[0]`. It sums
+    what it adds to `tallies` by itself, since cores would fight over their elements.
+    """
+    printer = _PythonPrinter(program, tallies)
     printer.kernel()
     return _HEADER + printer.text()
 
@@ -51,8 +55,9 @@ class _PythonPrinter(Printer):
         "where": "({1} if {0} else {2})",
     }
 
-    def __init__(self, program: ir.Program) -> None:
+    def __init__(self, program: ir.Program, tallies: tuple[ir.Array, ...]) -> None:
         super().__init__(program)
+        self.tallies = tallies
         self.spilled = _living_across_loops(program.body) - set(program.parameters)
 
     def kernel(self) -> None:
@@ -60,7 +65,7 @@ class _PythonPrinter(Printer):
         numbers = [f"{what}{axis}" for what in ("start", "extent", "width") for axis in axes]
         names = ", ".join([*(parameter.name for parameter in program.parameters), *numbers])
         volume = math.prod(program.group or ())
-        with self.nested(f"def kernel(first, last, {names})"):
+        with self.nested(f"def kernel(taken, share, groups, {names})"):
             for array in program.parameters:
                 for axis in range(getattr(array, "ndim", 0)):
                     self.line(f"{array.name}_size{axis} = {array.name}.shape[{axis}]")
@@ -75,9 +80,24 @@ class _PythonPrinter(Printer):
             for array in program.scratch:
                 shape = (volume, *array.shape) if array.space == "private" else array.shape
                 self.line(f"{array.name} = np.empty({shape}, {self.type(array.dtype)})")
-            with self.nested("for number in range(first, last)"):
-                self._begin_group()
-                self.block(program.body)
+            for array in self.tallies:
+                self.line(f"{array.name}_sum = np.zeros({array.name}.shape, {array.name}.dtype)")
+            with self.nested("while True"):
+                self.line("first = intrinsics.atomic('add', taken, (0,), 0, share, share)")
+                with self.nested("if first >= groups"):
+                    self.line("break")
+                with self.nested("for number in range(first, min(first + share, groups))"):
+                    self._begin_group()
+                    self.block(program.body)
+            for array in self.tallies:
+                self._hand_in(array.name)
+
+    def _hand_in(self, name: str) -> None:
+        with (
+            self.nested(f"for at, part in np.ndenumerate({name}_sum)"),
+            self.nested("if part != 0"),
+        ):
+            self.line(f"intrinsics.atomic('add', {name}, at, 0, part, part)")
 
     def _begin_group(self) -> None:
         self.line("rest = number")
@@ -152,8 +172,10 @@ class _PythonPrinter(Printer):
     def atomic_(self, statement: ir.Atomic) -> None:
         old, element, op = statement.target.name, statement.element, statement.op
         values = [self.value(value) for value in statement.values]
+        if element.array in self.tallies:
+            self.line(f"{element.array.name}_sum[{self.indices(element)}] += {values[0]}")
         # A group's items take turns on one thread, so their own memory needs no atomics.
-        if element.array.shape and element.array.dtype.kind != "c" and op in _PLAIN_ATOMICS:
+        elif element.array.shape and element.array.dtype.kind != "c" and op in _PLAIN_ATOMICS:
             self.line(f"{old} = {self.element(element)}")
             self.line(f"{self.element(element)} = {_PLAIN_ATOMICS[op].format(*values, old=old)}")
         else:

@@ -6,9 +6,9 @@ import math
 import os
 import sys
 import threading
-import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from time import perf_counter
 from types import ModuleType
 from typing import Any
 
@@ -17,13 +17,16 @@ import platformdirs
 
 from aiogpu._backends import ir
 from aiogpu._backends.cpu import arrays, codegen
+from aiogpu._backends.cpu.ordering import Block
 from aiogpu._backends.helpers import with_helpers
 from aiogpu._backends.protocol import addresses
 from aiogpu._errors import AiogpuError
 
 CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 _CHUNK = 2048  # items in a group of a kernel that leaves the choice to us
-_BRIEF = 100e-6  # seconds of work that are not worth waking a thread for
+_SHARES = 16 * CORES  # several for each thread, since a core may be busy with another stream
+_WORTH_A_THREAD = 80e-6  # seconds of work: waking one takes about half of that
+_FEW = 1 << 14  # items
 
 _helpers = ThreadPoolExecutor(CORES, "aiogpu-kernel")
 _building = threading.Lock()
@@ -31,66 +34,98 @@ _building = threading.Lock()
 
 class Prepared:
     def __init__(self, plan: ir.Plan) -> None:
-        extents = [len(axis) for axis in plan.ranges]
-        group = plan.program.group or _group_for(extents)
+        program, extents = plan.program, [len(axis) for axis in plan.ranges]
+        group, items = program.group or _group_for(extents), math.prod(extents)
         self.groups = math.prod(-(-n // size) for n, size in zip(extents, group, strict=True))
         self.numbers = (*(axis.start for axis in plan.ranges), *extents, *group)
         self.seconds = math.inf  # what it took the last time, summed over the threads
-        self.function: Any = None
+        self.tallies = _worth_a_copy(plan, items // CORES)
+        self.function = _function(plan, tuple(self.tallies.values()))
+        # Whether no arguments can make it take much longer, or need another compilation.
+        loops = any(isinstance(statement, ir.Loop) for statement in ir.walk(program.body))
+        self.steady = items <= _FEW and not loops and not self.tallies
 
 
 def build(plan: ir.Plan) -> Prepared:
     """Compile, blocking."""
-    program = plan.program
-    layouts = tuple(layout and _is_contiguous(layout) for layout in plan.layouts)
-    with _building:
-        if layouts not in program.built:
-            program.built[layouts] = _compile(program, layouts)
-    prepared = Prepared(plan)
-    prepared.function = program.built[layouts]
-    plan.prepared = prepared
+    prepared = plan.prepared = Prepared(plan)
     return prepared
+
+
+def is_brief(plan: ir.Plan) -> bool:
+    """Whether a launch is sure to take less time than the trip to a thread."""
+    prepared: Prepared | None = plan.prepared
+    return prepared is not None and prepared.steady and prepared.seconds < _WORTH_A_THREAD / 2
 
 
 def run(plan: ir.Plan, args: tuple[Any, ...]) -> None:
     prepared: Prepared = plan.prepared or build(plan)
-    values = [_value(arg, boxes) for arg, boxes in zip(args, plan.boxes, strict=True)]
+    function = prepared.function
+    if prepared.tallies and any(_is_passed_twice(args[n], args) for n in prepared.tallies):
+        function = _function(plan, ())
+    values = list(map(_value, args, plan.boxes))
     if plan.log_words:
         log = np.zeros(plan.log_words, np.int64)
         values += (log, log.view(np.float64))
-    _spread(prepared, (*values, *prepared.numbers))
+    _spread(prepared, function, (*values, *prepared.numbers))
     if plan.log_words:
         plan.read_log(log)
+
+
+def _is_passed_twice(array: arrays.ndarray, args: tuple[Any, ...]) -> bool:
+    others = (arg._data for arg in args if type(arg) is arrays.ndarray)
+    return sum(np.may_share_memory(array._data, other) for other in others) > 1
 
 
 def _value(arg: Any, boxes: list[Any]) -> Any:
     if type(arg) is not arrays.ndarray:
         return arg
     for box, write in boxes:
-        arg._block.use(arg._data[(*box, ...)], write)
+        arg._block.use(arg._data[(*box, ...)] if Block.observer else arg._data, write)
     return arg._data
 
 
-def _spread(prepared: Prepared, args: tuple[Any, ...]) -> None:
-    groups = prepared.groups
-    threads = 1 if prepared.seconds < _BRIEF else min(CORES, groups)
-    # Several shares for each thread, since a core may be busy with another stream.
-    share = -(-groups // (8 * threads)) if threads > 1 else groups
-    shares = itertools.count(0, share)
+def _spread(prepared: Prepared, function: Any, args: tuple[Any, ...]) -> None:
+    groups, taken, times = prepared.groups, np.zeros(1, np.int64), []
 
     def work() -> None:
-        while (first := next(shares)) < groups:
-            prepared.function(first, min(first + share, groups), *args)
+        start = perf_counter()
+        function(taken, groups // _SHARES + 1, groups, *args)
+        times.append(perf_counter() - start)
 
-    start = time.perf_counter()
-    helpers = with_helpers(_helpers, threads - 1, work)
-    prepared.seconds = (time.perf_counter() - start) * (1 + helpers)
+    if prepared.seconds < _WORTH_A_THREAD:
+        work()
+    else:
+        threads = int(min(CORES, groups, prepared.seconds / _WORTH_A_THREAD + 1))
+        with_helpers(_helpers, threads - 1, work)
+    prepared.seconds = sum(times)
 
 
-def _compile(program: ir.Program, contiguous: tuple[bool | None, ...]) -> Any:
+def _worth_a_copy(plan: ir.Plan, most: int) -> dict[int, ir.Array]:
+    """The tallies, by position, that have fewer elements than a thread has items."""
+    chosen = {}
+    for array in ir.tallies(plan.program.body):
+        layout = plan.layouts[position := plan.program.parameters.index(array)]
+        if layout and array.ndim and array.dtype.kind != "c" and math.prod(layout.shape) <= most:
+            chosen[position] = array
+    return dict(sorted(chosen.items()))
+
+
+def _function(plan: ir.Plan, tallies: tuple[ir.Array, ...]) -> Any:
+    program = plan.program
+    key = tuple(layout and _is_contiguous(layout) for layout in plan.layouts), tallies
+    with _building:
+        if key not in program.built:
+            program.built[key] = _compile(program, *key)
+    return program.built[key]
+
+
+def _compile(
+    program: ir.Program, contiguous: tuple[bool | None, ...], tallies: tuple[ir.Array, ...] = ()
+) -> Any:
     import numba  # takes half a second, so only those who use kernels pay
 
-    written = ir.written(program.body)
+    written, int64 = ir.written(program.body), numba.int64
     types: list[Any] = []
     for parameter, dense in itertools.zip_longest(program.parameters, contiguous, fillvalue=True):
         kind = numba.from_dtype(parameter.dtype)  # type: ignore[union-attr]
@@ -98,9 +133,9 @@ def _compile(program: ir.Program, contiguous: tuple[bool | None, ...]) -> Any:
             read_only = parameter not in written
             kind = numba.types.Array(kind, parameter.ndim, "C" if dense else "A", read_only)
         types.append(kind)
-    signature = numba.void(*[numba.int64] * 2, *types, *[numba.int64] * (3 * program.ndim))
+    signature = numba.void(int64[::1], int64, int64, *types, *[int64] * (3 * program.ndim))
     options = {"nogil": True, "cache": True, "error_model": "numpy", "boundscheck": False}
-    compiled = numba.njit(signature, **options)(_load(codegen.source(program)).kernel)
+    compiled = numba.njit(signature, **options)(_load(codegen.source(program, tallies)).kernel)
     return compiled.overloads[signature.args].entry_point  # converts, and skips the dispatch
 
 

@@ -105,8 +105,8 @@ class CpuStream(Stream):
         kwargs: dict[str, Any],
     ) -> None:
         elementwise = type(fn) is Proxy and type(fn.__wrapped__) is np.ufunc
-        if not (elementwise and self._do_now(outcome, fn, args, kwargs, *args, *kwargs.values())):
-            self._submit(outcome, fn, args, kwargs)
+        brief = elementwise and _is_tiny(*args, *kwargs.values())
+        if self._submit(outcome, fn, args, kwargs, brief):
             note_launch(outcome.event)
 
     def upload(self, outcome: Outcome, host: HostArray, out: Any) -> None:
@@ -117,17 +117,16 @@ class CpuStream(Stream):
             np.copyto(arrays.unwrap(out, write=True), host)
             return out
 
-        if not self._do_now(outcome, copy, (), {}, host, out):
-            self._submit(outcome, copy, (), {})
-            if out is not None:
-                note_launch(outcome.event)
+        if self._submit(outcome, copy, (), {}, _is_tiny(host, out)) and out is not None:
+            note_launch(outcome.event)
 
     def download(self, outcome: Outcome, array: Any, out: HostArray | None) -> None:
-        if not self._do_now(outcome, array.get, (), {"out": out}, array, out):
-            self._submit(outcome, array.get, (), {"out": out})
+        self._submit(outcome, array.get, (), {"out": out}, _is_tiny(array, out))
 
     def run_kernel(self, outcome: Outcome, plan: Plan, args: tuple[Any, ...]) -> None:
-        self._submit(outcome, kernels.run, (plan, args), {})
+        brief = kernels.is_brief(plan) and all(map(_is_ready, args))
+        if not self._submit(outcome, kernels.run, (plan, args), {}, brief):
+            return
         cradle = here.lane.newborn
         if cradle is not None and any(
             write and arg._block.cradle is cradle
@@ -143,8 +142,7 @@ class CpuStream(Stream):
             np.copyto(arrays.unwrap(out, write=True), arrays.unwrap(array))
             return out
 
-        self._submit(outcome, copy, (), {})
-        if out is not None:
+        if self._submit(outcome, copy, (), {}, _is_tiny(array, out)) and out is not None:
             note_launch(outcome.event)
 
     def occupy(
@@ -156,33 +154,8 @@ class CpuStream(Stream):
             if not released.wait(seconds) and expired:
                 expired()
 
-        self._submit(outcome, sleep, (), {})
+        self._submit(outcome, sleep, (), {}, False)
         return released.set
-
-    def _do_now(
-        self,
-        outcome: Outcome,
-        fn: Callable[..., Any],
-        args: tuple[Any, ...],
-        kwargs: dict[str, Any],
-        *operands: Any,
-    ) -> bool:
-        """Skip the trip to a thread for work that is sure to take less time than the trip."""
-        if self.seq > self.reached or Block.observer:
-            return False
-        size = 0
-        for operand in operands:
-            if type(operand) is arrays.ndarray and operand._block.is_ready():
-                size += operand._data.size
-            elif type(operand) is np.ndarray:
-                size += operand.size
-            elif operand is not None and not isinstance(operand, int | float | complex | np.number):
-                return False
-        if size > _TINY:
-            return False
-        outcome.event = self.record()
-        outcome.compute(fn, args, kwargs)
-        return True
 
     def _submit(
         self,
@@ -190,7 +163,13 @@ class CpuStream(Stream):
         fn: Callable[..., Any],
         args: tuple[Any, ...],
         kwargs: dict[str, Any],
-    ) -> None:
+        brief: bool,
+    ) -> bool:
+        """False if it was done at once, as work that takes less time than the trip to a thread."""
+        if brief and self.seq <= self.reached and not Block.observer:
+            outcome.event = self.record()
+            outcome.compute(fn, args, kwargs)
+            return False
         job = Job(outcome, fn, args, kwargs, copy_context(), self)
         with self.lock:
             self.seq += 1
@@ -198,6 +177,7 @@ class CpuStream(Stream):
             if observer := Block.observer:
                 job.actor = observer.actor(outcome.event)
             self._push(job)
+        return True
 
     def _push(self, item: Job | Event) -> None:
         self._queue.append(item)
@@ -230,3 +210,19 @@ class CpuStream(Stream):
                 more = self._active = bool(self._queue)
             for callback in due:
                 callback()
+
+
+def _is_tiny(*operands: Any) -> bool:
+    size = 0
+    for operand in operands:
+        if type(operand) is arrays.ndarray and operand._block.is_ready():
+            size += operand._data.size
+        elif type(operand) is np.ndarray:
+            size += operand.size
+        elif operand is not None and not isinstance(operand, int | float | complex | np.number):
+            return False
+    return size <= _TINY
+
+
+def _is_ready(arg: Any) -> bool:
+    return type(arg) is not arrays.ndarray or arg._block.is_ready()
