@@ -310,6 +310,30 @@ async def test_functions_match_pythons(dtype):
 
 
 @aiogpu.kernel
+def at_the_edges(z, out):
+    i = lang.index()
+    v = z[i]
+    values = cmath.exp(v), cmath.log(v), cmath.sqrt(v), cmath.sin(v), cmath.cos(v), (1 + 2j) / v
+    for n, value in enumerate(values):
+        out[i, n] = value
+
+
+@pytest.mark.parametrize("dtype", "FD")
+async def test_complex_functions_of_zeros_and_huge_and_infinite_numbers(dtype):
+    huge = float(np.finfo(dtype).max)
+    parts = np.outer([1, -1], [0, 1.5, math.log(huge) + 0.3, 0.9 * huge, math.inf]).ravel()
+    z = np.array([complex(real, imag) for real in parts for imag in parts], dtype)
+    with np.errstate(all="ignore"):
+        expected = np.stack(
+            [*(f(z) for f in (np.exp, np.log, np.sqrt, np.sin, np.cos)), (1 + 2j) / z], 1
+        )
+    _, out = await run_kernel(at_the_edges, z, np.zeros_like(expected))
+    defined = ~np.isnan(expected)
+    for part in (np.real, np.imag):
+        assert_allclose(part(out)[defined], part(expected)[defined], rtol=1e-4, atol=1e-30)
+
+
+@aiogpu.kernel
 def divisions(a, b, out):
     i, j = lang.index()
     out[i, j, 0], out[i, j, 1] = a[i] // b[j], a[i] % b[j]

@@ -41,10 +41,14 @@ def complex_power(base: Any, exponent: Any) -> Any:
 
 
 def complex_divide(a: Any, b: Any) -> Any:
-    scale = max(abs(b.real), abs(b.imag))  # so that squaring does not overflow
-    real, imag = b.real / scale, b.imag / scale
-    norm = (real * real + imag * imag) * scale
-    return complex((a.real * real + a.imag * imag) / norm, (a.imag * real - a.real * imag) / norm)
+    """Smith's way, which squares nothing and so does not overflow."""
+    if b == 0:
+        return complex(a.real / abs(b.real), a.imag / abs(b.real))
+    if abs(b.real) < abs(b.imag):
+        a, b = complex(a.imag, -a.real), complex(b.imag, -b.real)
+    ratio = b.imag / b.real
+    norm = b.real + b.imag * ratio
+    return complex((a.real + a.imag * ratio) / norm, (a.imag - a.real * ratio) / norm)
 
 
 def complex_abs(z: Any) -> Any:
@@ -55,11 +59,20 @@ def conjugate(z: Any) -> Any:
     return complex(z.real, -z.imag)
 
 
+def _times(a: Any, b: Any) -> Any:
+    """A product in which zero beats infinity, so that a real result stays real."""
+    return a * b if a != 0 and b != 0 else math.copysign(0, a) * math.copysign(1, b)
+
+
 def _rect(radius: Any, angle: Any) -> Any:
-    return complex(radius * math.cos(angle), radius * math.sin(angle))
+    return complex(_times(radius, math.cos(angle)), _times(radius, math.sin(angle)))
 
 
 def _exp(z: Any) -> Any:
+    if z.real > 80:  # the radius may overflow where the parts do not
+        root = math.exp(z.real / 2)
+        w = _rect(root, z.imag)
+        return complex(_times(w.real, root), _times(w.imag, root))
     return _rect(math.exp(z.real), z.imag)
 
 
@@ -68,11 +81,19 @@ def _phase(z: Any) -> Any:
 
 
 def _log(z: Any) -> Any:
-    return complex(math.log(abs(z)), _phase(z))
+    size = abs(z)
+    if math.isinf(size):
+        half = math.hypot(z.real / 2, z.imag / 2)
+        return complex(math.log(half) + math.log(math.copysign(2, size)), _phase(z))
+    return complex(math.log(size), _phase(z))
 
 
 def _sqrt(z: Any) -> Any:
-    large = math.sqrt((abs(z) + abs(z.real)) / 2)
+    if math.isinf(z.imag):
+        return complex(abs(z.imag), z.imag)
+    scale = 4 if abs(z) > 1 else 1  # so that the sum does not overflow
+    real, imag = z.real / scale**2, z.imag / scale**2
+    large = scale * math.sqrt((math.hypot(real, imag) + abs(real)) / 2)
     small = abs(z.imag) / (2 * large) if large else large
     if z.real < 0:
         large, small = small, large
@@ -80,11 +101,13 @@ def _sqrt(z: Any) -> Any:
 
 
 def _sin(z: Any) -> Any:
-    return complex(math.sin(z.real) * math.cosh(z.imag), math.cos(z.real) * math.sinh(z.imag))
+    x, y = z.real, z.imag
+    return complex(_times(math.sin(x), math.cosh(y)), _times(math.cos(x), math.sinh(y)))
 
 
 def _cos(z: Any) -> Any:
-    return complex(math.cos(z.real) * math.cosh(z.imag), -math.sin(z.real) * math.sinh(z.imag))
+    x, y = z.real, z.imag
+    return complex(_times(math.cos(x), math.cosh(y)), -_times(math.sin(x), math.sinh(y)))
 
 
 def _pi_like(x: Any) -> Any:
