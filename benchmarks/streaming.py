@@ -64,13 +64,13 @@ def graph_of_chains():
 
 
 def pipeline():
-    for count, shape in ((64 if GPU else 8, (1, 1 << 23)), (200, (96, 4096))):
+    for count, shape in ((64, (1, 1 << 23)), (200, (96, 4096))):
         distinct = [np.ones(shape, "F") for _ in range(8)]
         chunks = [distinct[n % 8] for n in range(count)]
 
         def timed(loop, chunks=chunks):
             async def main():
-                await loop(chunks[:16] if GPU else chunks[:2])
+                await loop(chunks[:16])
                 start = now()
                 await loop(chunks)
                 return now() - start
@@ -79,7 +79,7 @@ def pipeline():
 
         peers = {"the plain loop": plain_loop}
         peers |= {"several streams": streams} if GPU else {"a SciPy loop": scipy_loop}
-        mine, *theirs = compare(timed(mapped), *map(timed, peers.values()), rounds=1 if GPU else 3)
+        mine, *theirs = compare(timed(mapped), *map(timed, peers.values()), rounds=1)
         ratios = (f"{t / mine:.2f}x {name}" for name, t in zip(peers, theirs, strict=True))
         row(
             f"{count} chunks of {chunks[0].nbytes >> 20} MiB, FFT of {shape[1]:,}",

@@ -303,7 +303,7 @@ here = Here()
 
 def is_basic_index(key: object) -> bool:
     """Whether indexing with `key` makes a view, and so touches no element."""
-    return all(
+    return type(key) in (int, slice) or all(
         part is None or part is ... or type(part) in (int, slice) or isinstance(part, np.integer)
         for part in (key if isinstance(key, tuple) else (key,))
     )

@@ -23,6 +23,7 @@ _NO_ACCESS = {
 }
 _VIEWS_IF_CONTIGUOUS = {"ascontiguousarray", "ravel", "reshape"}
 _CHANGES_FIRST = {"at", "copyto", "fill", "fill_diagonal", "place", "put", "putmask", "shuffle"}
+_NUMPYS, _HOSTS = (np.ndarray, np.generic), (np.ndarray, memoryview, bytearray)
 _CHANGES_SELF = {"partition", "sort"}  # as methods; the functions copy
 
 
@@ -43,8 +44,6 @@ class ndarray(NDArrayOperatorsMixin):
         return array
 
     def __getattr__(self, name: str) -> Any:
-        if name in _METADATA:
-            return getattr(self._data, name)
         if name in _VIEW_ATTRIBUTES:
             return wrap(getattr(self._data, name), (self,))
         method = getattr(np.ndarray, name, None)
@@ -97,7 +96,7 @@ class ndarray(NDArrayOperatorsMixin):
             unwrap(self, write=True)[_unwrap_all(key, [], takes_host=True, use=True)] = source
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *args: Any, **kwargs: Any) -> Any:
-        return apply(getattr(ufunc, method), args, kwargs)
+        return apply(ufunc if method == "__call__" else getattr(ufunc, method), args, kwargs)
 
     def __array_function__(self, func: Any, types: Any, args: Any, kwargs: Any) -> Any:
         return apply(func, args, kwargs)
@@ -147,22 +146,24 @@ def unwrap(array: ndarray, *, write: bool = False) -> HostArray:
 
 def wrap(result: Any, inputs: Collection[ndarray] = (), hosts: Collection[Any] = ()) -> Any:
     """Turn the NumPy arrays and scalars in `result` into device arrays."""
-    if isinstance(result, np.ndarray | np.generic):
+    if isinstance(result, _NUMPYS):
         data = root = np.asarray(result)
-        if any(np.may_share_memory(data, host) for host in hosts):
+        if hosts and any(np.may_share_memory(data, host) for host in hosts):
             data = root = data.copy("K")
         while isinstance(root.base, np.ndarray):
             root = root.base
+        block = None
         for source in inputs:
             if source._data is data:
                 return source
+            if source._block.root is root:
+                block = source._block
         if not data.dtype.isnative:
             data = root = data.astype(data.dtype.newbyteorder("="))
+            block = None
         array = object.__new__(ndarray)
         _set_data(array, data)
-        _set_block(
-            array, next((a._block for a in inputs if a._block.root is root), 0) or Block(root)
-        )
+        _set_block(array, block or Block(root))
         return array
     if isinstance(result, list | tuple):
         items = [wrap(item, inputs, hosts) for item in result]
@@ -179,6 +180,10 @@ def apply(
     changes_first: bool = False,
 ) -> Any:
     """Call a NumPy function on device arrays."""
+    found: list[Any] = []
+    if type(fn) is np.ufunc and not kwargs and len(args) == fn.nin:
+        # The commonest case, which has neither views nor outputs to look out for.
+        return wrap(fn(*_unwrap_all(args, found, False, True)))
     name = getattr(fn, "__name__", "")
     first = args[0] if args else None
     use = name not in _NO_ACCESS and not (
@@ -188,7 +193,6 @@ def apply(
         and first._data.flags.c_contiguous
         and not any(isinstance(arg, str | type | np.dtype) for arg in args)
     )
-    found: list[Any] = []
     plain_args = _unwrap_all(args, found, takes_host, use)
     plain_kwargs = {key: _unwrap_all(kwargs[key], found, takes_host, use) for key in kwargs}
     if Block.observer:
@@ -208,10 +212,14 @@ def _unwrap_all(value: Any, found: list[Any], takes_host: bool, use: bool) -> An
     kind = type(value)
     if kind is ndarray:
         found.append(value)
-        return unwrap(value) if use else value._data
+        if use:
+            value._block.use(value._data, False)
+        return value._data
+    if kind is float or kind is int:
+        return value
     if kind is tuple or kind is list:
         return kind([_unwrap_all(item, found, takes_host, use) for item in value])
-    if isinstance(value, np.ndarray | memoryview | bytearray):
+    if isinstance(value, _HOSTS):
         if not takes_host:
             raise TypeError(
                 f"Unsupported type {kind}. Upload it first: `await aiogpu.upload(host)`"
@@ -225,6 +233,9 @@ def _as_view(key: Any) -> tuple[Any, ...]:
     parts = key if isinstance(key, tuple) else (key,)
     return parts if any(part is ... for part in parts) else (*parts, ...)
 
+
+for _name in _METADATA:
+    setattr(ndarray, _name, property(operator.attrgetter(f"_data.{_name}")))
 
 _set_data = vars(ndarray)["_data"].__set__
 _set_block = vars(ndarray)["_block"].__set__

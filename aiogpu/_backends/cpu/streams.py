@@ -104,8 +104,10 @@ class CpuStream(Stream):
         args: tuple[Any, ...],
         kwargs: dict[str, Any],
     ) -> None:
-        elementwise = type(fn) is Proxy and type(fn.__wrapped__) is np.ufunc
-        brief = elementwise and _is_tiny(*args, *kwargs.values())
+        numpys = fn.__wrapped__ if type(fn) is Proxy else None
+        brief = (
+            _is_tiny(*args, *kwargs.values()) if type(numpys) is np.ufunc else numpys is np.empty
+        )
         if self._submit(outcome, fn, args, kwargs, brief):
             note_launch(outcome.event)
 
