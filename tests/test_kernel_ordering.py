@@ -2,12 +2,14 @@
 
 import asyncio
 import threading
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 import aiogpu
 from aiogpu import download, lang, upload
+from aiogpu._core import dependencies
 from aiogpu.testing import Latch, delay
 from tests.helpers import SLOW, fill_slowly, old_array, promptly, python, read, small_job, turns
 from tests.simulated import programs
@@ -87,6 +89,24 @@ async def test_conflicts_are_ordered_and_nothing_else_is(case):
     assert queued.done() != waits
     latches[0].release()
     await task
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_a_log_finds_the_latest_launch_on_the_same_elements(seed):
+    rng, memory = np.random.default_rng(seed), np.empty((12, 12))
+    log, earlier = dependencies.Log(), []
+    for seq in range(150):
+        starts, steps = rng.integers(0, 12, 2), rng.choice([-3, -1, 1, 2], 2)
+        view = memory[starts[0] :: steps[0], starts[1] :: steps[1]][: rng.integers(1, 3), :2]
+        footprint = dependencies.whole(0, (view.dtype, view.shape, view.strides, 0), True)
+        entry = footprint, view.ctypes.data
+        finished = seq - 100
+        log.drop_finished()
+        in_the_way = [n for n, other in earlier if n > finished and np.shares_memory(view, other)]
+        latest = log.latest_in_the_way(entry)
+        assert (latest and latest.seq) == max(in_the_way, default=None)
+        log.add(entry, SimpleNamespace(seq=seq, pending=lambda n=seq: n > finished))  # noqa: B023
+        earlier.append((seq, view))
 
 
 async def test_many_unsynchronised_tasks_lose_no_update():

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import bisect
 import functools
 import itertools
 import threading
-from collections import deque
+from collections import OrderedDict, deque
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -14,7 +15,6 @@ from aiogpu._backends.ir import Layout
 from aiogpu._backends.protocol import Event, Step, Stream, addresses
 
 Entry: TypeAlias = tuple["Footprint", int]  # and the address of the array
-Log: TypeAlias = dict[Entry, Event]  # one stream's latest launch for each
 Uses: TypeAlias = tuple[list["Footprint"], list[Any], list[Any]]  # addresses, then allocations
 
 _FEW = 64  # entries that are never worth pruning
@@ -24,7 +24,7 @@ _EFFORT: Any = 10_000  # NumPy's measure; past it, two views count as overlappin
 class Footprint:
     """A box of the elements of one argument, and whether they are written."""
 
-    __slots__ = ("position", "write", "offset", "shape", "strides", "itemsize")
+    __slots__ = ("position", "write", "offset", "shape", "strides", "itemsize", "low", "span")
 
     def __init__(self, position: int, layout: Layout, box: tuple[slice, ...], write: bool) -> None:
         self.position = position
@@ -34,12 +34,49 @@ class Footprint:
         self.shape = tuple(map(len, axes))
         self.strides = layout.strides
         self.itemsize = layout.dtype.itemsize
+        # Its bytes lie in `span` addresses, from `low` past the array's.
+        reaches = [(n - 1) * step for n, step in zip(self.shape, self.strides, strict=True) if n]
+        self.low = self.offset + sum(reach for reach in reaches if reach < 0)
+        self.span = sum(map(abs, reaches)) + self.itemsize
 
 
 @functools.lru_cache(1024)
 def whole(position: int, layout: tuple[Any, ...], write: bool) -> Footprint:
     """The footprint of a transfer."""
     return Footprint(position, Layout(*layout), (slice(None),) * len(layout[1]), write)
+
+
+class Log:
+    """One stream's latest launch for each entry of one allocation."""
+
+    __slots__ = ("events", "_by_address", "_longest")
+
+    def __init__(self) -> None:
+        self.events: OrderedDict[Entry, Event] = OrderedDict()  # the oldest first
+        self._by_address: list[Entry] = []
+        self._longest = 0
+
+    def add(self, entry: Entry, event: Event) -> None:
+        if entry not in self.events:
+            if len(self.events) > _FEW:
+                self.drop_finished()
+            bisect.insort(self._by_address, entry, key=_low)
+            self._longest = max(self._longest, entry[0].span)
+        self.events[entry] = event
+        self.events.move_to_end(entry)
+
+    def drop_finished(self) -> None:
+        events, entries = self.events, self._by_address
+        while events and not events[oldest := next(iter(events))].pending():
+            del events[oldest]
+            del entries[entries.index(oldest, bisect.bisect_left(entries, _low(oldest), key=_low))]
+
+    def latest_in_the_way(self, entry: Entry) -> Event | None:
+        entries, low = self._by_address, _low(entry)
+        first = bisect.bisect_right(entries, low - self._longest, key=_low)
+        last = bisect.bisect_left(entries, low + entry[0].span, first, key=_low)
+        events = [self.events[other] for other in entries[first:last] if _overlap(other, entry)]
+        return max(events, key=lambda event: event.seq, default=None)
 
 
 class Dependencies:
@@ -90,16 +127,13 @@ class Dependencies:
             for footprint in footprints:
                 allocation = allocations[footprint.position]
                 logs = self._uses.get(allocation) or self._uses.setdefault(allocation, ({}, {}))
-                log = logs[footprint.write].setdefault(stream, {})
-                entry = footprint, pointers[footprint.position]
-                if len(log) > _FEW:
-                    log.pop(entry, None)  # so that it goes to the end, and the oldest stays first
-                    _drop_finished(log)
-                log[entry] = event
+                streams = logs[footprint.write]
+                log = streams.get(stream) or streams.setdefault(stream, Log())
+                log.add((footprint, pointers[footprint.position]), event)
         if len(self._uses) > self._prune_at:
             for allocation, logs in list(self._uses.items()):
-                events = (e for streams in logs for log in streams.values() for e in log.values())
-                if not any(event.pending() for event in events):
+                both = (log for streams in logs for log in streams.values())
+                if not any(event.pending() for log in both for event in log.events.values()):
                     del self._uses[allocation]
             self._prune_at = 16 * _FEW + 2 * len(self._uses)
 
@@ -128,16 +162,15 @@ def overlap(uses: Uses) -> bool:
 def _wait_for(streams: dict[Stream, Log], lane: Step, entry: Entry) -> None:
     for stream, log in list(streams.items()):
         if stream is not lane.stream:
-            _drop_finished(log)
-            if not log:
+            log.drop_finished()
+            if not log.events:
                 del streams[stream]
-            elif events := [event for other, event in log.items() if _overlap(other, entry)]:
-                lane.acquire((max(events, key=lambda event: event.seq),))
+            elif event := log.latest_in_the_way(entry):
+                lane.acquire((event,))
 
 
-def _drop_finished(log: Log) -> None:
-    while log and not log[oldest := next(iter(log))].pending():
-        log.pop(oldest, None)
+def _low(entry: Entry) -> int:
+    return entry[1] + entry[0].low
 
 
 def _overlap(a: Entry, b: Entry) -> bool:

@@ -100,8 +100,9 @@ def launchKernel(
 
     args = [_argument(parameter, given) for parameter in program.parameters]
     dense = tuple(getattr(arg, "flags", None) and arg.flags.c_contiguous for arg in args)
-    function = program.built.get(dense) or kernels._compile(program, dense)
-    program.built[dense] = function
+    with kernels._building:
+        function = program.built.get(dense) or kernels._compile(program, dense)
+        program.built[dense] = function
     args = (1, math.prod(groups), *args, *starts, *extents, *group)
     rt.gpu.queue(rt.gpu.stream(stream), lambda: function(np.zeros(1, np.int64), *args))
 

@@ -6,9 +6,10 @@ array is written, and changes the class back.
 """
 
 import functools
-from collections.abc import Callable, Iterable, Iterator
+import threading
+from collections.abc import Callable, Iterable
 from typing import Any
-from weakref import ref
+from weakref import WeakSet, ref
 
 import cupy
 import numpy as np
@@ -27,6 +28,8 @@ _NOT_A_USE = {"__new__", "__init__", "__hash__", "__class_getitem__", "__release
 
 _plain_class: dict[type, type] = {}  # of each guard class
 _alive: dict[int, ref[Any]] = {}  # by id: addresses are reused, which bounds the dead entries
+_filed: WeakSet[Block] = WeakSet()  # those whose arrays have moved from there to their `views`
+_filing = threading.RLock()
 
 
 def watch_births(new: Function) -> Any:
@@ -79,24 +82,43 @@ def guard_target(array: Any, writer: Chore) -> bool:
         return not _peek(array, "size")
     target = addresses(array)
     block.writers = (*(w for w in block.writers if not w[0].finished()), (writer, target))
-    for other in _live_arrays():
-        if block_of(other) is block and np.may_share_memory(addresses(other), target):
+    _file_arrays()
+    for other in _views_of(block):
+        if np.may_share_memory(addresses(other), target):
             _guard(other)
     return True
 
 
 def guard_all() -> None:
-    for array in _live_arrays():
-        if block_of(array) is not None:
+    _file_arrays()
+    with _filing:
+        arrays = [reference() for block in _filed for reference in block.views.values()]
+    for array in arrays:
+        if array is not None:
             _guard(array)
 
 
-def _live_arrays() -> Iterator[Any]:
-    for key, reference in list(_alive.items()):
-        if (array := reference()) is not None:
-            yield array
-        elif _alive.get(key) is reference:
-            del _alive[key]
+def _file_arrays() -> None:
+    """An array has no block yet when it is born, so it is filed under that only when asked for."""
+    with _filing:
+        for key, reference in list(_alive.items()):
+            array = reference()
+            if array is not None and _peek(array, "data") is None:
+                continue  # it is still being made
+            if array is not None and (block := block_of(array)) is not None:
+                if block not in _filed:
+                    block.views = {}
+                    _filed.add(block)
+                block.views[key] = reference
+            if _alive.get(key) is reference:
+                del _alive[key]
+
+
+def _views_of(block: Block) -> list[Any]:
+    with _filing:
+        views = {key: reference() for key, reference in getattr(block, "views", {}).items()}
+        block.views = {key: block.views[key] for key, view in views.items() if view is not None}
+    return [view for view in views.values() if view is not None]
 
 
 def touch(array: Any) -> None:
@@ -188,10 +210,11 @@ def unwatched(array: Any) -> Any:
     """A view that is never guarded, for a thread whose work is ordered by other means."""
     guarded = type(array) in _plain_class
     _set_class(array, _plain_class.get(type(array), type(array)))
-    view = array.view()
+    with _filing:
+        view = array.view()
+        _alive.pop(id(view))
     if guarded:
         _guard(array)
-    _alive.pop(id(view))
     here.lane.newborn.pop(id(view))
     return view
 

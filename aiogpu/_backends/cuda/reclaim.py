@@ -37,6 +37,7 @@ class Reclaimer:
     SPARE_IN_STEP = 64 << 20  # bytes that a step may keep for itself, past which a miss frees them
     SPARE_BETWEEN_STEPS = 256 << 10
     _SLACK = 1 << 20  # dropped bytes that may wait for a sweep, for every eight streams
+    _FEW = 16  # blocks
 
     def __init__(self) -> None:
         self.now = 0  # ticks at each allocation and at each step's end
@@ -124,7 +125,12 @@ class Reclaimer:
             groups: list[list[Any]] = [[] for _ in range(len(busy) + 1)]
             for born, its_key, memory in dropped:
                 first = bisect.bisect_left(times, born)
-                if its_key == key and first == len(busy) - 1 and busy[first][1] is taker:
+                if (
+                    its_key == key
+                    and first == len(busy) - 1
+                    and busy[first][1] is taker
+                    and self._has_room(taker, key, memory.mem.size)
+                ):
                     taker.spare.setdefault(key, []).append(memory)
                     taker.spare_bytes += memory.mem.size
                 else:
@@ -136,6 +142,10 @@ class Reclaimer:
                     self._batches.add(batch)
                 if batch:
                     self.hold(stream.record(), batch)
+
+    def _has_room(self, taker: CudaStream, key: object, size: int) -> bool:
+        """Small blocks pile up between sweeps, and every step would pass the whole pile back."""
+        return size * self._FEW >= self.sweep_at or len(taker.spare.get(key, ())) < self._FEW
 
     def _busy_since(self, time: float) -> list[tuple[float, CudaStream]]:
         """The busy streams that ran at or after `time`, by when they last did."""
