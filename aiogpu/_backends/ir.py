@@ -18,6 +18,15 @@ DType: TypeAlias = np.dtype[Any]
 BOOL, INT, UINT = np.dtype(bool), np.dtype(np.int64), np.dtype(np.uint64)
 
 
+def full_width(kind: type) -> DType:
+    """How a number of this type travels to a kernel, which narrows it."""
+    if issubclass(kind, complex | np.complexfloating):
+        return np.dtype(np.complex128)
+    if issubclass(kind, float | np.floating):
+        return np.dtype(np.float64)
+    return UINT if issubclass(kind, np.uint64 | np.ulonglong) else INT
+
+
 class Const(NamedTuple):
     value: Any
     dtype: DType

@@ -3,8 +3,7 @@
 from contextvars import ContextVar
 from typing import Any
 
-import numpy as np
-
+from aiogpu._backends.ir import full_width
 from aiogpu._backends.protocol import Place, Stream
 from aiogpu._backends.recording import Recording
 from aiogpu._core.pool import Pools
@@ -36,8 +35,7 @@ class Capture(Runtime):
         given, numbers = list(args), []
         for position, arg in enumerate(args):
             if type(arg) is Traced and self.recording:
-                wide = {"c": "D", "f": "d"}.get(np.asarray(arg.value).dtype.kind, "q")
-                given[position] = self.recording.slot("Q" if type(arg.value) is np.uint64 else wide)
+                given[position] = self.recording.slot(full_width(type(arg.value)))
                 numbers.append((position, type(arg.value)))
                 self.slots.append(arg)
         return tuple(given), tuple(numbers)

@@ -45,12 +45,12 @@ class Call:
             else:
                 kinds[position] = (type(leaf), leaf)
                 self.objects.append(leaf)
-        self.allocations = allocations
         self.arrays = [self.leaves[position] for position in first.values()]
         self.signature = (lane.backend, lane.place.device, self.shape, *kinds)
         # Nothing says which of them plain array code writes, so all count as written.
         footprints = [whole(position, kinds[position], True) for position in first.values()]
         self.uses: Uses = (footprints, pointers, allocations)
+        self.allocations = allocations
 
 
 class Captured:
@@ -62,8 +62,7 @@ class Captured:
         self.slots = [traced.compute for traced in capture.slots]
         self.surroundings: list[Any] = []
         self.last: Any = None  # the latest replay, if the next must wait for it
-        leaves: list[Any] = []
-        self.shape = flatten(result, leaves)
+        self.shape, leaves = _take_apart(result, capture)
         self.makers: list[Callable[[Call, list[Any]], Any]] = []
         outputs: dict[int, tuple[int, Any]] = {}
         arguments = {id(array): n for n, array in enumerate(stand_ins)}
@@ -75,10 +74,8 @@ class Captured:
             elif issubclass(type(leaf), capture.backend.xp.ndarray) and self.recording.owns(leaf):
                 n, _ = outputs.setdefault(id(leaf), (len(outputs), leaf))
                 self._add(lambda n, call, new: new[n], n)
-            elif issubclass(type(leaf), capture.backend.xp.ndarray) or _is_constant(leaf):
-                self._add(lambda leaf, call, new: leaf, leaf)
             else:
-                raise TypeError(_NOT_A_RESULT.format(type(leaf).__name__))
+                self._add(lambda leaf, call, new: leaf, leaf)
         self.recording.finish([array for _, array in outputs.values()])
 
     def _add(self, maker: Callable[..., Any], first: Any) -> None:
@@ -139,11 +136,7 @@ class Graph:
         lane = current_lane()
         capture = Capture(lane.pools.runtime, None)
         result = await run_captured(capture, self._name, self._function(*args, **kwargs))
-        leaves: list[Any] = []
-        flatten(result, leaves)
-        for leaf in leaves:
-            if not (isinstance(leaf, lane.backend.xp.ndarray) or _is_constant(leaf)):
-                raise TypeError(_NOT_A_RESULT.format(type(leaf).__name__))
+        _take_apart(result, capture)
         await synchronize()
         return result
 
@@ -217,8 +210,15 @@ _ASSIGNS = (
 )
 
 
-def _is_constant(value: Any) -> bool:
-    return value is None or isinstance(value, (*NUMBERS, str, bytes))
+def _take_apart(result: Any, capture: Capture) -> tuple[Any, list[Any]]:
+    """A result's shape and leaves, if a replay could make it again."""
+    leaves: list[Any] = []
+    shape = flatten(result, leaves)
+    allowed = (capture.backend.xp.ndarray, Traced, *NUMBERS, str, bytes, type(None))
+    for leaf in leaves:
+        if not issubclass(type(leaf), allowed):  # `isinstance` would freeze a traced number
+            raise TypeError(_NOT_A_RESULT.format(type(leaf).__name__))
+    return shape, leaves
 
 
 def graph(function: Callable[P, Coroutine[Any, Any, T]]) -> Callable[P, Coroutine[Any, Any, T]]:

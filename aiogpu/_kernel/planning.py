@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from aiogpu._backends import ir
-from aiogpu._backends.ir import Array, DType, Layout, Plan, Program, Query, Var
+from aiogpu._backends.ir import Array, Layout, Plan, Program, Query, Var
 from aiogpu._core.traced import NUMBERS
 from aiogpu._kernel import groups, log
 from aiogpu._kernel.lowering import Lowering
@@ -138,7 +138,9 @@ class Planner:
         dtypes = [p.dtype for n, p in enumerate(parameters) if n not in numbers]
         inexact = [real_type(dtype) for dtype in dtypes if dtype.kind in "fc"]
         floats = np.result_type(*inexact) if inexact else FLOAT64
-        inputs = [p if isinstance(p, Array) else _passed_as(*p) for p in parameters]
+        inputs = [
+            p if isinstance(p, Array) else Var(f"a{p[0]}", ir.full_width(p[1])) for p in parameters
+        ]
         types: dict[object, Var] = {}
         while True:  # until every variable is wide enough
             lowering = Lowering(self.line.kernel, group, floats, types, checks)
@@ -166,19 +168,6 @@ class Planner:
         body = groups.split(lowering.block)
         program = Program(name, inputs, lowering.scratch, len(group), fixed_group, body)
         return self._lowered.setdefault(key, (lowering, program))
-
-
-def _passed_as(position: int, kind: type) -> Var:
-    """Scalars travel at full width, and the kernel narrows them."""
-    dtype: DType = python_type(kind, FLOAT64)
-    wide = (
-        np.result_type(dtype, FLOAT64)
-        if dtype.kind in "fc"
-        else ir.INT
-        if dtype == ir.BOOL
-        else dtype
-    )
-    return Var(f"a{position}", wide)
 
 
 def _query_spans(

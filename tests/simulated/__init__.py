@@ -10,7 +10,7 @@ from tests.simulated import arrays, programs, runtime
 
 NAMES = {
     "cupy": """ElementwiseKernel RawKernel ReductionKernel add arange array asarray copyto empty
-        full get_default_memory_pool multiply ndarray ones ufunc zeros""",
+        empty_like full get_default_memory_pool multiply ndarray ones ufunc zeros""",
     "cupy.cuda": """Device Event Function Graph MemoryPointer MemoryPool Stream alloc
         alloc_pinned_memory get_allocator get_current_stream set_allocator""",
     "cupy.cuda.cufft": "Plan1d PlanNd XtPlanNd",

@@ -102,7 +102,10 @@ class _ndarray_base:
         return _view(self, _values(self).T)
 
     def view(self, dtype=None, type=None):
-        return _view(self, _values(self)[...])
+        return _view(self, _values(self).view(dtype or _values(self).dtype))
+
+    def reshape(self, *shape):
+        return _view(self, _values(self).reshape(*shape, copy=False))
 
     def copy(self, order="C"):
         return _copy(self, ndarray(_values(self).shape, _values(self).dtype))
@@ -187,6 +190,10 @@ def _view(array, values):
 
 def empty(shape, dtype=float, order="C"):
     return ndarray(shape, dtype, order=order)
+
+
+def empty_like(prototype):
+    return ndarray(prototype.shape, prototype.dtype)
 
 
 def full(shape, fill_value, dtype=None):
@@ -330,4 +337,13 @@ def default_rng(seed=None):
     return Generator(_cuRANDGenerator(seed))
 
 
-array = asarray = None  # only hooked
+def asarray(a):
+    if _is_array(a):
+        return a
+    host = np.array(a)
+    result = ndarray(host.shape, host.dtype)
+    _queue(functools.partial(np.copyto, _values(result), host), writes=[result])
+    return result
+
+
+array = None  # only hooked

@@ -1,0 +1,13 @@
+"""Runs a module on the stand-in: python -m tests.simulated MODULE [argument ...]"""
+
+import runpy
+import sys
+
+from aiogpu._core import runtime
+from tests import simulated
+
+backend = simulated.backend()
+runtime.replace(runtime.Runtime(backend))
+del sys.argv[0]
+runpy.run_module(sys.argv[0], run_name="__main__")
+assert backend.gpu.violations == []
