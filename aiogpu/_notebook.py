@@ -5,6 +5,7 @@ ipykernel runs each cell in a task of its own, and would not survive that task r
 
 import ast
 import asyncio
+import sys
 import time
 import timeit
 from collections.abc import Iterator
@@ -20,6 +21,7 @@ from aiogpu._patches import Function, Patches
 from aiogpu._trace.summary import duration
 
 _PULSE = 0.02  # seconds: how long an interrupt may go unnoticed
+_OURS = ("aiogpu.", "asyncio.")
 
 
 class Cells:
@@ -33,6 +35,7 @@ class Cells:
         patches = Patches()
         patches.wrap(shell, "run_ast_nodes", self._running_cell)
         patches.wrap(shell, "run_code", self._running_statement)
+        patches.wrap(shell, "showtraceback", _briefly)
         for name, truthful in (("time", self._time), ("timeit", _timeit)):
             for kind in ("line", "cell"):
                 shell.register_magic_function(truthful()(shell.find_magic(name, kind)), kind, name)
@@ -152,6 +155,23 @@ def settled(value: Any = None) -> Any:
         for event in here.lane.frontier():
             event.block()
     return value
+
+
+def _briefly(show: Function) -> Function:
+    """End an interrupt's traceback in the user's code. IPython takes 0.1 s to lay out ours."""
+
+    def showtraceback(*args: Any, **kwargs: Any) -> Any:
+        if isinstance(error := sys.exception(), asyncio.CancelledError):
+            last = entry = error.__traceback__
+            while entry:
+                if not entry.tb_frame.f_globals.get("__name__", "").startswith(_OURS):
+                    last = entry
+                entry = entry.tb_next
+            if last:
+                last.tb_next = None
+        return show(*args, **kwargs)
+
+    return showtraceback
 
 
 def _keep_awake() -> None:

@@ -1,6 +1,7 @@
 """aiogpu on a real ipykernel: python benchmarks/cells.py"""
 
 import sys
+import time
 from pathlib import Path
 
 from harness import now, row, us
@@ -23,7 +24,12 @@ with notebook() as cells:
     row("Launch and await xp.sin in a cell", us(float(cells.run(AWAITS).text)))
 
     interrupt, sent = cells.manager.interrupt_kernel, []
-    cells.manager.interrupt_kernel = lambda: (sent.append(now()), interrupt())
+    # At varied times, by which the loop has gone to sleep.
+    cells.manager.interrupt_kernel = lambda: (
+        time.sleep(0.03 + 0.003 * len(sent)),
+        sent.append(now()),
+        interrupt(),
+    )
     delays = []
     for _ in range(10):
         cells.run("latch = aiogpu.testing.Latch()\nprint('now')\nawait latch", interrupt_at="now")

@@ -79,9 +79,9 @@ def traced(n, xp):
 
 
 @feature
-def priority(n, xp):
+def scopes(n, xp):
     async def call():
-        with aiogpu.priority("high"):
+        with aiogpu.device(0), aiogpu.priority("high"):
             await shifted(x)
 
     x = xp.ones(n)
@@ -104,6 +104,12 @@ def upload(n, xp):
 def download(n, xp):
     x = xp.ones(n)
     return lambda: aiogpu.download(x), lambda: to_host(x)
+
+
+@feature
+def pinned(n, xp):
+    x = xp.ones(n)
+    return lambda: aiogpu.download(x, aiogpu.empty_pinned(n)), lambda: to_host(x)
 
 
 @feature

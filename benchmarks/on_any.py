@@ -67,6 +67,27 @@ def queue_hand_off():
     overhead("A queue hand-off, and the step that it wakes", woken)
 
 
+def beside_a_long_kernel():
+    async def job():
+        x = await aiogpu.upload([1.0])
+        await aiogpu.download(await aiogpu.launch(lambda: x + x))
+
+    async def hog():
+        with aiogpu.testing.Latch(10) as latch:
+            await latch
+
+    async def main():
+        alone = await seconds_each(lambda: asyncio.create_task(job()), 300)
+        task = asyncio.create_task(hog())
+        await asyncio.sleep(0.01)
+        beside = await seconds_each(lambda: asyncio.create_task(job()), 300)
+        task.cancel()
+        return alone, beside
+
+    alone, beside = ours(main)
+    row("A small job beside a 10 s kernel", us(beside), f"alone {us(alone)}")
+
+
 def tracing():
     async def main():
         x = aiogpu.xp.ones(1024)
@@ -82,4 +103,4 @@ def tracing():
     row("Tracing an awaited launch of xp.sin", f"+{us(on - off)}", f"untraced {us(off)}")
 
 
-BENCHMARKS = [idle_step, idle_tasks, queue_hand_off, tracing]
+BENCHMARKS = [idle_step, idle_tasks, queue_hand_off, beside_a_long_kernel, tracing]

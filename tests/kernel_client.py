@@ -13,6 +13,7 @@ class Reply(NamedTuple):
     error: str | None
     text: str
     shown: list[dict]
+    traceback: str
 
 
 class Notebook:
@@ -38,7 +39,7 @@ class Notebook:
             pass
         reply = message["content"]
         error = f"{reply['ename']}: {reply['evalue']}" if reply["status"] != "ok" else None
-        return Reply(error, text, shown)
+        return Reply(error, text, shown, "".join(reply.get("traceback", ())))
 
 
 @contextlib.contextmanager

@@ -79,7 +79,8 @@ task = asyncio.create_task(background())
 )
 def test_an_interrupt_ends_the_wait_and_nothing_else(cells, wait):
     cell = f"latch = Latch(30)\nasyncio.get_running_loop().call_later(0.1, print, 'now')\n{wait}"
-    assert "Cancelled" in cells.run(cell, interrupt_at="now").error
+    reply = cells.run(cell, interrupt_at="now")
+    assert "Cancelled" in reply.error and "_api" not in reply.traceback
     assert cells.run("print(latch.done()); latch.release(); await latch").text == "False\n"
 
 
