@@ -128,7 +128,6 @@ async def test_the_cache_is_bounded(xp, monkeypatch):
     x, used = xp.ones(1 << 18), []
     for a in range(12):
         assert await read(await scale(x, float(a))) == a
-        gc.collect()
         used.append(aiogpu.memory().in_use)
     assert used[-1] <= used[4]
 

@@ -219,7 +219,39 @@ async def test_an_allocator_set_later_defers_its_frees_too(xp):
     assert pool.total_bytes() == 0
 
 
-async def test_a_cancelled_task_leaves_nothing_behind(xp):
+@pytest.fixture
+def no_collector():
+    """It cannot see how large a device array is, so none may depend on it."""
+    gc.disable()
+    yield
+    gc.enable()
+
+
+async def test_a_graph_leaves_nothing_behind(xp, no_collector):
+    async def doubled(x):
+        return x * 2.0
+
+    x = await old_array(SIZE)
+    before = memory().in_use
+    await aiogpu.graph(doubled)(x)
+    await turns()
+    assert memory().in_use == before
+
+
+async def test_a_failed_task_leaves_nothing_behind(xp, no_collector):
+    async def job():
+        x = xp.zeros(SIZE)
+        await delay(SLOW)
+        raise KeyError(x.size)
+
+    before = memory().in_use
+    with pytest.raises(KeyError):
+        await asyncio.create_task(job())
+    await turns()
+    assert memory().in_use == before
+
+
+async def test_a_cancelled_task_leaves_nothing_behind(xp, no_collector):
     gc.collect()
     before = memory().in_use
 
@@ -233,5 +265,5 @@ async def test_a_cancelled_task_leaves_nothing_behind(xp):
     await cancel(task)
     await promptly(synchronize())
     del task
-    gc.collect()
+    await turns()
     assert memory()[:2] == (before, 0)

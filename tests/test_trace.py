@@ -114,6 +114,7 @@ async def test_it_keeps_no_result_and_follows_a_change_of_name(xp):
 @pytest.mark.backends("simulated")
 async def test_nvtx_ranges_and_the_drivers_events(backend, xp):
     async def worker():
+        await turns(1)
         await aiogpu.launch(xp.add, xp.zeros(4), 1.0)
 
     with aiogpu.trace() as trace:

@@ -64,6 +64,7 @@ class Driver:
             lane.leave()
             if task.done():
                 lane.finish(task)
+                del task, callback, args  # on Python 3.12, its traceback holds this frame
 
     def call_soon(self, callback: Any, *args: Any, context: Context | None = None) -> Any:
         task = getattr(callback, "__self__", None)
@@ -161,6 +162,7 @@ class Driver:
             capture = CAPTURE.get() if context is None else context.get(CAPTURE)
             if capture is not None and not capture.open:
                 capture = None
+            older = len(capture.tasks) if capture else 0  # an eager step may make younger ones
             lane = TaskLane(self, capture)
             lane.coro = coro
             lane.waits = release() if loop.is_running() else self.runtime.backend.outstanding()
@@ -189,7 +191,7 @@ class Driver:
                     del self._unborn[id(wrapper)]
                 task._aiogpu = lane
             if capture is not None:
-                capture.tasks.append(task)
+                capture.tasks.insert(older, task)
             if task.done():
                 lane.finish(task)
             return task

@@ -121,11 +121,10 @@ class Task(asyncio.Task[Any]):
 class Waiter(Watch):
     """The least that a task needs of a future, so that the poller can resume it directly."""
 
-    __slots__ = ("driver", "_loop", "_asyncio_future_blocking", "_wakeup", "_context", "_message")
+    __slots__ = ("driver", "_loop", "_asyncio_future_blocking", "_wakeup", "_context")
 
     _wakeup: Any
     _context: Context
-    _message: tuple[Any, ...] | None
 
     def __init__(self, lane: TaskLane, event: Event) -> None:
         lane.awaiting = event.stream
@@ -134,7 +133,6 @@ class Waiter(Watch):
         self.live = True
         self._loop = driver.loop
         self._asyncio_future_blocking = True
-        self._message = None
 
     def __await__(self) -> Generator[Any, None, None]:
         yield self
@@ -155,13 +153,16 @@ class Waiter(Watch):
         task = wakeup.__self__
         lane = getattr(task, "_aiogpu", None) or driver.adopt(task, self._context)
         self._context.run(driver.step, lane, task, wakeup, self)
+        del task, wakeup, self._wakeup  # as in `step`
 
     def cancel(self, msg: Any = None) -> bool:
         if not self.live:
             return False
-        self._message = () if msg is None else (msg,)
         self.driver.poller.cancel(self)
-        self._loop.call_soon(self._wakeup, self, context=self._context)
+        # An error raised by our own `result` would hold the step's frame, and so its own task.
+        cancelled: asyncio.Future[None] = asyncio.Future(loop=self._loop)
+        cancelled.cancel(msg)
+        self._loop.call_soon(self._wakeup, cancelled, context=self._context)
         del self._wakeup, self._context  # the poller may keep us for as long as the kernel runs
         return True
 
@@ -169,5 +170,4 @@ class Waiter(Watch):
         return not self.live
 
     def result(self) -> None:
-        if self._message is not None:
-            raise asyncio.CancelledError(*self._message)
+        pass

@@ -26,6 +26,10 @@ class Capture(Runtime):
         self.tasks: list[Any] = []
         self.slots: list[Traced] = []
 
+    def close(self) -> None:
+        """Its tasks and pools refer back to it, which would leave their arrays to the collector."""
+        self.open, self.pools, self.tasks = False, None, []
+
     def lease(self, place: Place) -> Stream:
         assert self.recording
         return self.recording.new_stream(place)

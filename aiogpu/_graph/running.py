@@ -40,8 +40,10 @@ async def run_captured(capture: Capture, name: str, coro: Coroutine[Any, Any, An
                 raise _refusal(name, what, traceback.walk_tb(cause.__traceback__)) from cause
         raise
     finally:
-        await _stop([task for task in capture.tasks if not task.done()])
-        capture.open = False
+        try:
+            await _stop([task for task in capture.tasks if not task.done()])
+        finally:
+            capture.close()
 
 
 async def _stop(tasks: list[asyncio.Task[Any]]) -> None:

@@ -41,6 +41,9 @@ class _Row:
         self.name = "unnamed"
         self.task: Callable[[], Any] = lambda: None  # weakly, or the trace would keep its result
 
+    def rename(self, task: Any) -> None:
+        self.name = _text(task.get_name())
+
 
 class _Entry:
     __slots__ = ("row", "kind", "name", "stream", "seq", "start", "end", "cause", "resumed")
@@ -95,6 +98,9 @@ class Recorder:
     def spans(self) -> tuple[list[Span], int]:
         """Those that the device has finished, and how many it has not."""
         entries, spans = self._entries.copy(), self._spans
+        for row in list(self._rows.values()):
+            if task := row.task():
+                row.rename(task)
         work: dict[Stream, list[_Entry]] = {}
         for entry in entries:
             if entry.kind != "wait":
@@ -179,7 +185,7 @@ class Recorder:
         rows, key = self._rows, ref(lane)
         row = rows.get(key) or rows.setdefault(key, _Row(next(self._numbers)))
         if task := row.task() or _running_task(lane, row):
-            row.name = _text(task.get_name())
+            row.rename(task)
         name = _text(name)
         if (start := self._stopwatch.start(stream, row.name, name)) is None:
             return None
@@ -202,6 +208,7 @@ def _running_task(lane: object, row: _Row) -> Any:
     task: Any = asyncio._get_running_loop() and asyncio.current_task()
     if task and getattr(task, "_aiogpu", None) is lane:
         row.task = ref(task)
+        task._aiogpu.driver.soon(row.rename, task)  # Python 3.12 names it after an eager step
     return row.task()
 
 

@@ -89,6 +89,7 @@ class Reclaimer:
 
     def collect(self) -> None:
         """Free everything that the device is finished with."""
+        self.let_go()  # what is held may own blocks, as a graph does
         for stream in self.streams():
             self.flush(stream)
         self.sweep()
