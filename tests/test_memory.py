@@ -251,6 +251,26 @@ async def test_a_failed_task_leaves_nothing_behind(xp, no_collector):
     assert memory().in_use == before
 
 
+@pytest.mark.parametrize("seen_by", ["its awaiter", "synchronize", "the task's end"])
+async def test_a_failed_launch_leaves_nothing_behind(xp, no_collector, seen_by):
+    def refuse(x):
+        raise KeyError(x.size)
+
+    async def job():
+        await turns(1)  # on Python 3.12, a task that fails eagerly is a cycle in asyncio itself
+        if seen_by == "its awaiter":
+            await launch(refuse, xp.zeros(SIZE))
+        launch(refuse, xp.zeros(SIZE))
+        if seen_by == "synchronize":
+            await synchronize()
+
+    before = memory().in_use
+    with pytest.raises(KeyError):
+        await asyncio.create_task(job())
+    await turns()
+    assert memory().in_use == before
+
+
 async def test_a_cancelled_task_leaves_nothing_behind(xp, no_collector):
     gc.collect()
     before = memory().in_use

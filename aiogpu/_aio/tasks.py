@@ -88,7 +88,10 @@ class TaskLane(Lane):
         if event is not None and event.seq > event.stream.reached:
             self.backend.check()
         if self.failures.unseen and (error := self.failures.take()):
-            raise error
+            try:
+                raise error
+            finally:
+                del error  # the traceback holds this frame
 
 
 async def finishing(coro: Coroutine[Any, Any, T], lane: TaskLane) -> T:

@@ -64,7 +64,10 @@ class Launch(Fallible, Generic[T]):
                 raise
             self._awaiters -= 1
         if (error := self._outcome()) is not None:
-            raise error
+            try:
+                raise error
+            finally:
+                del self, error  # the traceback holds this frame
         value: T = self.value
         return value
 
@@ -80,7 +83,10 @@ class Launch(Fallible, Generic[T]):
     def result(self) -> T:
         """Its value, or raise its exception. Raises `InvalidStateError` until it is done."""
         if (error := self.exception()) is not None:
-            raise error
+            try:
+                raise error
+            finally:
+                del self, error
         value: T = self.value
         return value
 

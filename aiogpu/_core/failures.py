@@ -2,11 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
+import inspect
 from collections.abc import Iterator
+from traceback import walk_stack, walk_tb
 from types import TracebackType
 
 from aiogpu._backends.protocol import Outcome
 from aiogpu._errors import logger
+
+_RESUMABLE = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 
 
 class Fallible(Outcome):
@@ -34,7 +39,18 @@ class Fallible(Outcome):
         if self._error is None:
             return None
         self._failures.unseen.pop(self._number, None)
+        _clear_our_frames(self._traceback)
         return self._error.with_traceback(self._traceback)
+
+
+def _clear_our_frames(traceback: TracebackType | None) -> None:
+    """They refer to the launch, and that cycle would leave its arrays to the collector."""
+    callers = walk_stack(traceback.tb_frame) if traceback else ()
+    for frame, _ in [*walk_tb(traceback), *callers]:
+        ours = frame.f_globals.get("__name__", "").startswith("aiogpu.")
+        if ours and not frame.f_code.co_flags & _RESUMABLE:
+            with contextlib.suppress(RuntimeError):  # it is still running
+                frame.clear()
 
 
 class Failures:
