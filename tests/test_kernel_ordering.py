@@ -9,7 +9,7 @@ import pytest
 
 import aiogpu
 from aiogpu import download, lang, upload
-from aiogpu._core import dependencies
+from aiogpu._core import dependencies, footprints
 from aiogpu.testing import Latch, delay
 from tests.helpers import SLOW, fill_slowly, old_array, promptly, python, read, small_job, turns
 from tests.simulated import programs
@@ -98,7 +98,7 @@ def test_a_log_finds_the_latest_launch_on_the_same_elements(seed):
     for seq in range(150):
         starts, steps = rng.integers(0, 12, 2), rng.choice([-3, -1, 1, 2], 2)
         view = memory[starts[0] :: steps[0], starts[1] :: steps[1]][: rng.integers(1, 3), :2]
-        footprint = dependencies.whole(0, (view.dtype, view.shape, view.strides, 0), True)
+        footprint = footprints.whole(0, (view.dtype, view.shape, view.strides, 0), True)
         entry = footprint, view.ctypes.data
         finished = seq - 100
         log.drop_finished()
@@ -107,6 +107,14 @@ def test_a_log_finds_the_latest_launch_on_the_same_elements(seed):
         assert (latest and latest.seq) == max(in_the_way, default=None)
         log.add(entry, SimpleNamespace(seq=seq, pending=lambda n=seq: n > finished))  # noqa: B023
         earlier.append((seq, view))
+
+
+def test_past_its_limit_a_log_waits_for_everything():
+    log, column = dependencies.Log(), footprints.whole(0, (np.dtype("B"), (2,), (999,), 0), True)
+    for n in range(257):
+        assert log.latest_in_the_way((column, 300)) is None
+        log.add((column, n), SimpleNamespace(seq=n, pending=lambda: True))
+    assert log.latest_in_the_way((column, 300)).seq == 256
 
 
 async def test_many_unsynchronised_tasks_lose_no_update():

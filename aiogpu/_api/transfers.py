@@ -13,7 +13,7 @@ from aiogpu._api.launch import Launch
 from aiogpu._backends.ir import Layout
 from aiogpu._backends.protocol import HostArray, is_broadcast
 from aiogpu._core.capture import refuse_in_a_graph
-from aiogpu._core.dependencies import Uses, whole
+from aiogpu._core.footprints import Uses, whole
 from aiogpu._core.runtime import runtime
 
 

@@ -1,82 +1,41 @@
 """Orders kernels and transfers of different tasks that use the same elements."""
 
-from __future__ import annotations
-
-import bisect
-import functools
-import itertools
 import threading
 from collections import OrderedDict, deque
-from typing import Any, TypeAlias
 
-import numpy as np
-
-from aiogpu._backends.ir import Layout
-from aiogpu._backends.protocol import Event, Step, Stream, addresses
-
-Entry: TypeAlias = tuple["Footprint", int]  # and the address of the array
-Uses: TypeAlias = tuple[list["Footprint"], list[Any], list[Any]]  # addresses, then allocations
+from aiogpu._backends.protocol import Event, Step, Stream
+from aiogpu._core.footprints import Entries, Entry, Uses
 
 _FEW = 64  # entries that are never worth pruning
-_EFFORT: Any = 10_000  # NumPy's measure; past it, two views count as overlapping
-
-
-class Footprint:
-    """A box of the elements of one argument, and whether they are written."""
-
-    __slots__ = ("position", "write", "offset", "shape", "strides", "itemsize", "low", "span")
-
-    def __init__(self, position: int, layout: Layout, box: tuple[slice, ...], write: bool) -> None:
-        self.position = position
-        self.write = write
-        axes = [range(n)[part] for n, part in zip(layout.shape, box, strict=True)]
-        self.offset = sum(r.start * step for r, step in zip(axes, layout.strides, strict=True))
-        self.shape = tuple(map(len, axes))
-        self.strides = layout.strides
-        self.itemsize = layout.dtype.itemsize
-        # Its bytes lie in `span` addresses, from `low` past the array's.
-        reaches = [(n - 1) * step for n, step in zip(self.shape, self.strides, strict=True) if n]
-        self.low = self.offset + sum(reach for reach in reaches if reach < 0)
-        self.span = sum(map(abs, reaches)) + self.itemsize
-
-
-@functools.lru_cache(1024)
-def whole(position: int, layout: tuple[Any, ...], write: bool) -> Footprint:
-    """The footprint of a transfer."""
-    return Footprint(position, Layout(*layout), (slice(None),) * len(layout[1]), write)
 
 
 class Log:
     """One stream's latest launch for each entry of one allocation."""
 
-    __slots__ = ("events", "_by_address", "_longest")
+    __slots__ = ("events", "_entries")
 
     def __init__(self) -> None:
         self.events: OrderedDict[Entry, Event] = OrderedDict()  # the oldest first
-        self._by_address: list[Entry] = []
-        self._longest = 0
+        self._entries = Entries()
 
     def add(self, entry: Entry, event: Event) -> None:
         if entry not in self.events:
             if len(self.events) > _FEW:
                 self.drop_finished()
-            bisect.insort(self._by_address, entry, key=_low)
-            self._longest = max(self._longest, entry[0].span)
+            self._entries.add(entry)
         self.events[entry] = event
         self.events.move_to_end(entry)
 
     def drop_finished(self) -> None:
-        events, entries = self.events, self._by_address
+        events = self.events
         while events and not events[oldest := next(iter(events))].pending():
             del events[oldest]
-            del entries[entries.index(oldest, bisect.bisect_left(entries, _low(oldest), key=_low))]
+            self._entries.remove(oldest)
 
     def latest_in_the_way(self, entry: Entry) -> Event | None:
-        entries, low = self._by_address, _low(entry)
-        first = bisect.bisect_right(entries, low - self._longest, key=_low)
-        last = bisect.bisect_left(entries, low + entry[0].span, first, key=_low)
-        events = [self.events[other] for other in entries[first:last] if _overlap(other, entry)]
-        return max(events, key=lambda event: event.seq, default=None)
+        if (others := self._entries.overlapping(entry)) is None:
+            return next(reversed(self.events.values()))
+        return max(map(self.events.__getitem__, others), key=lambda e: e.seq, default=None)
 
 
 class Dependencies:
@@ -150,15 +109,6 @@ class Dependencies:
         return finished
 
 
-def overlap(uses: Uses) -> bool:
-    """Whether two of one launch's footprints share memory."""
-    footprints, pointers, allocations = uses
-    if len({allocations[footprint.position] for footprint in footprints}) == len(footprints):
-        return False
-    entries = [(footprint, pointers[footprint.position]) for footprint in footprints]
-    return any(_overlap(a, b) for a, b in itertools.combinations(entries, 2))
-
-
 def _wait_for(streams: dict[Stream, Log], lane: Step, entry: Entry) -> None:
     for stream, log in list(streams.items()):
         if stream is not lane.stream:
@@ -167,22 +117,3 @@ def _wait_for(streams: dict[Stream, Log], lane: Step, entry: Entry) -> None:
                 del streams[stream]
             elif event := log.latest_in_the_way(entry):
                 lane.acquire((event,))
-
-
-def _low(entry: Entry) -> int:
-    return entry[1] + entry[0].low
-
-
-def _overlap(a: Entry, b: Entry) -> bool:
-    return _overlap_at(a[0], b[0], b[1] - a[1])
-
-
-@functools.lru_cache(4096)
-def _overlap_at(a: Footprint, b: Footprint, distance: int) -> bool:
-    start = 1 << 62
-    first = addresses(start + a.offset, a.shape, a.strides, a.itemsize)
-    second = addresses(start + distance + b.offset, b.shape, b.strides, b.itemsize)
-    try:
-        return bool(np.shares_memory(first, second, max_work=_EFFORT))
-    except np.exceptions.TooHardError:
-        return True

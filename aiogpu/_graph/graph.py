@@ -12,7 +12,7 @@ from aiogpu._aio.driver import current_lane
 from aiogpu._aio.tasks import TaskLane
 from aiogpu._api.launch import Launch, synchronize
 from aiogpu._core.capture import CAPTURE, Capture
-from aiogpu._core.dependencies import Uses, overlap, whole
+from aiogpu._core.footprints import Uses, overlap, whole
 from aiogpu._core.traced import NUMBERS, Traced
 from aiogpu._errors import AiogpuError
 from aiogpu._graph.running import run_captured

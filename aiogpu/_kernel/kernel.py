@@ -12,7 +12,7 @@ from aiogpu._aio.tasks import TaskLane
 from aiogpu._api.launch import Launch, events_of
 from aiogpu._backends.ir import Plan
 from aiogpu._backends.protocol import is_broadcast
-from aiogpu._core.dependencies import Footprint, Uses
+from aiogpu._core.footprints import Footprint, Uses
 from aiogpu._kernel.planning import Planner
 from aiogpu._kernel.source import Refusal, parse
 
