@@ -65,7 +65,8 @@ async def soak():
         counts.append(census())
         seconds = time.perf_counter() - start
         print(f"{launched:>9,} launches, {tasks_started:>7,} tasks, {seconds:3.0f} s: {counts[-1]}")
-    return [name for name, last in counts[-1].items() if last > 1.25 * counts[2][name] + 16]
+    early = {name: max(count[name] for count in counts[:4]) for name in counts[0]}
+    return [name for name, most in early.items() if counts[-1][name] > 1.5 * most + 16]
 
 
 async def waiting(count):

@@ -130,6 +130,26 @@ async def test_many_unsynchronised_tasks_lose_no_update():
     assert await read(x) == 50
 
 
+async def test_a_brief_kernel_behind_a_new_array_does_not_block_the_loop(xp):
+    y, box = await old_array(), []
+    for _ in range(3):
+        await add(y, y, 0)
+
+    async def make():
+        await turns()
+        box.extend([xp.empty(4), Latch()])
+        aiogpu.launch(box[0].fill, 2.0)
+
+    task = asyncio.create_task(make())
+    while not box:
+        await turns(1)
+    add(y, box[0], 1)
+    assert not box[1].done()
+    box[1].release()
+    await task
+    assert await read(y) == 3
+
+
 async def test_after():
     x, box = await old_array(), []
 

@@ -4,6 +4,7 @@ Work is counted in calls of aiogpu's own functions, which no machine's speed can
 """
 
 import asyncio
+import gc
 import sys
 from pathlib import Path
 
@@ -13,6 +14,7 @@ import pytest
 import aiogpu
 from aiogpu import lang
 from aiogpu._backends import protocol
+from aiogpu._core import dependencies
 from aiogpu.testing import Latch
 from tests.helpers import turns
 
@@ -72,6 +74,20 @@ async def test_a_large_upload_beside_many_arrays(xp):
     others = [xp.empty(1) for _ in range(500)]
     await upload()
     assert await calls(upload()) < alone + len(others) / 2
+
+
+async def test_finished_launches_are_forgotten(xp):
+    arrays = [xp.empty(4) for _ in range(40)]
+
+    async def job(x):
+        with Latch():
+            aiogpu.download(x)
+            await turns(1)
+
+    for shift in range(40):  # each array meets each stream
+        await asyncio.gather(*map(job, arrays[shift:] + arrays[:shift]))
+    gc.collect()
+    assert sum(type(value) is dependencies.Log for value in gc.get_objects()) < 500
 
 
 async def test_tasks_that_run_ahead_on_the_rows_of_one_array(xp):

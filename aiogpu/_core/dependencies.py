@@ -44,7 +44,7 @@ class Dependencies:
     def __init__(self) -> None:
         # For each allocation, the reads of each stream and the writes of each stream.
         self._uses: dict[object, tuple[dict[Stream, Log], dict[Stream, Log]]] = {}
-        self._prune_at = _FEW
+        self._until_pruning = _FEW  # launches
         # Launches are filed only when another stream needs them, so a lone task pays little.
         self._unfiled: deque[tuple[Event, Uses]] = deque()
         self._latest: dict[Stream, Event] = {}  # of those that are filed
@@ -89,12 +89,22 @@ class Dependencies:
                 streams = logs[footprint.write]
                 log = streams.get(stream) or streams.setdefault(stream, Log())
                 log.add((footprint, pointers[footprint.position]), event)
-        if len(self._uses) > self._prune_at:
-            for allocation, logs in list(self._uses.items()):
-                both = (log for streams in logs for log in streams.values())
-                if not any(event.pending() for log in both for event in log.events.values()):
-                    del self._uses[allocation]
-            self._prune_at = 16 * _FEW + 2 * len(self._uses)
+            self._until_pruning -= 1
+        if self._until_pruning < 0:
+            self._prune()
+
+    def _prune(self) -> None:
+        """By launches, not allocations: addresses are reused, and their logs would only grow."""
+        self._until_pruning = 4 * _FEW
+        for allocation, logs in list(self._uses.items()):
+            for streams in logs:
+                for stream, log in list(streams.items()):
+                    log.drop_finished()
+                    self._until_pruning += len(log.events)
+                    if not log.events:
+                        del streams[stream]
+            if not any(logs):
+                del self._uses[allocation]
 
     def _others_are_finished(self, stream: Stream) -> bool:
         ours = self._latest.pop(stream, None)
