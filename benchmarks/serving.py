@@ -44,6 +44,8 @@ def serve(way, descriptor):
 
         threaded = lambda *args: asyncio.to_thread(infer, *args)  # noqa: E731
         service.infer = blocking if way == "blocking" else threaded
+        if way == "blocking":
+            service.threadpool_limits = bool  # it has only BLAS to use the other cores
     server = uvicorn.Server(uvicorn.Config(service.app, log_level="error", loop="uvloop"))
     server.run([socket.socket(fileno=descriptor)])
 

@@ -13,6 +13,7 @@ from typing import Literal
 import numpy as np
 import uvicorn
 from fastapi import FastAPI, HTTPException, Request, Response
+from threadpoolctl import threadpool_limits
 
 import aiogpu
 from aiogpu import xp
@@ -66,6 +67,7 @@ async def work(model, queue):
 @asynccontextmanager
 async def lifespan(app):
     aiogpu.install()
+    threadpool_limits(1)  # on the CPU the workers fill the cores, and BLAS would crowd out the loop
     await infer("small", np.zeros((BATCH, WIDTH), "f"))  # loads the kernels
     queues = {model: asyncio.Queue(BACKLOG) for model in Model.__args__}
     async with asyncio.TaskGroup() as group:
