@@ -1,26 +1,8 @@
 """The threads that run the CPU backend's streams."""
 
-import ctypes
-import os
 import threading
-import time
 from collections import deque
 from collections.abc import Callable
-
-_SPIN = 100e-6  # seconds; waking a thread that sleeps takes tens of microseconds
-
-# Gives up both the GIL and the core, and comes back at once if nobody wants them.
-_give_way = ctypes.CDLL(None).sched_yield if os.name == "posix" else lambda: time.sleep(0)
-
-
-def _spin_until(condition: Callable[[], object]) -> bool:
-    """Stay awake for a moment in case `condition` comes true, without starving other threads."""
-    deadline = time.perf_counter() + _SPIN
-    while not condition():
-        if time.perf_counter() > deadline:
-            return False
-        _give_way()
-    return True
 
 
 class Workers:
@@ -67,16 +49,10 @@ class Workers:
                 work = self._ready.popleft() if self._ready else None
                 if self._ready and not self._waking:
                     self._wake_one()
-                # One thread at a time looks out for more before it sleeps, as the one "waking".
-                lookout = work is None and not woken and not self._waking
-                if lookout:
-                    self._waking = True
-                elif work is None:
+                if work is None:
                     self._asleep.append(alarm)
             woken = work is None
             if work is not None:
                 work()
-            elif lookout:
-                _spin_until(self._ready.__len__)
             else:
                 alarm.acquire()
