@@ -123,7 +123,7 @@ def test_views_are_made_through_new(guarded):
 
     x, _ = guarded
     views = [x[::2], x.T, x.view(), x.reshape(2, 4)]
-    assert all(guards._alive[id(view)]() is view for view in views)
+    assert all(guards.unfiled[id(view)]() is view for view in views)
     assert guards.addresses(views[0]).strides == (16,)
     assert guards.guard_target(views[0], SimpleNamespace())
     assert not any(type(view) is cupy.ndarray for view in views)

@@ -107,6 +107,7 @@ async def test_it_keeps_no_result_and_follows_a_change_of_name(xp):
     with aiogpu.trace() as trace:
         result = weakref.ref(await asyncio.create_task(worker()))
         await turns()
+        aiogpu.memory()  # lets go of what was held for PyTorch, if that is loaded
         assert result() is None
     assert [span.task for span in trace.spans] == ["renamed"] * 2
 

@@ -5,7 +5,8 @@ from typing import Any
 
 import cupy
 
-from aiogpu._backends.cuda.guards import addresses, block_of
+from aiogpu._backends.cuda.census import block_of
+from aiogpu._backends.cuda.guards import addresses
 from aiogpu._backends.protocol import Observer, here, is_basic_index
 from aiogpu._patches import Function, Patches
 

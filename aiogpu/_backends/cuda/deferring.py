@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 import cupy
 
-from aiogpu._backends.cuda import guards
+from aiogpu._backends.cuda import census, guards
 from aiogpu._backends.cuda.errands import Chore
 from aiogpu._backends.protocol import Event, Outcome
 
@@ -28,7 +28,7 @@ def defer(
 ) -> Chore:
     """Call `prepare`, then `queue` with the stream entered. `uses` includes its arrays."""
     arrays = [value for value in uses if issubclass(type(value), cupy.ndarray)]
-    blocks = [block for array in arrays if (block := guards.block_of(array))]
+    blocks = [block for array in arrays if (block := census.block_of(array))]
     earlier = [writer for array in arrays for writer in guards.earlier_chores(array)]
     ready = [block.ready for block in blocks]
 

@@ -11,7 +11,7 @@ import cupy
 import numpy as np
 from cupy.cuda.runtime import CUDARuntimeError
 
-from aiogpu._backends.cuda import guards, mover
+from aiogpu._backends.cuda import census, guards, mover
 from aiogpu._backends.cuda.allocator import Block
 from aiogpu._backends.cuda.capturing import CaptureStream
 from aiogpu._backends.cuda.errands import Followup
@@ -80,8 +80,8 @@ class CudaRecording(Recording):
         return self._slots[-1]
 
     def owns(self, array: Any) -> bool:
-        block = guards.block_of(array)
-        theirs = map(guards.block_of, self._stand_ins)
+        block = census.block_of(array)
+        theirs = map(census.block_of, self._stand_ins)
         return block is not None and (block.reclaimer is self.reclaimer or block in theirs)
 
     def finish(self, outputs: list[Any]) -> None:

@@ -6,30 +6,26 @@ array is written, and changes the class back.
 """
 
 import functools
-import threading
 from collections.abc import Callable, Iterable
 from typing import Any
-from weakref import WeakSet, ref
+from weakref import ref
 
 import cupy
 import numpy as np
 
 from aiogpu._backends import protocol
-from aiogpu._backends.cuda.allocator import Block
+from aiogpu._backends.cuda import census
+from aiogpu._backends.cuda.census import block_of, peek, unfiled
 from aiogpu._backends.cuda.errands import Chore
 from aiogpu._backends.protocol import Event, HostArray, Step, here, is_basic_index
 from aiogpu._patches import Function
 
 ndarray = cupy.ndarray
-_peek = ndarray.__base__.__getattribute__  # reads an attribute without tripping the guard
 _call_function = cupy.cuda.Function.__call__  # from before it is hooked
 _set_class = vars(object)["__class__"].__set__
 _NOT_A_USE = {"__new__", "__init__", "__hash__", "__class_getitem__", "__release_buffer__"}
 
 _plain_class: dict[type, type] = {}  # of each guard class
-_alive: dict[int, ref[Any]] = {}  # by id: addresses are reused, which bounds the dead entries
-_filed: WeakSet[Block] = WeakSet()  # those whose arrays have moved from there to their `views`
-_filing = threading.RLock()
 
 
 def watch_births(new: Function) -> Any:
@@ -45,7 +41,7 @@ def watch_births(new: Function) -> Any:
         else:
             array = new(_plain_class.get(cls, cls), *args, _obj=_obj, _no_init=_no_init, **kw)
         key = id(array)
-        reference = _alive[key] = ref(array)
+        reference = unfiled[key] = ref(array)
         if lane is not None:
             if lane.newborn is None or lane.stream is None:
                 lane.claim()  # `x[:] = y` shows only as a view before it copies
@@ -79,51 +75,23 @@ def seal(step: Step, event: Event | None, final: bool) -> None:
 def guard_target(array: Any, writer: Chore) -> bool:
     """Make every view of `array`'s memory wait for a chore. False if they cannot be found."""
     if (block := block_of(array)) is None:
-        return not _peek(array, "size")
+        return not peek(array, "size")
     target = addresses(array)
     block.writers = (*(w for w in block.writers if not w[0].finished()), (writer, target))
-    _file_arrays()
-    for other in _views_of(block):
+    for other in census.views_of(block):
         if np.may_share_memory(addresses(other), target):
             _guard(other)
     return True
 
 
 def guard_all() -> None:
-    _file_arrays()
-    with _filing:
-        arrays = [reference() for block in _filed for reference in block.views.values()]
-    for array in arrays:
-        if array is not None:
-            _guard(array)
-
-
-def _file_arrays() -> None:
-    """An array has no block yet when it is born, so it is filed under that only when asked for."""
-    with _filing:
-        for key, reference in list(_alive.items()):
-            array = reference()
-            if array is not None and _peek(array, "data") is None:
-                continue  # it is still being made
-            if array is not None and (block := block_of(array)) is not None:
-                if block not in _filed:
-                    block.views = {}
-                    _filed.add(block)
-                block.views[key] = reference
-            if _alive.get(key) is reference:
-                del _alive[key]
-
-
-def _views_of(block: Block) -> list[Any]:
-    with _filing:
-        views = {key: reference() for key, reference in getattr(block, "views", {}).items()}
-        block.views = {key: block.views[key] for key, view in views.items() if view is not None}
-    return [view for view in views.values() if view is not None]
+    for array in census.all_arrays():
+        _guard(array)
 
 
 def touch(array: Any) -> None:
     """Wait until a guarded array is ready, and take its guard off."""
-    block = _peek(array, "data").mem
+    block = peek(array, "data").mem
     lane = here.lane
     events = [block.ready] if block.ready else []
     if block.writers:
@@ -210,9 +178,7 @@ def unwatched(array: Any) -> Any:
     """A view that is never guarded, for a thread whose work is ordered by other means."""
     guarded = type(array) in _plain_class
     _set_class(array, _plain_class.get(type(array), type(array)))
-    with _filing:
-        view = array.view()
-        _alive.pop(id(view))
+    view = census.uncounted_view(array)
     if guarded:
         _guard(array)
     here.lane.newborn.pop(id(view))
@@ -248,8 +214,8 @@ def describe(args: tuple[Any, ...]) -> tuple[list[Any], list[Any], list[Any]]:
         elif issubclass(type(arg), ndarray):
             if type(arg) in _plain_class and not would_block(arg):
                 touch(arg)
-            data = _peek(arg, "data")
-            kinds.append((*(_peek(arg, n) for n in ("dtype", "shape", "strides")), data.device_id))
+            data = peek(arg, "data")
+            kinds.append((*(peek(arg, n) for n in ("dtype", "shape", "strides")), data.device_id))
         else:
             kinds.append(type(arg))
             values.append(int(arg) if type(arg) is np.bool_ else arg)
@@ -261,13 +227,8 @@ def describe(args: tuple[Any, ...]) -> tuple[list[Any], list[Any], list[Any]]:
 
 
 def addresses(array: Any) -> HostArray:
-    layout = (_peek(array, name) for name in ("shape", "strides", "itemsize"))
-    return protocol.addresses(_peek(array, "data").ptr or 1, *layout)
-
-
-def block_of(array: Any) -> Block | None:
-    block = getattr(_peek(array, "data"), "mem", None)  # no data if its allocation failed
-    return block if type(block) is Block else None
+    layout = (peek(array, name) for name in ("shape", "strides", "itemsize"))
+    return protocol.addresses(peek(array, "data").ptr or 1, *layout)
 
 
 def _guard(array: Any) -> None:
@@ -296,7 +257,7 @@ def _guard_class(plain: Any) -> type:
 
     def __getitem__(array: Any, key: Any) -> Any:
         # Slicing must not wait for an upload into some other part of the array.
-        block = _peek(array, "data").mem
+        block = peek(array, "data").mem
         if not (block.writers and is_basic_index(key)):
             touch(array)
             return array[key]
