@@ -72,6 +72,7 @@ async def test_a_large_upload_beside_many_arrays(xp):
     await upload()
     alone = await calls(upload())
     others = [xp.empty(1) for _ in range(500)]
+    await turns()  # the end of this step visits them all
     await upload()
     assert await calls(upload()) < alone + len(others) / 2
 
