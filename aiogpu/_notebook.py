@@ -16,6 +16,7 @@ from aiogpu._aio.driver import current_lane
 from aiogpu._api.launch import synchronize
 from aiogpu._backends.protocol import Events, here
 from aiogpu._core.failures import Failures
+from aiogpu._core.frames import is_from
 from aiogpu._core.runtime import started
 from aiogpu._patches import Function, Patches
 from aiogpu._trace.summary import duration
@@ -164,7 +165,7 @@ def _briefly(show: Function) -> Function:
         if isinstance(error := sys.exception(), asyncio.CancelledError):
             last = entry = error.__traceback__
             while entry:
-                if not entry.tb_frame.f_globals.get("__name__", "").startswith(_OURS):
+                if not is_from(entry.tb_frame, _OURS):
                     last = entry
                 entry = entry.tb_next
             if last:

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from aiogpu._backends.protocol import Backend, Event, HostArray, Stream, here
+from aiogpu._core.frames import is_from
 from aiogpu._core.lane import Lane
 from aiogpu._errors import logger
 from aiogpu._patches import Function, Patches
@@ -152,6 +153,6 @@ def _join(clock: dict[Stream, int], other: dict[Stream, int]) -> None:
 
 def _users_line() -> str:
     frame: FrameType | None = sys._getframe()
-    while frame and f"{frame.f_globals.get('__name__')}.".startswith(_LIBRARIES):
+    while frame and is_from(frame, _LIBRARIES):
         frame = frame.f_back
     return f"{frame.f_code.co_filename}:{frame.f_lineno}" if frame else ""

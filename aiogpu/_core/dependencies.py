@@ -20,8 +20,6 @@ class Log:
 
     def add(self, entry: Entry, event: Event) -> None:
         if entry not in self.events:
-            if len(self.events) > _FEW:
-                self.drop_finished()
             self._entries.add(entry)
         self.events[entry] = event
         self.events.move_to_end(entry)

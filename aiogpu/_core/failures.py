@@ -9,6 +9,7 @@ from traceback import walk_stack, walk_tb
 from types import TracebackType
 
 from aiogpu._backends.protocol import Outcome
+from aiogpu._core.frames import is_from
 from aiogpu._errors import logger
 
 _RESUMABLE = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
@@ -47,8 +48,7 @@ def _clear_our_frames(traceback: TracebackType | None) -> None:
     """They refer to the launch, and that cycle would leave its arrays to the collector."""
     callers = walk_stack(traceback.tb_frame) if traceback else ()
     for frame, _ in [*walk_tb(traceback), *callers]:
-        ours = frame.f_globals.get("__name__", "").startswith("aiogpu.")
-        if ours and not frame.f_code.co_flags & _RESUMABLE:
+        if is_from(frame, "aiogpu.") and not frame.f_code.co_flags & _RESUMABLE:
             with contextlib.suppress(RuntimeError):  # it is still running
                 frame.clear()
 

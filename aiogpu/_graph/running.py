@@ -9,6 +9,7 @@ from types import FrameType
 from typing import Any
 
 from aiogpu._core.capture import CAPTURE, Capture
+from aiogpu._core.frames import is_from
 from aiogpu._errors import AiogpuError, Uncapturable
 
 _LIBRARIES = ("aiogpu.", "anyio.", "asyncio.", "cupy", "numpy.", "scipy.", "contextlib.", "torch.")
@@ -86,7 +87,7 @@ def _frames(task: asyncio.Task[Any]) -> Iterator[tuple[FrameType, int]]:
 
 def _refusal(name: str, what: str, frames: Iterable[tuple[FrameType, int]]) -> AiogpuError:
     message = f"The graph {name} cannot capture {what}. Do that before or after calling it"
-    users = [f for f in frames if not f"{f[0].f_globals.get('__name__')}.".startswith(_LIBRARIES)]
+    users = [(frame, number) for frame, number in frames if not is_from(frame, _LIBRARIES)]
     for frame, number in users[-1:]:
         file = frame.f_code.co_filename
         message += (

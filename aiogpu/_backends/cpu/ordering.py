@@ -80,7 +80,7 @@ class Block:
     def __init__(self, root: HostArray) -> None:
         lane = here.lane or here.find_lane()
         self.root = root
-        self.device = device = lane.place.device if lane else current_device()
+        self.device = device = current_device()
         self.history: list[Any] = []
         self.cradle: Cradle | None = None
         self.in_use[device] += root.nbytes

@@ -24,14 +24,18 @@ class Mark:
         return self._time
 
 
+def _mark(stream: CpuStream) -> Mark | float:
+    return Mark(stream) if stream.busy() else perf_counter()
+
+
 class CpuStopwatch(Stopwatch):
     plain_calls = ((arrays, "apply"), (namespace, "apply"), (arrays.ndarray, "__setitem__"))
 
     def start(self, stream: CpuStream, task: str, work: str) -> Mark | float:
-        return Mark(stream) if stream.seq > stream.reached else perf_counter()
+        return _mark(stream)
 
     def stop(self, stream: CpuStream, start: Any) -> Mark | float:
-        return Mark(stream) if stream.seq > stream.reached else perf_counter()
+        return _mark(stream)
 
     def read(self, start: Any, end: Any) -> tuple[float, float] | None:
         start, end = float(start), float(end)

@@ -39,7 +39,7 @@ class CpuEvent(Event):
 
     def linger(self) -> bool:
         # Not at all: on busy cores, a loop that gave way would lose a whole time slice.
-        return self.seq <= self.stream.reached
+        return not self.pending()
 
     def needs_the_gil(self) -> bool:
         return True
@@ -168,7 +168,7 @@ class CpuStream(Stream):
         brief: bool,
     ) -> bool:
         """False if it was done at once, as work that takes less time than the trip to a thread."""
-        if brief and self.seq <= self.reached and not Block.observer:
+        if brief and not self.busy() and not Block.observer:
             outcome.event = self.record()
             outcome.compute(fn, args, kwargs)
             return False

@@ -34,7 +34,6 @@ class Block(BaseMemory):  # type: ignore[misc]
     cradle: object = None  # the `newborn` of the step that made it
     ready: Event | None = None  # the point at which its first contents are written
     writers: tuple[Any, ...] = ()  # uploads into it that are not queued yet, with their targets
-    views: dict[int, Any]  # weak references to its arrays, once `census` has filed one
 
     @property
     def identity(self) -> Any:

@@ -2,7 +2,7 @@
 
 import threading
 from typing import Any
-from weakref import WeakSet, ref
+from weakref import WeakKeyDictionary, ref
 
 import cupy
 
@@ -11,7 +11,7 @@ from aiogpu._backends.cuda.allocator import Block
 peek = cupy.ndarray.__base__.__getattribute__  # reads an attribute without tripping a guard
 
 unfiled: dict[int, ref[Any]] = {}  # by id: addresses are reused, which bounds the dead entries
-_filed: WeakSet[Block] = WeakSet()  # those whose arrays have moved from there to their `views`
+_filed: WeakKeyDictionary[Block, dict[int, ref[Any]]] = WeakKeyDictionary()
 _lock = threading.RLock()
 
 
@@ -23,16 +23,15 @@ def block_of(array: Any) -> Block | None:
 def views_of(block: Block) -> list[Any]:
     with _lock:
         _file()
-        views = {key: reference() for key, reference in getattr(block, "views", {}).items()}
-        block.views = {key: block.views[key] for key, view in views.items() if view is not None}
-    return [view for view in views.values() if view is not None]
+        views = _living(_filed.get(block, {}))
+        _filed[block] = {id(view): ref(view) for view in views}
+    return views
 
 
 def all_arrays() -> list[Any]:
     with _lock:
         _file()
-        arrays = [reference() for block in _filed for reference in block.views.values()]
-    return [array for array in arrays if array is not None]
+        return [view for views in _filed.values() for view in _living(views)]
 
 
 def uncounted_view(array: Any) -> Any:
@@ -42,6 +41,10 @@ def uncounted_view(array: Any) -> Any:
     return view
 
 
+def _living(views: dict[int, ref[Any]]) -> list[Any]:
+    return [view for reference in views.values() if (view := reference()) is not None]
+
+
 def _file() -> None:
     """An array has no block yet when it is born, so it is filed under that only when asked for."""
     for key, reference in list(unfiled.items()):
@@ -49,9 +52,6 @@ def _file() -> None:
         if array is not None and peek(array, "data") is None:
             continue  # it is still being made
         if array is not None and (block := block_of(array)) is not None:
-            if block not in _filed:
-                block.views = {}
-                _filed.add(block)
-            block.views[key] = reference
+            _filed.setdefault(block, {})[key] = reference
         if unfiled.get(key) is reference:
             del unfiled[key]
