@@ -60,13 +60,15 @@ def census():
 async def soak():
     shared, counts, start = xp.ones(1), [], time.perf_counter()
     for report in range(1, REPORTS + 1):
+        # Events are let go in batches, so one census could fall anywhere between two of those.
+        samples = []
         while launched < LAUNCHES * report // REPORTS:
             await wave(shared)
-        counts.append(census())
+            samples.append(census())
+        counts.append({name: max(sample[name] for sample in samples) for name in samples[0]})
         seconds = time.perf_counter() - start
         print(f"{launched:>9,} launches, {tasks_started:>7,} tasks, {seconds:3.0f} s: {counts[-1]}")
-    early = {name: max(count[name] for count in counts[:4]) for name in counts[0]}
-    return [name for name, most in early.items() if counts[-1][name] > 1.5 * most + 16]
+    return [name for name, last in counts[-1].items() if last > 1.25 * counts[2][name] + 16]
 
 
 async def waiting(count):
