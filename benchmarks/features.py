@@ -174,6 +174,29 @@ def mpi_allreduce(n, xp):
 
 
 @feature
+def mpi_barrier(n, xp):
+    return aiogpu.mpi.barrier, bool
+
+
+@feature
+def queries(n, xp):
+    async def call():
+        aiogpu.memory(), aiogpu.current_stream(), aiogpu.backend(), aiogpu.device_count()
+
+    return call, bool
+
+
+@feature
+def scatter_gather(n, xp):
+    async def call():
+        grids[:] = grids or [aiogpu.halo.Grid(n, periodic=True)]
+        await grids[0].gather(await grids[0].scatter(host))
+
+    host, grids = np.ones(n), []
+    return call, lambda: to_host(xp.array(host))
+
+
+@feature
 def halo_step(n, xp):
     async def call():
         grids[:] = grids or [aiogpu.halo.Grid((side, side), periodic=True)]
