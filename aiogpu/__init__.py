@@ -7,18 +7,18 @@ from typing import Any as _Any
 
 from aiogpu import lang, scipy, testing
 from aiogpu._api import info as _info
+from aiogpu._api.graph.graph import graph
 from aiogpu._api.info import backend, device_count, memory
+from aiogpu._api.kernels import Kernel, kernel
 from aiogpu._api.launch import Launch, launch, synchronize
-from aiogpu._api.pipeline import map
+from aiogpu._api.map import map
 from aiogpu._api.run import install, run
 from aiogpu._api.scopes import current_stream, device, priority
 from aiogpu._api.threads import to_thread
+from aiogpu._api.trace.trace import Trace, trace
 from aiogpu._api.transfers import copy, download, empty_pinned, upload
 from aiogpu._errors import AiogpuError, DeviceError, KernelError
-from aiogpu._graph.graph import graph
-from aiogpu._kernel.kernel import Kernel, kernel
-from aiogpu._notebook import load_ipython_extension
-from aiogpu._trace.trace import Trace, trace
+from aiogpu._integrations.ipython import load_ipython_extension
 
 __all__ = [
     "AiogpuError",

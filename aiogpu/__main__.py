@@ -7,8 +7,8 @@ import time
 from importlib.metadata import version
 
 import aiogpu
-from aiogpu._backends import choice
-from aiogpu._core.runtime import runtime
+from aiogpu import _startup
+from aiogpu._startup import runtime
 
 _TASKS, _SECONDS = 4, 0.05
 
@@ -34,7 +34,7 @@ def main() -> None:
     for line in backend.about():
         print(f"  {line}")
     if backend.name == "cpu":
-        print(f"The GPU is not used: {choice.why_not_cuda}")
+        print(f"The GPU is not used: {_startup.why_not_cuda}")
     print(f"Self-test: {_TASKS} tasks overlap {aiogpu.run(_speed_up()):.1f} times")
 
 

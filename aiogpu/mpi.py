@@ -14,10 +14,10 @@ from typing import Any
 import numpy as np
 
 import aiogpu
-from aiogpu._core.capture import refuse_in_a_graph
 from aiogpu._mpi import requests
 from aiogpu._mpi.requests import Request
 from aiogpu._mpi.world import MPI, TAKES_DEVICE_MEMORY, communicator, needed
+from aiogpu._runtime.capture import refuse_in_a_graph
 
 __all__ = ["allreduce", "barrier", "rank", "recv", "send", "size"]
 

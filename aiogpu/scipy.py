@@ -11,7 +11,7 @@ import sys
 from types import ModuleType
 from typing import Any
 
-from aiogpu._core.runtime import runtime
+from aiogpu._startup import runtime
 
 __all__ = ["fft", "linalg", "ndimage", "signal", "special", "stats"]
 __path__: list[str] = []  # so that `import aiogpu.scipy.fft` finds the modules below

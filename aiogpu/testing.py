@@ -3,10 +3,10 @@
 import math
 from typing import Self
 
-from aiogpu._aio.driver import current_lane
 from aiogpu._api.launch import Launch, launch
-from aiogpu._core.capture import refuse_in_a_graph
+from aiogpu._asyncio.driver import current_state
 from aiogpu._errors import KernelError
+from aiogpu._runtime.capture import refuse_in_a_graph
 
 __all__ = ["Latch", "delay", "fail"]
 
@@ -19,9 +19,9 @@ def delay(seconds: float) -> Launch[None]:
         await asyncio.gather(delay_in_a_task(), delay_in_a_task())  # the delays overlap
     """
     _check_duration(seconds)
-    lane = current_lane()
-    queued: Launch[None] = Launch("delay", lane)
-    lane.begin_work().occupy(queued, seconds, None)
+    state = current_state()
+    queued: Launch[None] = Launch("delay", state)
+    state.begin_work().occupy(queued, seconds, None)
     return queued
 
 
@@ -42,10 +42,10 @@ class Latch(Launch[None]):
     def __init__(self, timeout: float = 10.0) -> None:
         _check_duration(timeout)
         refuse_in_a_graph("a Latch")
-        lane = current_lane()
-        super().__init__("Latch", lane)
+        state = current_state()
+        super().__init__("Latch", state)
         message = f"a Latch was not released within {timeout} s"
-        self._release = lane.begin_work().occupy(
+        self._release = state.begin_work().occupy(
             self, timeout, lambda: self.fail(KernelError(message))
         )
 

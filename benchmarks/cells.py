@@ -7,7 +7,7 @@ from pathlib import Path
 from harness import now, row, us
 
 sys.path.append(str(Path(__file__).parent.parent))
-from tests.kernel_client import notebook
+from tests.integrations.kernel_client import notebook
 
 AWAITS = """
 import time

@@ -18,7 +18,7 @@ import aiogpu
 
 HERE = Path(__file__).parent
 sys.path.append(str(HERE.parent))
-from tests.kernel_client import notebook  # noqa: E402
+from tests.integrations.kernel_client import notebook  # noqa: E402
 
 NAMES = [name for name in FEATURES if any(word in name for word in sys.argv[1:] or [""])]
 

@@ -6,8 +6,8 @@ import sys
 import time
 
 import aiogpu
-from aiogpu._aio import handoffs
-from aiogpu._core import runtime
+from aiogpu import _startup
+from aiogpu._asyncio import handoffs
 
 now = time.perf_counter
 ROUNDS = 5
@@ -20,7 +20,7 @@ else:
 
 def plain(main):
     """Run a peer, with every hook of aiogpu's taken out of CuPy and asyncio."""
-    runtime.replace(None)
+    _startup.replace(None)
     handoffs.install().undo()
     handoffs.install.cache_clear()
     with asyncio.Runner(loop_factory=new_event_loop) as runner:

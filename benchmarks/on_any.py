@@ -6,7 +6,7 @@ import statistics
 from harness import compare, now, ours, row, seconds_each, us
 
 import aiogpu
-from aiogpu._core.runtime import runtime
+from aiogpu._startup import runtime
 
 
 def overhead(work, main):

@@ -12,8 +12,8 @@ import time
 
 import aiogpu
 from aiogpu import xp
-from aiogpu._backends.protocol import Event
-from aiogpu._core.runtime import runtime
+from aiogpu._runtime.backend import Event
+from aiogpu._startup import runtime
 from aiogpu.testing import Latch
 
 LAUNCHES, PER_TASK, AT_ONCE, REPORTS = 1_000_000, 10, 200, 10

@@ -10,9 +10,9 @@ from unittest import mock
 import pytest
 
 import aiogpu
-from aiogpu._backends import choice
-from aiogpu._backends.cpu.backend import CpuBackend
-from aiogpu._core import runtime
+from aiogpu import _startup
+from aiogpu._cpu.backend import CpuBackend
+from aiogpu._runtime.runtime import Runtime
 from tests import simulated
 from tests.helpers import load_kernels
 
@@ -48,7 +48,7 @@ def pytest_generate_tests(metafunc):
 @functools.cache
 def why_no_gpu():
     try:
-        choice._cuda(choice.driver_version()).close()
+        _startup._cuda(_startup.driver_version()).close()
     except aiogpu.AiogpuError as error:
         return f"needs a GPU, but {error}"
 
@@ -76,9 +76,9 @@ def backend(request, monkeypatch):
     made = {
         "cpu": CpuBackend,
         "simulated": lambda: simulated.backend(devices=devices),
-        "cuda": lambda: choice._cuda(choice.driver_version()),
+        "cuda": lambda: _startup._cuda(_startup.driver_version()),
     }[request.param]()
-    runtime.replace(runtime.Runtime(made))
+    _startup.replace(Runtime(made))
     try:
         if made.device_count < devices:
             pytest.skip(f"needs {devices} GPUs")
@@ -86,7 +86,7 @@ def backend(request, monkeypatch):
         aiogpu.memory()  # frees what that dropped
         yield made
     finally:
-        runtime.replace(None)
+        _startup.replace(None)
     assert request.param != "simulated" or made.gpu.violations == []
 
 

@@ -7,7 +7,7 @@ import sys
 import pytest
 
 import aiogpu
-from aiogpu._backends import choice
+from aiogpu import _startup
 from tests.helpers import python
 
 
@@ -34,18 +34,18 @@ class TestChoosingABackend:
     @pytest.fixture(autouse=True)
     def machine(self, monkeypatch):
         monkeypatch.delenv("AIOGPU_BACKEND", raising=False)
-        monkeypatch.setattr(choice.importlib.util, "find_spec", lambda name: None)
-        return lambda version: monkeypatch.setattr(choice, "driver_version", lambda: version)
+        monkeypatch.setattr(_startup.importlib.util, "find_spec", lambda name: None)
+        return lambda version: monkeypatch.setattr(_startup, "driver_version", lambda: version)
 
     def test_without_a_driver(self, machine):
         machine(None)
-        assert choice.choose().name == "cpu"
+        assert _startup.choose().name == "cpu"
 
     @pytest.mark.parametrize("version", [12, 13])
     def test_a_driver_but_no_cupy(self, machine, version):
         machine(version)
         with pytest.warns(RuntimeWarning, match=f"pip install 'cupy-cuda{version}x"):
-            assert choice.choose().name == "cpu"
+            assert _startup.choose().name == "cpu"
 
     @pytest.mark.parametrize(
         ("value", "version", "cause"),
@@ -59,14 +59,14 @@ class TestChoosingABackend:
         machine(version)
         monkeypatch.setenv("AIOGPU_BACKEND", value)
         with pytest.raises(aiogpu.AiogpuError, match=cause):
-            choice.choose()
+            _startup.choose()
 
     @pytest.mark.parametrize("count", ["0", "-1", "two"])
     def test_a_bad_number_of_devices(self, machine, monkeypatch, count):
         machine(None)
         monkeypatch.setenv("AIOGPU_CPU_DEVICES", count)
         with pytest.raises(aiogpu.AiogpuError, match="AIOGPU_CPU_DEVICES"):
-            choice.choose()
+            _startup.choose()
 
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
@@ -155,7 +155,14 @@ def test_the_pytest_fixture(tmp_path):
             aiogpu.testing.delay(0.01)
             aiogpu.testing.fail(ZeroDivisionError("lost"))
     """)
-    arguments = ["-p", "aiogpu._pytest_plugin", "-p", "pytest_asyncio.plugin", "-rA", str(tmp_path)]
+    arguments = [
+        "-p",
+        "aiogpu._integrations.pytest_plugin",
+        "-p",
+        "pytest_asyncio.plugin",
+        "-rA",
+        str(tmp_path),
+    ]
     program = f"import pytest; pytest.main({arguments})"
     output = python(program, PYTEST_DISABLE_PLUGIN_AUTOLOAD="1", COLUMNS="300").stdout
     assert re.search(r"PASSED .*test_choice\[cpu\]", output)

@@ -2,8 +2,8 @@
 
 from typing import Any, Literal
 
-from aiogpu._backends.protocol import Memory
-from aiogpu._core.runtime import runtime
+from aiogpu._runtime.backend import Memory
+from aiogpu._startup import runtime
 
 
 def backend() -> Literal["cuda", "cpu"]:

@@ -8,12 +8,12 @@ from collections.abc import Callable, Generator, Iterable
 from contextvars import Context, copy_context
 from typing import Any, Generic, Self, TypeVar
 
-from aiogpu._aio.driver import current_lane
-from aiogpu._aio.poller import Call
-from aiogpu._aio.tasks import TaskLane, Waiter
-from aiogpu._backends.protocol import Events
-from aiogpu._core.failures import Fallible
+from aiogpu._asyncio.driver import current_state
+from aiogpu._asyncio.poller import Call
+from aiogpu._asyncio.tasks import TaskState, Waiter
 from aiogpu._errors import DeviceError
+from aiogpu._runtime.backend import Events
+from aiogpu._runtime.failures import Fallible
 
 T = TypeVar("T", covariant=True)
 _NOTHING = ()
@@ -36,28 +36,28 @@ class Launch(Fallible, Generic[T]):
 
     _callbacks: list[tuple[Callable[[Any], object], Call]]
 
-    def __init__(self, name: str, lane: TaskLane) -> None:
-        self._backend = backend = lane.backend
+    def __init__(self, name: str, state: TaskState) -> None:
+        self._backend = backend = state.backend
         if backend.fault is not None:
             backend.check()
-        # Not always the lane's own task: a task that starts eagerly may run in its creator's.
+        # Not always the state's own task: a task that starts eagerly may run in its creator's.
         task = current_task()
-        if task is not None and getattr(task, "_aiogpu", None) is not lane:
-            lane = lane.driver.nested(task)
-        self._failures = failures = lane.failures
+        if task is not None and getattr(task, "_aiogpu", None) is not state:
+            state = state.driver.nested(task)
+        self._failures = failures = state.failures
         self._number = failures.launched = failures.launched + 1
         self._awaiters = 0
         self.name = name
         self.value = self._error = None
 
     def __await__(self) -> Generator[Any, None, T]:
-        lane = current_lane()
+        state = current_state()
         if self.event.stream.captured:
-            lane.acquire((self.event,))
-        elif not lane.driver.poller.linger(self.event):
+            state.acquire((self.event,))
+        elif not state.driver.poller.linger(self.event):
             self._awaiters += 1
             try:
-                yield Waiter(lane, self.event)
+                yield Waiter(state, self.event)
             except BaseException:
                 self._awaiters -= 1
                 self._failures.report()
@@ -73,8 +73,8 @@ class Launch(Fallible, Generic[T]):
 
     def __repr__(self) -> str:
         failed = self._error is not None or self._lost()
-        state = "pending" if not self.done() else "failed" if failed else "done"
-        return f"<Launch {self.name} {state}>"
+        status = "pending" if not self.done() else "failed" if failed else "done"
+        return f"<Launch {self.name} {status}>"
 
     def done(self) -> bool:
         """Whether the device has finished it. Never blocks."""
@@ -104,8 +104,8 @@ class Launch(Fallible, Generic[T]):
         self, callback: Callable[[Self], object], *, context: Context | None = None
     ) -> None:
         """Have the running loop call `callback(launch)` once it is done."""
-        lane = current_lane()
-        driver = lane.driver
+        state = current_state()
+        driver = state.driver
         context = copy_context() if context is None else context
 
         def fire() -> None:
@@ -113,7 +113,7 @@ class Launch(Fallible, Generic[T]):
             driver.loop.call_soon(callback, self, context=context)
 
         if self.event.stream.captured:
-            lane.acquire((self.event,))
+            state.acquire((self.event,))
             driver.loop.call_soon(callback, self, context=context)
             return
         entry = (callback, Call(driver.poller, self.event, fire))
@@ -171,11 +171,11 @@ def launch(
             "write launch(f, x), not launch(f(x))"
         )
     events = () if after is _NOTHING else events_of(after)
-    lane = current_lane()
-    queued: Launch[T] = Launch(getattr(fn, "__name__", None) or type(fn).__name__, lane)
+    state = current_state()
+    queued: Launch[T] = Launch(getattr(fn, "__name__", None) or type(fn).__name__, state)
     if events:
-        lane.acquire(events)
-    lane.begin_work().call(queued, fn, args, kwargs)
+        state.acquire(events)
+    state.begin_work().call(queued, fn, args, kwargs)
     return queued
 
 
@@ -187,9 +187,9 @@ def synchronize() -> Launch[None]:
         y = xp.sin(x)
         await aiogpu.synchronize()
     """
-    lane = current_lane()
-    queued = _Synchronization("synchronize", lane)
-    queued.event = lane.end()
+    state = current_state()
+    queued = _Synchronization("synchronize", state)
+    queued.event = state.end()
     return queued
 
 

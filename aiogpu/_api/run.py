@@ -5,9 +5,9 @@ import inspect
 from collections.abc import Callable, Coroutine
 from typing import Any, TypeVar
 
-from aiogpu._aio import driver
-from aiogpu._backends.protocol import unfinished
+from aiogpu._asyncio import driver
 from aiogpu._errors import AiogpuError
+from aiogpu._runtime.backend import unfinished
 
 T = TypeVar("T")
 
@@ -21,7 +21,7 @@ def install() -> None:
         async def on_startup(app):
             aiogpu.install()
     """
-    driver.current_lane()
+    driver.current_state()
 
 
 def run(

@@ -5,10 +5,10 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any, Literal
 
-from aiogpu._aio.driver import current_lane
-from aiogpu._backends.protocol import here
-from aiogpu._core.capture import refuse_in_a_graph
-from aiogpu._core.runtime import runtime
+from aiogpu._asyncio.driver import current_state
+from aiogpu._runtime.backend import current
+from aiogpu._runtime.capture import refuse_in_a_graph
+from aiogpu._startup import runtime
 
 
 def priority(level: Literal["normal", "high"]) -> AbstractContextManager[None]:
@@ -53,23 +53,23 @@ def current_stream() -> Any:
 
         external = torch.cuda.ExternalStream(aiogpu.current_stream().ptr)
     """
-    if here.lane is not None and here.lane.threaded:
-        return here.lane.stream.handle
-    lane = current_lane()
-    lane.pin(lane)
-    return lane.stream.handle
+    if current.state is not None and current.state.threaded:
+        return current.state.stream.handle
+    state = current_state()
+    state.pin(state)
+    return state.stream.handle
 
 
 @contextmanager
 def _moved(field: str, value: Any) -> Iterator[None]:
-    first = current_lane()
+    first = current_state()
     before = getattr(first.place, field)
     _move(field, value)
     abandoned = False
     try:
         yield
     except GeneratorExit:
-        abandoned = here.lane is not first  # the collector is closing it, in some other step
+        abandoned = current.state is not first  # the collector is closing it, in some other step
         raise
     finally:
         if not abandoned:
@@ -77,5 +77,5 @@ def _moved(field: str, value: Any) -> Iterator[None]:
 
 
 def _move(field: str, value: Any) -> None:
-    lane = current_lane()
-    lane.move(lane.place._replace(**{field: value}))
+    state = current_state()
+    state.move(state.place._replace(**{field: value}))

@@ -5,9 +5,9 @@ import inspect
 from collections.abc import Callable
 from typing import ParamSpec, TypeVar
 
-from aiogpu._aio.driver import current_lane
-from aiogpu._core.capture import refuse_in_a_graph
-from aiogpu._core.lane import ThreadLane
+from aiogpu._asyncio.driver import current_state
+from aiogpu._runtime.capture import refuse_in_a_graph
+from aiogpu._runtime.state import ThreadLane
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -24,16 +24,16 @@ async def to_thread(fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) ->
     if not callable(fn) or inspect.iscoroutinefunction(fn):
         raise TypeError(f"to_thread() takes a plain function, not {fn!r}: write to_thread(f, x)")
     refuse_in_a_graph("to_thread()")
-    owner = current_lane()
+    owner = current_state()
     owner.backend.check()
-    lane = ThreadLane(owner)
+    state = ThreadLane(owner)
 
     def call() -> T:
-        lane.enter()
+        state.enter()
         try:
-            result: T = lane.stream.call_now(fn, args, kwargs)
+            result: T = state.stream.call_now(fn, args, kwargs)
             return result
         finally:
-            lane.leave()
+            state.leave()
 
     return await asyncio.to_thread(call)

@@ -7,14 +7,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from aiogpu._aio.driver import current_lane
-from aiogpu._aio.tasks import TaskLane
 from aiogpu._api.launch import Launch
-from aiogpu._backends.ir import Layout
-from aiogpu._backends.protocol import HostArray, is_broadcast
-from aiogpu._core.capture import refuse_in_a_graph
-from aiogpu._core.footprints import Uses, whole
-from aiogpu._core.runtime import runtime
+from aiogpu._asyncio.driver import current_state
+from aiogpu._asyncio.tasks import TaskState
+from aiogpu._compiler.ir import Layout
+from aiogpu._runtime.backend import HostArray, is_broadcast
+from aiogpu._runtime.capture import refuse_in_a_graph
+from aiogpu._runtime.footprints import Uses, whole
+from aiogpu._startup import runtime
 
 
 def upload(host: ArrayLike, out: Any = None) -> Launch[Any]:
@@ -26,8 +26,8 @@ def upload(host: ArrayLike, out: Any = None) -> Launch[Any]:
         x = await aiogpu.upload(np.load("signal.npy", mmap_mode="r"))
     """
     refuse_in_a_graph("upload()")
-    lane = current_lane()
-    array_type = lane.backend.xp.ndarray
+    state = current_state()
+    array_type = state.backend.xp.ndarray
     if isinstance(host, array_type) or hasattr(host, "__cuda_array_interface__"):
         raise TypeError(
             "upload() takes host data, and this array is on the device already. "
@@ -45,7 +45,7 @@ def upload(host: ArrayLike, out: Any = None) -> Launch[Any]:
             )
         if isinstance(host, list | tuple | int | float | complex) and _holds(out.dtype, source):
             source = np.asarray(host, out.dtype)  # Python's numbers have no width of their own
-    return _queue(lane, "upload", _uses(lane, "upload", out, source), source, out)
+    return _queue(state, "upload", _uses(state, "upload", out, source), source, out)
 
 
 def download(array: Any, out: HostArray | None = None) -> Launch[HostArray]:
@@ -56,8 +56,8 @@ def download(array: Any, out: HostArray | None = None) -> Launch[HostArray]:
         result = await aiogpu.download(xp.abs(x))
     """
     refuse_in_a_graph("download()")
-    lane = current_lane()
-    if not issubclass(type(array), lane.backend.xp.ndarray):
+    state = current_state()
+    if not issubclass(type(array), state.backend.xp.ndarray):
         hint = "await it first" if isinstance(array, Launch) else "write xp.asarray(array)"
         if isinstance(array, np.ndarray):
             hint = "it is on the host already"
@@ -70,7 +70,7 @@ def download(array: Any, out: HostArray | None = None) -> Launch[HostArray]:
             )
         if not out.flags.writeable:
             raise ValueError("download(out=) cannot write to a read-only array: leave out `out`")
-    return _queue(lane, "download", _uses(lane, "download", array, out), array, out)
+    return _queue(state, "download", _uses(state, "download", array, out), array, out)
 
 
 def copy(array: Any, out: Any = None) -> Launch[Any]:
@@ -81,20 +81,20 @@ def copy(array: Any, out: Any = None) -> Launch[Any]:
         with aiogpu.device(1):
             y = await aiogpu.copy(x)
     """
-    lane = current_lane()
+    state = current_state()
     arrays = (array,) if out is None else (array, out)
     for value in arrays:
-        if not issubclass(type(value), lane.backend.xp.ndarray):
+        if not issubclass(type(value), state.backend.xp.ndarray):
             raise TypeError(
                 f"copy() takes device arrays, not a {_type_name(value)}: "
                 "use upload() or download() for host data"
             )
-    kinds, pointers, allocations = lane.backend.describe(arrays)
+    kinds, pointers, allocations = state.backend.describe(arrays)
     if out is not None:
-        _check_device(lane, Layout(*kinds[1]), "copy")
+        _check_device(state, Layout(*kinds[1]), "copy")
         _check_out(Layout(*kinds[0]), Layout(*kinds[1]), "copy")
     footprints = [whole(position, kind, position == 1) for position, kind in enumerate(kinds)]
-    return _queue(lane, "copy", (footprints, pointers, allocations), array, out)
+    return _queue(state, "copy", (footprints, pointers, allocations), array, out)
 
 
 def empty_pinned(shape: int | Iterable[int], dtype: DTypeLike = float) -> HostArray:
@@ -112,24 +112,24 @@ def empty_pinned(shape: int | Iterable[int], dtype: DTypeLike = float) -> HostAr
     return runtime().backend.empty_pinned(sizes, np.dtype(dtype))
 
 
-def _uses(lane: TaskLane, call: str, array: Any, host: Any) -> Uses:
+def _uses(state: TaskState, call: str, array: Any, host: Any) -> Uses:
     """Check that an upload's or a download's two sides match, and say what it uses."""
     if array is None:
         return [], [], []
     up = call == "upload"
-    (kind,), pointers, allocations = lane.backend.describe((array,))
+    (kind,), pointers, allocations = state.backend.describe((array,))
     layout = Layout(*kind)
-    _check_device(lane, layout, call)
+    _check_device(state, layout, call)
     if host is not None:
         _check_out(host if up else layout, layout if up else host, call)
     return [whole(0, kind, up)], pointers, allocations
 
 
-def _queue(lane: TaskLane, call: str, uses: Uses, source: Any, out: Any) -> Launch[Any]:
-    queued: Launch[Any] = Launch(call, lane)
-    dependencies = lane.pools.runtime.dependencies
-    dependencies.order(lane, uses)
-    getattr(lane.begin_work(), call)(queued, source, out)
+def _queue(state: TaskState, call: str, uses: Uses, source: Any, out: Any) -> Launch[Any]:
+    queued: Launch[Any] = Launch(call, state)
+    dependencies = state.pools.runtime.dependencies
+    dependencies.order(state, uses)
+    getattr(state.begin_work(), call)(queued, source, out)
     dependencies.note(queued.event, uses)
     return queued
 
@@ -147,10 +147,10 @@ def _holds(dtype: np.dtype[Any], values: HostArray) -> bool:
     return integers or not values.size or np.can_cast(values.dtype, dtype, "same_kind")
 
 
-def _check_device(lane: TaskLane, layout: Layout, call: str) -> None:
-    if layout.device != lane.place.device and all(layout.shape):
+def _check_device(state: TaskState, layout: Layout, call: str) -> None:
+    if layout.device != state.place.device and all(layout.shape):
         raise ValueError(
-            f"the array is on device {layout.device}, and this task on {lane.place.device}: "
+            f"the array is on device {layout.device}, and this task on {state.place.device}: "
             f"call {call}() inside `with aiogpu.device({layout.device}):`"
         )
 

@@ -7,12 +7,12 @@ import atexit
 from collections.abc import Generator
 from typing import Any
 
-from aiogpu._aio.driver import current_lane
-from aiogpu._aio.poller import Call
-from aiogpu._aio.tasks import Waiter
-from aiogpu._backends.protocol import Event, poll
+from aiogpu._asyncio.driver import current_state
+from aiogpu._asyncio.poller import Call
+from aiogpu._asyncio.tasks import Waiter
 from aiogpu._errors import AiogpuError
 from aiogpu._mpi.world import MPI
+from aiogpu._runtime.backend import Event, poll
 
 _unfinished: set[Request] = set()  # MPI has their buffers, whatever became of their tasks
 
@@ -39,11 +39,11 @@ class Request(Event):
 
     def __await__(self) -> Generator[Any, None, None]:
         if self.pending():
-            lane = current_lane()
+            state = current_state()
             try:
-                yield Waiter(lane, self)
+                yield Waiter(state, self)
             except asyncio.CancelledError:
-                Call(lane.driver.poller, self, bool)  # MPI makes progress only when asked
+                Call(state.driver.poller, self, bool)  # MPI makes progress only when asked
                 raise
         if self._error is not None:
             raise self._error

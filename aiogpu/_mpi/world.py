@@ -7,10 +7,10 @@ import sys
 import time
 from typing import Any
 
-from aiogpu._aio.driver import current_lane
-from aiogpu._core.capture import refuse_in_a_graph
-from aiogpu._core.runtime import runtime
+from aiogpu._asyncio.driver import current_state
 from aiogpu._errors import AiogpuError
+from aiogpu._runtime.capture import refuse_in_a_graph
+from aiogpu._startup import runtime
 
 _INSTALL = "Install mpi4py and an MPI library, such as with: pip install mpi4py mpich"
 
@@ -53,8 +53,8 @@ def _abort_all_on_error(world: Any) -> None:
 
 def _use_device(index: int) -> None:
     if asyncio._get_running_loop():
-        lane = current_lane()
-        lane.move(lane.place._replace(device=index))
+        state = current_state()
+        state.move(state.place._replace(device=index))
     else:
         runtime().backend.set_device(index)
 

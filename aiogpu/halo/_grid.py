@@ -13,9 +13,9 @@ from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 import aiogpu
 from aiogpu import mpi
-from aiogpu._core.capture import refuse_in_a_graph
 from aiogpu._mpi import requests
 from aiogpu._mpi.world import communicator
+from aiogpu._runtime.capture import refuse_in_a_graph
 from aiogpu.halo._exchange import Exchange
 from aiogpu.halo._partition import Box, Partition, split
 

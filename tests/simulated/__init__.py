@@ -31,7 +31,7 @@ NAMES = {
 }
 """All of CuPy that the stand-in has. A test compares it with the real wheel."""
 
-_PACKAGE = "aiogpu._backends.cuda"
+_PACKAGE = "aiogpu._cuda"
 
 
 def stand_in(name):
@@ -49,20 +49,20 @@ def modules():
         parent, _, last = path.rpartition(".")
         if parent:
             setattr(fakes[parent], last, module)
-    backends = importlib.import_module("aiogpu._backends")
+    backends = importlib.import_module("aiogpu")
     ours = lambda: [name for name in sys.modules if name.startswith(_PACKAGE)]  # noqa: E731
     saved = {name: sys.modules.pop(name, None) for name in (*ours(), *fakes)}
     sys.modules.update(fakes)
     try:
         with mock.patch.dict(vars(backends)):
             importlib.import_module(f"{_PACKAGE}.backend")
-        copies = {name.rpartition(".")[2]: sys.modules[name] for name in ours()}
+        copies = {name.rpartition(".")[2]: sys.modules[name] for name in sorted(ours())}
     finally:
         for name in (*ours(), *fakes):
             del sys.modules[name]
         sys.modules.update({name: module for name, module in saved.items() if module})
     copies["shared_state"]._cufft = lambda: arrays.libcufft
-    codegen = copies["codegen"]
+    codegen = copies["kernels"].codegen
     codegen.source = programs.remembering(codegen.source)
     return copies
 

@@ -3,11 +3,12 @@
 import runpy
 import sys
 
-from aiogpu._core import runtime
+from aiogpu import _startup
+from aiogpu._runtime.runtime import Runtime
 from tests import simulated
 
 backend = simulated.backend()
-runtime.replace(runtime.Runtime(backend))
+_startup.replace(Runtime(backend))
 del sys.argv[0]
 runpy.run_module(sys.argv[0], run_name="__main__")
 assert backend.gpu.violations == []

@@ -13,8 +13,8 @@ from types import SimpleNamespace
 
 import numpy as np
 
-from aiogpu._backends import ir
-from aiogpu._backends.cpu import kernels
+from aiogpu._compiler import ir
+from aiogpu._cpu import kernels
 from tests.simulated import runtime as rt
 
 gate = None

@@ -1,0 +1,155 @@
+"""`aiogpu.map`."""
+
+import asyncio
+import operator
+from collections import deque
+from collections.abc import AsyncIterable, Awaitable, Callable, Iterable
+from typing import Any, Generic, NamedTuple, Self, TypeVar
+
+from aiogpu._api.launch import synchronize
+from aiogpu._asyncio.driver import current_state
+
+Item = TypeVar("Item")
+T = TypeVar("T")
+
+
+class Completion(NamedTuple):
+    """What `progress` is called with."""
+
+    position: int
+    result: Any
+    done: int
+    total: int | None
+
+
+class _Feeder(Generic[T]):
+    """Pulls items as slots come free, and starts a task for each."""
+
+    def __init__(self, fn: Any, items: Any, limit: int, progress: Any) -> None:
+        self._fn, self._items, self._progress = fn, items, progress
+        self._total = len(items) if hasattr(items, "__len__") else None
+        self._done = 0
+        self._bar: Any = None
+        # A queue, not a semaphore: making room in one does not order the next item's work
+        # after the consumer's.
+        self.slots: asyncio.Queue[None] = asyncio.Queue(limit)
+        self.tasks: deque[asyncio.Task[T]] = deque()
+        self.changed = asyncio.Event()
+        self.task: asyncio.Task[None] | None = None
+
+    def start(self) -> None:
+        current_state()
+        if self._progress is True:
+            from tqdm.auto import tqdm  # slow to import
+
+            self._bar = tqdm(total=self._total)
+        self.task = asyncio.create_task(self._feed())
+        self.task.add_done_callback(lambda _: self.changed.set())
+
+    def stop(self) -> list[asyncio.Task[Any]]:
+        tasks: list[asyncio.Task[Any]] = [*self.tasks, *filter(None, [self.task])]
+        self.tasks.clear()
+        for task in tasks:
+            if not task.get_loop().is_closed():
+                task.cancel()  # which also says that its exception need not be logged
+        if self._bar is not None:
+            self._bar.close()
+        return tasks
+
+    async def _feed(self) -> None:
+        is_async = isinstance(self._items, AsyncIterable)
+        source: Any = aiter(self._items) if is_async else iter(self._items)
+        position, end = 0, object()
+        while True:
+            await self.slots.put(None)
+            item = await anext(source, end) if is_async else next(source, end)
+            if item is end:
+                return
+            self.tasks.append(task := asyncio.create_task(self._handle(position, item)))
+            task.add_done_callback(self._stop_after_failure)
+            self.changed.set()
+            position += 1
+            del item
+
+    async def _handle(self, position: int, item: Any) -> T:
+        result: T = await self._fn(item)
+        if self._progress:
+            await synchronize()
+            self._done += 1
+            if self._bar is not None:
+                self._bar.update()
+            else:
+                self._progress(Completion(position, result, self._done, self._total))
+        return result
+
+    def _stop_after_failure(self, task: asyncio.Task[T]) -> None:
+        """Earlier items still finish, so that their results are not lost."""
+        if (task.cancelled() or task.exception()) and self.task and task in self.tasks:
+            for later in (*list(self.tasks)[self.tasks.index(task) + 1 :], self.task):
+                later.cancel()
+
+
+class Results(Generic[T]):
+    """The async iterator that `map` returns. Dropping it stops its tasks."""
+
+    def __init__(self, feeder: _Feeder[T]) -> None:
+        self._feeder = feeder  # which does not refer back, so that `break` drops this at once
+        self._closed = False
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> T:
+        feeder = self._feeder
+        if self._closed:
+            raise StopAsyncIteration
+        if feeder.task is None:
+            feeder.start()
+        assert feeder.task
+        try:
+            while not feeder.tasks:
+                if feeder.task.done():
+                    feeder.task.result()
+                    raise StopAsyncIteration
+                feeder.changed.clear()
+                await feeder.changed.wait()
+            result = await feeder.tasks[0]
+        except BaseException:
+            await self.aclose()
+            raise
+        feeder.tasks.popleft()
+        feeder.slots.get_nowait()
+        return result
+
+    async def aclose(self) -> None:
+        """Stop, and wait for the tasks to end."""
+        self._closed = True
+        if tasks := self._feeder.stop():
+            await asyncio.wait(tasks)
+
+    def __del__(self) -> None:
+        self._feeder.stop()
+
+
+def map(
+    fn: Callable[[Item], Awaitable[T]],
+    items: Iterable[Item] | AsyncIterable[Item],
+    *,
+    limit: int = 8,
+    progress: bool | Callable[[Completion], object] = False,
+) -> Results[T]:
+    """An async iterator of `await fn(item)`, in order, with a task for each item.
+
+    Up to `limit` items are under way or waiting to be taken, so their transfers and kernels
+    overlap in bounded memory. An error, a `break` or a cancel stops the rest. ::
+
+        async for spectrum in aiogpu.map(transform, chunks, progress=True):
+            save(spectrum)
+    """
+    if not callable(fn) or not isinstance(items, Iterable | AsyncIterable):
+        raise TypeError("map() takes an async function, then its items: write map(fn, items)")
+    if operator.index(limit) < 1:
+        raise ValueError(f"map() needs a limit of at least 1, not {limit}")
+    if not (isinstance(progress, bool) or callable(progress)):
+        raise TypeError(f"progress= takes True, False or a function, not {progress!r}")
+    return Results(_Feeder(fn, items, limit, progress))

@@ -1,0 +1,225 @@
+"""Wraps the backend's calls while a trace is on, so that tracing costs nothing at other times."""
+
+import asyncio
+import bisect
+import functools
+import itertools
+import re
+import threading
+from collections.abc import Callable
+from time import perf_counter
+from typing import Any, Literal, NamedTuple
+from weakref import ref
+
+from aiogpu._patches import Function, Patches
+from aiogpu._runtime.backend import Backend, Event, Stream, current
+
+Kind = Literal["launch", "transfer", "plain", "wait"]
+_NOT_TEXT = re.compile("[\x00-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]")
+
+
+class Span(NamedTuple):
+    """One stretch of a task's stream. Times are seconds since the trace began."""
+
+    row: int
+    """Tells tasks of the same name apart."""
+    task: str
+    kind: Kind
+    name: str
+    """Of a wait: the work that it waited for."""
+    start: float
+    end: float
+    resumed: bool = False
+    """Whether it is the rest of a span that a wait cut in two."""
+
+
+class _Row:
+    __slots__ = ("number", "name", "task")
+
+    def __init__(self, number: int) -> None:
+        self.number = number
+        self.name = "unnamed"
+        self.task: Callable[[], Any] = lambda: None  # weakly, or the trace would keep its result
+
+    def rename(self, task: Any) -> None:
+        self.name = _text(task.get_name())
+
+
+class _Entry:
+    __slots__ = ("row", "kind", "name", "stream", "seq", "start", "end", "cause", "resumed")
+
+    row: _Row
+    kind: Kind
+    name: str
+    stream: Stream
+    seq: int  # of the stream's last event before it
+    start: Any
+    end: Any
+    cause: tuple[Stream, int]  # of a wait
+    resumed: bool
+
+
+class _Thread(threading.local):
+    open: _Entry | None = None
+    launching = False
+
+
+class Recorder:
+    def __init__(self, backend: Backend, limit: int) -> None:
+        self.dropped = 0
+        self._limit = limit
+        self._stopwatch = stopwatch = backend.stopwatch()
+        self._began = perf_counter()
+        self._on = True
+        self._entries: list[_Entry] = []
+        self._spans: dict[_Entry, Span] = {}
+        self._rows: dict[ref[Any], _Row] = {}  # by state
+        self._numbers = itertools.count()
+        self._thread = _Thread()
+        self._patches = patches = Patches()
+        streams = backend.stream_type
+        for name in ("call", "occupy", "upload", "download", "copy"):
+            kind: Kind = "launch" if name in ("call", "occupy") else "transfer"
+            patches.wrap(streams, name, self._launching(kind, 0))
+        patches.wrap(backend, "run", self._launching("launch", 0))
+        for owner, name in stopwatch.launches:
+            patches.wrap(owner, name, self._launching("launch", 1))
+        for owner, name in stopwatch.plain_calls:
+            patches.wrap(owner, name, self._plain)
+        patches.wrap(streams, "wait", self._waiting)
+        for name in ("record", "leave"):  # a hand-off, and the end of a step
+            patches.wrap(streams, name, self._ending_plain_code)
+
+    def stop(self) -> None:
+        self._on = False
+        self._patches.undo()
+        self._close()
+
+    def spans(self) -> tuple[list[Span], int]:
+        """Those that the device has finished, and how many it has not."""
+        entries, spans = self._entries.copy(), self._spans
+        for row in list(self._rows.values()):
+            if task := row.task():
+                row.rename(task)
+        work: dict[Stream, list[_Entry]] = {}
+        for entry in entries:
+            if entry.kind != "wait":
+                work.setdefault(entry.stream, []).append(entry)
+        for entry in entries:
+            if entry not in spans and (times := self._stopwatch.read(entry.start, entry.end)):
+                row, kind = entry.row, entry.kind
+                name = _cause(work, *entry.cause) if kind == "wait" else entry.name
+                start, end = times[0] - self._began, times[1] - self._began
+                spans[entry] = Span(row.number, row.name, kind, name, start, end, entry.resumed)
+        return sorted(spans.values(), key=lambda span: span.start), len(entries) - len(spans)
+
+    def _launching(self, kind: Kind, first: int) -> Callable[[Function], Function]:
+        thread = self._thread
+
+        def wrapper(queue: Function) -> Function:
+            def launch(*args: Any) -> Any:
+                if thread.launching:
+                    return queue(*args)
+                self._open(args[first], kind, args[first + 1].name)
+                thread.launching = True
+                try:
+                    return queue(*args)
+                finally:
+                    self._close()
+                    thread.launching = False
+
+            return launch
+
+        return wrapper
+
+    def _plain(self, function: Function) -> Function:
+        thread = self._thread
+
+        def call(*args: Any, **kwargs: Any) -> Any:
+            if not (thread.launching or thread.open) and current.state is not None:
+                self._open(current.state.claim(), "plain", "array code")
+            return function(*args, **kwargs)
+
+        return call
+
+    def _waiting(self, wait: Function) -> Function:
+        thread = self._thread
+
+        def call(stream: Stream, event: Event) -> None:
+            # A new array's guard makes the stream wait in the middle of other work.
+            paused = thread.open
+            if entry := self._open(stream, "wait", "wait"):
+                entry.cause = event.stream, event.seq
+            launching, thread.launching = thread.launching, True
+            try:
+                wait(stream, event)
+            finally:
+                thread.launching = launching
+                self._close()
+            if paused and (entry := self._open(paused.stream, paused.kind, paused.name)):
+                entry.resumed = True
+
+        return call
+
+    def _ending_plain_code(self, method: Function) -> Function:
+        thread = self._thread
+
+        def call(*args: Any) -> Any:
+            if not thread.launching and thread.open:
+                self._close()
+            return method(*args)
+
+        return call
+
+    def _open(self, stream: Stream, kind: Kind, name: str) -> _Entry | None:
+        thread, state = self._thread, current.state
+        if thread.open:
+            self._close()
+        if state is None or not self._on:
+            return None
+        if len(self._entries) >= self._limit:
+            self.dropped += kind != "plain"
+            return None
+        if state.threaded:
+            state = state.owner
+        rows, key = self._rows, ref(state)
+        row = rows.get(key) or rows.setdefault(key, _Row(next(self._numbers)))
+        if task := row.task() or _running_task(state, row):
+            row.rename(task)
+        name = _text(name)
+        if (start := self._stopwatch.start(stream, row.name, name)) is None:
+            return None
+        entry = thread.open = _Entry()
+        entry.row, entry.kind, entry.name = row, kind, name
+        entry.stream, entry.seq, entry.start = stream, stream.seq, start
+        entry.resumed = False
+        return entry
+
+    def _close(self) -> None:
+        thread = self._thread
+        if entry := thread.open:
+            thread.open = None
+            entry.end = self._stopwatch.stop(entry.stream, entry.start)
+            self._entries.append(entry)
+
+
+def _running_task(state: object, row: _Row) -> Any:
+    """None for a task's first waits, which come before asyncio has made it the running task."""
+    task: Any = asyncio._get_running_loop() and asyncio.current_task()
+    if task and getattr(task, "_aiogpu", None) is state:
+        row.task = ref(task)
+        task._aiogpu.driver.soon(row.rename, task)  # Python 3.12 names it after an eager step
+    return row.task()
+
+
+def _cause(work: dict[Stream, list[_Entry]], stream: Stream, seq: int) -> str:
+    entries = work.get(stream, [])
+    if n := bisect.bisect_left(entries, seq, key=lambda entry: entry.seq):
+        return f"{entries[n - 1].name} of {entries[n - 1].row.name}"
+    return "earlier work"
+
+
+@functools.lru_cache(1024)
+def _text(name: object) -> str:
+    """Without the characters that XML, UTF-8 or a terminal would not take as text."""
+    return _NOT_TEXT.sub("\ufffd", str(name))

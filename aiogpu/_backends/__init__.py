@@ -1,1 +1,0 @@
-"""The devices: one protocol, and its CUDA and CPU implementations."""

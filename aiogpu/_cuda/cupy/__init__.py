@@ -1,0 +1,1 @@
+"""Every reach into CuPy."""

@@ -1,0 +1,1 @@
+"""Device memory: allocating it, and reusing it only once the device is done with it."""

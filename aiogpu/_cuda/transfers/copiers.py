@@ -1,0 +1,122 @@
+"""Threads that move pageable memory to and from the device, a piece at a time.
+
+One thread's memcpy reaches a fraction of what the bus carries, so several work at once.
+"""
+
+import contextlib
+import os
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from queue import LifoQueue
+from typing import Any
+
+import cupy
+import numpy as np
+from cupy.cuda import runtime
+
+from aiogpu._cuda.transfers.pinned import PinnedPool, address
+from aiogpu._runtime.backend import HostArray
+from aiogpu._runtime.helpers import with_helpers
+
+THREADS = min(os.cpu_count() or 1, 8)
+LARGEST_PIECE = 8 << 20  # bytes
+SMALLEST_PIECE = 4 << 20  # with smaller ones, threads mostly wait for the GIL
+
+
+class Desk:
+    """What one thread needs for copying: a pinned buffer, and a stream on each device."""
+
+    def __init__(self, pool: PinnedPool) -> None:
+        self._pool = pool
+        self._buffer: HostArray | None = None
+        self._streams: dict[int, Any] = {}
+
+    def buffer(self, like: HostArray, dtype: np.dtype[Any]) -> HostArray:
+        if self._buffer is None:
+            self._buffer = self._pool.take((LARGEST_PIECE,), np.dtype("B"), grow=True)
+        if self._buffer is None or like.nbytes > LARGEST_PIECE:
+            return np.empty(like.shape, dtype)  # CUDA copies pageable memory too, more slowly
+        return np.ndarray(like.shape, dtype, self._buffer)
+
+    def copy(self, device: int, target: int, source: int, nbytes: int) -> None:
+        runtime.setDevice(device)
+        stream = self._streams.get(device) or self._streams.setdefault(device, cupy.cuda.Stream())
+        runtime.memcpyAsync(target, source, nbytes, runtime.memcpyDefault, stream.ptr)
+        runtime.streamSynchronize(stream.ptr)
+
+
+class Copiers:
+    """Each method blocks until its copy is done. Device arrays must be contiguous."""
+
+    def __init__(self) -> None:
+        self._threads = ThreadPoolExecutor(THREADS, "aiogpu-copier")
+        self._pool = PinnedPool(THREADS * LARGEST_PIECE, LARGEST_PIECE, lambda pages: pages.fill(0))
+        self._desks: LifoQueue[Desk] = LifoQueue()
+        for _ in range(THREADS):
+            self._desks.put(Desk(self._pool))
+
+    def touch(self, pages: HostArray) -> None:
+        self._each(pages, lambda desk, offset, piece: piece.fill(0))
+
+    def upload(self, host: HostArray, array: Any) -> None:
+        pointer, dtype, device = array.data.ptr, array.dtype, array.data.device_id
+
+        def copy(desk: Desk, offset: int, piece: HostArray) -> None:
+            buffer = desk.buffer(piece, dtype)
+            np.copyto(buffer, piece)
+            desk.copy(device, pointer + offset, address(buffer), piece.nbytes)
+
+        self._each(host, copy)
+
+    def download(self, array: Any, host: HostArray) -> None:
+        pointer, dtype, device = array.data.ptr, array.dtype, array.data.device_id
+
+        def copy(desk: Desk, offset: int, piece: HostArray) -> None:
+            buffer = desk.buffer(piece, dtype)
+            desk.copy(device, address(buffer), pointer + offset, piece.nbytes)
+            np.copyto(piece, buffer)
+
+        self._each(host, copy)
+
+    def download_to_pinned(self, array: Any, host: HostArray) -> None:
+        with self._desk() as desk:
+            desk.copy(array.data.device_id, address(host), array.data.ptr, host.nbytes)
+
+    def close(self) -> None:
+        self._threads.shutdown()
+        self._pool.close()
+
+    @contextlib.contextmanager
+    def _desk(self) -> Iterator[Desk]:
+        desk = self._desks.get()
+        try:
+            yield desk
+        finally:
+            self._desks.put(desk)
+
+    def _each(self, host: HostArray, work: Callable[[Desk, int, HostArray], object]) -> None:
+        size = min(max(host.nbytes // THREADS, SMALLEST_PIECE), LARGEST_PIECE)
+        todo = list(_pieces(host, 0, size))
+        pieces = iter(todo)
+
+        def drain() -> None:
+            for offset, piece in pieces:
+                with self._desk() as desk:  # a piece at a time, so that transfers take turns
+                    work(desk, offset, piece)
+
+        with_helpers(self._threads, min(len(todo), THREADS) - 1, drain)
+
+
+def _pieces(host: HostArray, offset: int, size: int) -> Iterator[tuple[int, HostArray]]:
+    """Views that cover `host` in C order, each with its byte offset in a contiguous copy."""
+    if host.nbytes <= size or not host.ndim:
+        yield offset, host
+        return
+    row = host.nbytes // len(host)
+    if row > size:
+        for index in range(len(host)):
+            yield from _pieces(host[index, ...], offset + index * row, size)
+    else:
+        rows = size // row
+        for index in range(0, len(host), rows):
+            yield offset + index * row, host[index : index + rows]

@@ -1,0 +1,1 @@
+"""What aiogpu does for other programs that the user runs."""

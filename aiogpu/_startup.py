@@ -1,0 +1,106 @@
+"""The process's one backend: which it is, and starting it on first use."""
+
+import ctypes
+import importlib.util
+import os
+import threading
+import warnings
+
+from aiogpu._errors import AiogpuError
+from aiogpu._runtime.backend import Backend, current
+from aiogpu._runtime.runtime import Runtime
+
+why_not_cuda = "AIOGPU_BACKEND is 'cpu'"
+
+
+def choose() -> Backend:
+    """CUDA where it works and the CPU elsewhere, unless `AIOGPU_BACKEND` names one."""
+    global why_not_cuda
+    wanted = os.environ.get("AIOGPU_BACKEND", "").strip().lower()
+    if wanted not in ("", "cuda", "cpu"):
+        raise AiogpuError(f"AIOGPU_BACKEND is {wanted!r}; set it to 'cuda' or 'cpu', or unset it")
+    if wanted != "cpu":
+        version = driver_version()
+        try:
+            return _cuda(version)
+        except AiogpuError as cause:
+            if wanted:
+                raise AiogpuError(f"AIOGPU_BACKEND is 'cuda', but {cause}") from cause
+            why_not_cuda = str(cause)
+            if version:
+                warnings.warn(f"aiogpu is using the CPU: {cause}", RuntimeWarning, stacklevel=2)
+    return start("cpu")
+
+
+def start(name: str) -> Backend:
+    if name == "cuda":
+        return _cuda(driver_version())
+
+    from aiogpu._cpu.backend import CpuBackend
+
+    return CpuBackend()
+
+
+def driver_version() -> int | None:
+    """The newest major version of CUDA that the NVIDIA driver runs, if there is a driver."""
+    try:
+        driver = ctypes.CDLL("nvcuda.dll" if os.name == "nt" else "libcuda.so.1")
+    except OSError:
+        return None
+    version = ctypes.c_int()
+    driver.cuDriverGetVersion(ctypes.byref(version))
+    return version.value // 1000
+
+
+def _cuda(version: int | None) -> Backend:
+    if not version:
+        raise AiogpuError("this machine has no NVIDIA driver")
+    if importlib.util.find_spec("cupy") is None:
+        wheel = "cupy-cuda13x" if version >= 13 else "cupy-cuda12x"
+        raise AiogpuError(f"CuPy is not installed. Run: pip install '{wheel}[ctk]>=14.2'")
+    try:
+        from aiogpu._cuda.backend import CudaBackend
+    except ImportError as error:
+        raise AiogpuError(f"CuPy does not import: {error}") from error
+    return CudaBackend()
+
+
+_runtime: Runtime | None = None
+_starting = threading.Lock()
+_forked = False
+
+
+def runtime() -> Runtime:
+    global _runtime
+    if _forked:
+        raise AiogpuError(
+            "aiogpu cannot be used in a process that was forked after it started. "
+            "Start workers with multiprocessing.get_context('spawn')"
+        )
+    if _runtime is None:
+        with _starting:
+            _runtime = _runtime or Runtime(choose())
+    return _runtime
+
+
+def started() -> Runtime | None:
+    return _runtime
+
+
+def replace(new: Runtime | None) -> None:
+    """Stop the backend, for tests and benchmarks. Its arrays and loops must not be used again."""
+    global _runtime
+    old, _runtime = _runtime, new
+    if old is not None:
+        old.backend.close()
+
+
+def _after_fork() -> None:
+    # Neither a CUDA context nor the CPU backend's threads survive a fork.
+    global _forked
+    _forked = _runtime is not None
+    current.state = None
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)

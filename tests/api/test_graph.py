@@ -1,0 +1,376 @@
+"""`@aiogpu.graph`."""
+
+import asyncio
+import gc
+
+import numpy as np
+import pytest
+
+import aiogpu
+from aiogpu import lang
+from aiogpu._api.graph import graph as graphs
+from aiogpu._api.graph.surroundings import Surroundings, same
+from aiogpu.testing import Latch
+from tests.helpers import fill_slowly, old_array, promptly, read, small_job, turns
+
+pytestmark = pytest.mark.usefixtures("installed")
+
+
+@aiogpu.kernel
+def advance(x, dt):
+    x[lang.index()] += dt
+
+
+def counted(function):
+    """A graph, whose `runs` says how often its Python code has run."""
+
+    async def counting(*args, **kwargs):
+        runs.append(1)
+        return await function(*args, **kwargs)
+
+    runs = []
+    made = aiogpu.graph(counting)
+    made.runs = runs
+    return made
+
+
+def captured(function, times):
+    return aiogpu.backend() == "cpu" or len(function.runs) == times
+
+
+async def chain(x):
+    for _ in range(5):
+        x = await aiogpu.launch(lambda a: a * 2.0 + 1.0, x)
+    return x
+
+
+async def test_new_arguments_are_used_and_results_stay_valid(xp):
+    @counted
+    async def tree(xs, *, name):
+        ys = await asyncio.gather(*map(chain, xs))
+        return {name: (ys, sum(ys).sum(), xs[0]), "nothing": None}
+
+    inputs = [[xp.full(100, float(n + k)) for k in range(3)] for n in range(4)]
+    results = [await tree(xs, name="out") for xs in inputs]
+    for n, result in enumerate(results):
+        ys, total, first = result["out"]
+        assert [await read(y) for y in ys] == [32 * (n + k) + 31 for k in range(3)]
+        assert await read(total) == 100 * (96 * n + 189)
+        assert first is inputs[n][0] and result["nothing"] is None
+    assert captured(tree, 1)
+    assert await read((await tree([xp.zeros(7)], name="other"))["other"][0][0]) == 31
+
+
+async def test_changes_in_place_reach_the_callers_arrays(xp):
+    @aiogpu.graph
+    async def bump(a, b):
+        a += 1
+        b *= 2
+        return a.T[::2]
+
+    whole = xp.zeros((4, 6), np.int8)
+    expected = np.zeros((4, 6), np.int8)
+    for views in (
+        lambda w: (w, w),
+        lambda w: (w[:, ::2], w[:, 1::2]),
+        lambda w: (w[1:].T, w[0, 1:4]),
+        lambda w: (w[:3], w[2:]),
+    ) * 2:
+        result = await bump(*views(whole))
+        np.testing.assert_array_equal(
+            await aiogpu.download(result), await bump.__wrapped__(*views(expected))
+        )
+        np.testing.assert_array_equal(await aiogpu.download(whole), expected)
+
+
+async def test_numbers_that_feed_kernels_change_without_a_new_capture(xp):
+    @counted
+    async def step(x, z, dt, n):
+        advance(x, dt)
+        advance(x, -n * dt / 2 + 1)
+        advance(z, 1j * dt)
+        return dt * 2
+
+    x, z = xp.zeros(4, "f"), xp.zeros(4, complex)
+    assert [await step(x, z, dt, n) for dt, n in ((0.5, 4), (2.0, 1), (8.0, 0))] == [1, 4, 16]
+    assert (await read(x), await read(z)) == (0.5 + 2 + 9, 10.5j)
+    assert captured(step, 1)
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda xp, x, a: x * a,
+        lambda xp, x, a: xp.multiply(x, a),
+        lambda xp, x, a: x.copy().__imul__(a),
+        lambda xp, x, a: x * (2.0 if a > 2 else a),
+        lambda xp, x, a: xp.full(4, a) * x,
+        lambda xp, x, a: x * float(np.sqrt(a * a)),
+        lambda xp, x, a: sum(x for _ in range(int(a))),
+    ],
+)
+async def test_other_uses_of_a_number_are_never_frozen(xp, use):
+    @aiogpu.graph
+    async def scale(x, a):
+        return use(xp, x, a)
+
+    for a in (1.0, 2.0, 3.0, 1.0):
+        assert await read(await scale(xp.ones(4), a)) == use(np, np.ones(4), a)[0]
+
+
+async def test_the_cache_is_bounded(xp, monkeypatch):
+    monkeypatch.setattr(graphs, "CACHE", 3)
+
+    @aiogpu.graph
+    async def scale(x, a):
+        return x * a
+
+    x, used = xp.ones(1 << 18), []
+    for a in range(12):
+        assert await read(await scale(x, float(a))) == a
+        used.append(aiogpu.memory().in_use)
+    assert used[-1] <= used[4]
+
+
+async def test_concurrent_calls(xp):
+    tree = counted(chain)
+
+    async def call(n):
+        x = await old_array(1000)
+        fill_slowly(x, float(n))
+        return await read(await tree(x))
+
+    assert await asyncio.gather(*map(call, range(12))) == [32 * n + 31 for n in range(12)]
+    assert captured(tree, 1)
+
+
+async def test_hand_offs_between_its_tasks_become_edges(xp):
+    @aiogpu.graph
+    async def pipeline(x):
+        queue, cache = asyncio.Queue(), {}
+
+        async def produce():
+            y = x.copy()
+            for _ in range(50):
+                y += 1.0
+            cache["y"] = y * 2.0
+            await queue.put(y)
+
+        async def consume():
+            return await queue.get() + 1.0
+
+        async def peek():
+            while not cache:
+                await turns(1)
+            return await chain_graph(cache["y"])
+
+        async with asyncio.TaskGroup() as group:
+            with aiogpu.priority("high"):
+                tasks = [group.create_task(coro) for coro in (consume(), peek(), produce())]
+        return tasks[0].result(), tasks[1].result()
+
+    chain_graph = aiogpu.graph(chain)
+    for n in range(3):
+        assert [await read(y) for y in await pipeline(xp.full(1 << 20, float(n)))] == [
+            n + 51,
+            64 * (n + 50) + 31,
+        ]
+
+
+@pytest.mark.backends("cpu", "cuda")
+async def test_what_it_uses_outlives_other_graphs_and_trimming(xp):
+    def make(value):
+        held = [xp.full(100_003, value, complex)]
+
+        @aiogpu.graph
+        async def transform(x):
+            return xp.fft.ifft(xp.fft.fft(x + held[0]) * 2.0).real.round()
+
+        return transform, held
+
+    (first, _), (second, held), x = make(1), make(2), xp.zeros(100_003, complex)
+    assert [await read(await graph(x)) for graph in (first, second)] == [2, 4]
+    del first, _
+    if aiogpu.backend() == "cuda":
+        held.clear()
+        xp.fft.config.get_plan_cache().clear()
+        gc.collect()
+        xp.get_default_memory_pool().free_all_blocks()
+    others = [xp.full(100_003, 7, complex) for _ in range(20)]
+    assert await read(await second(x)) == 4
+    assert [await read(array) for array in others] == [7] * 20
+
+
+async def test_a_rebound_variable_is_seen_and_a_new_array_is_waited_for(xp):
+    @aiogpu.graph
+    async def shifted(x):
+        return x + weights
+
+    x = await old_array()
+    for value in (1.0, 2.0):
+        weights = xp.empty(4)
+        fill_slowly(weights, value)
+        assert await read(await shifted(x)) == value
+
+
+async def test_attributes_of_self_are_seen_and_assigned(xp):
+    class Solver:
+        @aiogpu.graph
+        async def scaled(self):
+            return self.u * self.dt
+
+        @aiogpu.graph
+        async def step(self):
+            self.u = self.u + 1.0
+
+    solver = Solver()
+    solver.u = await old_array()
+    for steps, solver.dt in enumerate((2.0, 2.0, 3.0), 1):
+        await solver.step()
+        assert await read(await solver.scaled()) == steps * solver.dt
+    solver.dt = 5.0
+    assert await read(await solver.scaled()) == 15
+
+
+def test_surroundings_are_what_a_function_names():
+    class Settings:
+        rate = 1.0
+
+    settings, weights = Settings(), object()
+
+    def function(model):
+        return [weights * settings.dt * Settings.rate * model.size for _ in "a"]
+
+    surroundings, model = Surroundings(function), Settings()
+    for owner, name in ((settings, "dt"), (Settings, "rate"), (model, "size"), (model, "other")):
+        before = surroundings.look([model])
+        setattr(owner, name, object())
+        assert same(before, surroundings.look([model])) == (name == "other")
+
+
+async def test_an_argument_that_it_also_reaches_by_name(xp):
+    @aiogpu.graph
+    async def bump(x):
+        x += 1.0
+        return weights * 1.0
+
+    weights, other = await old_array(), await old_array()
+    assert [await read(await bump(x)) for x in (other, weights, weights, other)] == [0, 1, 2, 2]
+
+
+async def test_other_tasks_run_on_during_a_capture(xp):
+    done = []
+
+    @aiogpu.graph
+    async def slow(x):
+        while not done:
+            await turns(1)
+        return x + 1.0
+
+    async def other():
+        await turns()
+        await small_job()
+        await asyncio.to_thread(lambda: xp.ones(3).get())
+        # Planning this size waits for the whole device.
+        assert await read(xp.fft.fft(xp.ones(100_019, complex))[:1]) == pytest.approx(100_019)
+        done.append(True)
+
+    result, _ = await promptly(asyncio.gather(slow(await old_array()), other()))
+    assert await read(result) == 1
+
+
+@pytest.mark.backends("simulated", "cuda")
+async def test_a_function_that_always_interrupts_its_capture_runs_once_without_one(xp):
+    @aiogpu.graph
+    async def impatient(x):
+        x += 1.0
+        xp.cuda.Device().synchronize()
+        x += 1.0
+
+    await impatient(x := await old_array())
+    assert await read(x) == 2
+
+
+async def test_kernels_print_and_fail_at_each_replay(xp, capsys):
+    @aiogpu.kernel
+    def peek(x, at):
+        print(x[at])
+
+    @aiogpu.graph
+    async def show(x, at):
+        peek(x, at, ndrange=1)
+
+    x = xp.arange(3)
+    await show(x, 1)
+    with pytest.raises(aiogpu.KernelError, match="index 5 is out of bounds"):
+        await show(x, 5)
+    await show(x, 2)
+    assert capsys.readouterr().out == "1\n0\n2\n"
+
+
+async def downloads(x):
+    await aiogpu.download(x)  # here
+
+
+async def uploads(x):
+    await aiogpu.upload([1.0])  # here
+
+
+async def threads(x):
+    await aiogpu.to_thread(int)  # here
+
+
+async def latches(x):
+    Latch()  # here
+
+
+async def multiplies(x):
+    x @ x  # here
+
+
+async def draws(x):
+    aiogpu.xp.random.rand(3)  # here
+
+
+async def converts(x):
+    float(x[0, 0])  # here
+
+
+async def waits(x):
+    await asyncio.Event().wait()  # here
+
+
+@pytest.mark.parametrize(
+    "child", [downloads, uploads, threads, latches, multiplies, draws, converts, waits]
+)
+async def test_what_cannot_be_captured_is_named(backend, xp, child):
+    if child in (multiplies, draws, converts) and not hasattr(xp, "RawModule"):
+        pytest.skip("only CuPy refuses this")
+    if child is waits and not backend.has_graphs:
+        pytest.skip("without a capture it would wait for ever")
+
+    @aiogpu.graph
+    async def tree(x):
+        async with asyncio.TaskGroup() as group:
+            group.create_task(chain(x))
+            group.create_task(child(x))
+
+    x, before = xp.ones((4, 4)), asyncio.all_tasks()
+    with pytest.raises(aiogpu.AiogpuError, match="The graph tree cannot capture") as caught:
+        await tree(x)
+    assert str(caught.value).endswith("# here")
+    assert asyncio.all_tasks() == before
+    assert await read(await aiogpu.graph(chain)(x @ x if child is multiplies else x * 4)) == 159
+
+
+async def test_bad_arguments_and_results(xp):
+    @aiogpu.graph
+    async def wraps(x):
+        return asyncio.Event()
+
+    with pytest.raises(TypeError, match="Upload host arrays first"):
+        await wraps(np.ones(3))
+    with pytest.raises(TypeError, match="not a Event"):
+        await wraps(xp.ones(3))
+    with pytest.raises(TypeError, match="async def"):
+        aiogpu.graph(len)

@@ -1,0 +1,262 @@
+"""Mistakes in kernels and their launches."""
+
+import asyncio
+import inspect
+import re
+
+import numpy as np
+import pytest
+
+import aiogpu
+from aiogpu import KernelError, lang
+from tests.compiler.test_kernel_language import saxpy
+from tests.helpers import old_array, read, run_kernel, small_job
+
+pytestmark = [pytest.mark.usefixtures("installed"), pytest.mark.one_loop]
+
+TABLE = [1, 2]
+REFUSED = []
+
+
+def refused(message):
+    """The line to blame ends with `# here`."""
+    return lambda function: REFUSED.append(pytest.param(function, message, id=function.__name__))
+
+
+@refused("`try` cannot be used")
+def exceptions(x):
+    try:  # here
+        x[0] = 1
+    finally:
+        x[1] = 1
+
+
+@refused("cannot be used in a kernel")
+def comprehension(x):
+    x[0] = max(n for n in range(3))  # here
+
+
+@refused("cannot slice")
+def slicing(x):
+    x[1:] = 0  # here
+
+
+@refused("has 1 axes")
+def too_many_indices(x):
+    x[0, 0] = 0  # here
+
+
+@refused("must be an integer")
+def float_index(x):
+    x[lang.index() / 2] = 0  # here
+
+
+@refused("np.sin cannot be called")
+def numpy_function(x):
+    x[0] = np.sin(x[0])  # here
+
+
+@refused("cannot capture an array or a list")
+def captured_list(x):
+    x[0] = TABLE[0]  # here
+
+
+@refused("missing has no value")
+def undefined(x):
+    x[0] = missing  # noqa: F821  # here
+
+
+@refused("returns nothing")
+def returns_a_value(x):
+    return x[0]  # here
+
+
+@refused("cannot become float64")
+def complex_into_real(x):
+    x[0] = x[0] * 1j  # here
+
+
+@refused("must be positive constants")
+def shared_of_unknown_size(x):
+    lang.shared(len(x), float)  # here
+
+
+@refused("too much")
+def too_much_shared(x):
+    lang.shared((100, 100), float)  # here
+
+
+@refused("missing a required argument: 'value'")
+def wrong_call(x):
+    lang.atomic_add(x, 0)  # here
+
+
+@refused("cannot be unpacked into 2")
+def wrong_dimensions(x):
+    i, j = lang.index()  # here
+    x[i] = j
+
+
+@refused("same array, on every path")
+def array_that_depends_on_data(x):
+    y = lang.private(1, float)
+    if x[0]:  # here
+        y = x
+    y[0] = 1
+
+
+@refused("only some items")
+def barrier_in_a_branch(x):
+    if lang.local_index() < 2:
+        lang.barrier()  # here
+
+
+@refused("only some items")
+def barrier_after_a_return(x):
+    if x[lang.index()] > 0:
+        return
+    x[0] = lang.group_sum(1)  # here
+
+
+@refused("only some items")
+def barrier_in_a_loop_that_some_leave(x):
+    for n in range(4):
+        lang.barrier()  # here
+        if n == lang.index():
+            break
+
+
+@refused("only some items")
+def barrier_behind_a_variable(x):
+    n = 0
+    for _ in range(4):
+        if n:
+            lang.barrier()  # here
+        if lang.index():
+            n = 1
+
+
+def recursive(n):
+    return recursive(n - 1) if n else 0  # here
+
+
+@refused("calls itself")
+def recursion(x):
+    x[0] = recursive(lang.index())
+
+
+@pytest.mark.parametrize(("function", "message"), REFUSED)
+async def test_refused_with_the_users_line_before_anything_is_queued(backend, function, message):
+    x = await old_array()
+    before = [stream.seq for stream in backend.streams]
+    with pytest.raises(KernelError, match=re.escape(message)) as caught:
+        aiogpu.kernel(function)(x)
+    assert [stream.seq for stream in backend.streams] == before
+    assert f'File "{__file__}", line' in str(caught.value)
+    assert str(caught.value).endswith("# here")
+
+
+@pytest.mark.parametrize(
+    ("call", "error", "message"),
+    [
+        (lambda x: saxpy(x, 1.0), TypeError, "takes 3 arguments, not 2"),
+        (lambda x: saxpy(x, 1.0, np.ones(4)), TypeError, "numpy.ndarray'> for argument x.*upload"),
+        (lambda x: saxpy(x, "1", x), TypeError, "for argument a"),
+        (lambda x: saxpy(x, 2**63, x), OverflowError, "argument a"),
+        (lambda x: saxpy(x, 1, aiogpu.xp.empty(4, "e")), TypeError, "dtype float16"),
+        (lambda x: saxpy(x, 1, x, group=2048), ValueError, "too large"),
+        (lambda x: saxpy(x, 1, x, group=(2, 2)), ValueError, "each of the 1 axes"),
+        (lambda x: saxpy(x, 1, x, group=0.5), TypeError, "group takes"),
+        (lambda x: saxpy(x, 1, x, ndrange=-1), ValueError, "0 or more"),
+        (lambda x: saxpy(x, 1, x, ndrange=range(0, 4, 2)), ValueError, "step 1"),
+        (lambda x: saxpy(x, 1, x, ndrange=slice(2)), TypeError, "ndrange takes"),
+        (lambda x: saxpy(x, 1, x, ndrange=(1, 1, 1, 1)), ValueError, "1 to 3 axes"),
+        (lambda x: saxpy(x, 1, x, ndrange=10**30), ValueError, "more than"),
+    ],
+)
+async def test_bad_launches(call, error, message):
+    x = await old_array()
+    with pytest.raises(error, match=message) as caught:
+        call(x)
+    assert "in kernel saxpy" in str(caught.value)
+    assert await read(x) == 0
+
+
+@pytest.mark.devices(2)
+async def test_an_array_of_another_device():
+    x = await old_array()
+    await saxpy(x, 1.0, x)
+    with aiogpu.device(1), pytest.raises(ValueError, match=r"with aiogpu.device\(0\)"):
+        saxpy(x, 1.0, x)
+
+
+async def test_a_function_without_source_and_lang_outside_a_kernel():
+    with pytest.raises(KernelError, match="file or a notebook cell"):
+        aiogpu.kernel(eval("lambda x: None"))
+    with pytest.raises(aiogpu.AiogpuError, match=r"@aiogpu\.kernel"):
+        lang.index()
+
+
+@aiogpu.kernel
+def shift(out, x, by):
+    i = lang.index()
+    out[i + by] = x[i - 1] if i else 7
+
+
+@aiogpu.kernel
+def gather(out, x, indices):
+    i = lang.index()
+    out[i] = x[indices[i]]
+
+
+async def test_a_write_out_of_bounds_touches_nothing_and_fails_its_task_alone():
+    padded, x = await old_array(12), await old_array()
+
+    async def culprit():
+        shift(padded[4:8], x + 1.0, 1)
+
+    error, _ = await asyncio.gather(culprit(), small_job(), return_exceptions=True)
+    assert isinstance(error, KernelError)
+    line = inspect.getsourcelines(shift.__wrapped__)[1] + 3
+    assert "index 4 is out of bounds for axis 0 of out, which has size 4" in str(error)
+    assert f"line {line}, in kernel shift" in str(error)
+    assert (await aiogpu.download(padded)).tolist() == [0] * 5 + [7, 1, 1] + [0] * 4
+    await shift(padded[4:8], x, 0)
+
+
+@pytest.mark.parametrize("index", [-1, 3, 2**40, -(2**63)])
+async def test_an_index_from_data(index):
+    shown = index if abs(index) < 2**47 else ".* or beyond"
+    with pytest.raises(KernelError, match=f"index {shown} is out of bounds for axis 0 of x"):
+        await run_kernel(gather, np.zeros(2), np.ones(3), np.array([0, index]))
+
+
+async def test_a_range_larger_than_the_array():
+    with pytest.raises(KernelError, match="index 4 is out of bounds"):
+        await run_kernel(saxpy, np.zeros(4), 1.0, np.zeros(5), ndrange=5)
+
+
+async def test_a_search_that_runs_off_the_end_stops():
+    @aiogpu.kernel
+    def search(x):
+        n = 0
+        while x[n] != 5:
+            n += 1
+
+    with pytest.raises(KernelError, match="index 3 is out of bounds"):
+        await run_kernel(search, np.zeros(3))
+
+
+async def test_accesses_that_the_host_can_check_cost_the_device_nothing():
+    def stencil(out, x):
+        i = lang.index()
+        for k in range(-1, 2):
+            out[i] += x[i + k] + x[(7 * i) % len(x)] + x[min(i + 2, len(x) - 1)] + x[-1]
+
+    def logs(kernel, ndrange):
+        layout = (np.dtype(float), (10,), (8,), 0)
+        return kernel._planner.plan([layout, layout], ndrange, None).log_words > 0
+
+    checked, unchecked = aiogpu.kernel(stencil), aiogpu.kernel(check_bounds=False)(stencil)
+    assert [logs(checked, r) for r in (range(1, 9), range(9), range(1, 10))] == [False, True, True]
+    assert not logs(unchecked, 10)
