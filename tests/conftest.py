@@ -15,6 +15,9 @@ from aiogpu._cpu.backend import CpuBackend
 from aiogpu._runtime.runtime import Runtime
 from tests import simulated
 from tests.helpers import load_kernels
+from tests.softgpu.install import why_not
+
+pytest_plugins = ["tests.softgpu.plugin"]
 
 BACKENDS = ["cpu", "simulated", pytest.param("cuda", marks=pytest.mark.gpu)]
 
@@ -50,7 +53,7 @@ def why_no_gpu():
     try:
         _startup._cuda(_startup.driver_version()).close()
     except aiogpu.AiogpuError as error:
-        return f"needs a GPU, but {error}"
+        return f"needs a GPU, but {error}" + (f", and {why_not()}" if why_not() else "")
 
 
 def pytest_collection_modifyitems(items):

@@ -1,0 +1,105 @@
+"""Builds softgpu, and makes it the CUDA driver of this process and of those that it starts."""
+
+import ctypes
+import hashlib
+import importlib
+import os
+import shutil
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from importlib import metadata
+from pathlib import Path
+
+import platformdirs
+
+HERE = Path(__file__).resolve().parent
+CACHE = platformdirs.user_cache_path("softgpu")
+PACKAGES = ["cupy-cuda13x", "nvidia-cuda-nvrtc", "nvidia-cuda-runtime", "nvidia-cuda-crt"]
+DRIVER = "libcuda.so.1"
+LIBRARIES = [
+    "libcublas.so.13",
+    "libcublasLt.so.13",
+    "libcufft.so.12",
+    "libcurand.so.10",
+    "libcusolver.so.12",
+    "libcusparse.so.12",
+    "libnvJitLink.so.13",
+    "libnvidia-ml.so.1",
+]
+
+
+def why_not():
+    """What this machine lacks to run softgpu, if anything."""
+    if sys.platform != "linux":
+        return "softgpu needs Linux"
+    if not shutil.which("g++"):
+        return "softgpu needs g++"
+    try:
+        cupy, *_ = [metadata.version(name) for name in PACKAGES]
+    except metadata.PackageNotFoundError as error:
+        return f"softgpu needs {error.name}: pip install -e '.[test]'"
+    if tuple(map(int, cupy.split(".")[:2])) < (14, 3):
+        return f"softgpu needs CuPy 14.3 or later, not {cupy}"
+    return None
+
+
+def install():
+    """Call this before CuPy is imported."""
+    library = CACHE / f"library-{_digest('src/*', 'kernel.h', 'install.py')}"
+    kernels = CACHE / f"kernels-{_digest('ptx.py', 'kernel.h')}"
+    _build_once(library)
+    kernels.mkdir(exist_ok=True)
+    for name, path in (("LD_LIBRARY_PATH", library), ("PYTHONPATH", HERE / "site")):
+        os.environ[name] = os.pathsep.join(filter(None, (str(path), os.environ.get(name))))
+    os.environ.setdefault("SOFTGPU_DEVICES", "2")
+    os.environ.update(
+        CUDA_CACHE_DISABLE="1",
+        CUPY_ACCELERATORS="nvmath",
+        CUPY_CACHE_DIR=str(CACHE / "cupy"),
+        CUPY_COMPILE_WITH_PTX="1",
+        SOFTGPU_KERNELS=str(kernels),
+        SOFTGPU_PYTHON=sys.executable,
+        SOFTGPU_TRANSLATOR=str(HERE / "ptx.py"),
+    )
+    # This process has already read both search paths, so it is given their contents by hand.
+    for name in (DRIVER, *LIBRARIES):
+        ctypes.CDLL(library / name)
+    importlib.import_module("tests.softgpu.site.sitecustomize")
+
+
+def _digest(*patterns):
+    paths = sorted(path for pattern in patterns for path in HERE.glob(pattern))
+    return hashlib.sha1(b"".join(map(Path.read_bytes, paths))).hexdigest()[:12]
+
+
+def _build_once(folder):
+    import fcntl  # Windows has none, and imports this module to learn why it cannot run
+
+    folder.mkdir(parents=True, exist_ok=True)
+    with open(folder / "lock", "w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not (folder / "ready").exists():
+            _build(folder)
+            (folder / "ready").touch()
+
+
+def _build(folder):
+    """The driver has every call. Each other library is empty, and depends on the driver."""
+
+    def compiler(*arguments):
+        subprocess.run(["g++", *arguments], cwd=folder, check=True)
+
+    def link(name, *inputs):
+        options = f"-Wl,-Bsymbolic,--no-as-needed,--version-script=versions,-soname,{name}"
+        compiler("-shared", "-pthread", options, *inputs, "-o", name)
+
+    headers = metadata.distribution("nvidia-cuda-runtime").locate_file("nvidia/cu13/include")
+    options = ["-c", "-std=c++20", "-O2", "-w", "-fPIC", "-isystem", headers]
+    sources = sorted(HERE.glob("src/*.cpp"))
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        list(pool.map(lambda source: compiler(*options, source), sources))
+    (folder / "versions").write_text("libcufft.so.12 { global: cufft*; };")  # CuPy links to these
+    link(DRIVER, *(f"{source.stem}.o" for source in sources))
+    for name in LIBRARIES:
+        link(name, DRIVER)
