@@ -2,9 +2,12 @@
 
 Units have c, the permittivity and the cell size at 1. Ez lies on the nodes, Hx half a cell
 further in y, and Hy half a cell further in x.
+
+The argument is the number of cells along a side. A quick run: python fdtd.py 96
 """
 
 import math
+import sys
 
 import numpy as np
 from matplotlib.figure import Figure
@@ -14,17 +17,18 @@ import aiogpu
 from aiogpu import lang, mpi, xp
 from aiogpu.halo import Grid
 
-N, LAYER, DT = 240, 20, 0.5
-PERIOD = 60  # steps, so a wavelength is 30 cells
+N = int(sys.argv[1]) if sys.argv[1:] else 240
+LAYER, DT = N // 12, 0.5
+PERIOD = N // 4  # steps, so the grid is eight wavelengths wide
 OMEGA = 2 * math.pi / (PERIOD * DT)
 STEPS, MEASURED = 20 * PERIOD, 4 * PERIOD
-LOW, HIGH = N // 2 - 50, N // 2 + 50  # the monitor is a square around the source
+LOW, HIGH = 7 * N // 24, 17 * N // 24  # the monitor is a square around the source
 
 
 def absorb(value, change, position):
     """One step of a field in Berenger's matched layer, whose loss grows towards the edge."""
     depth = max(LAYER - position, position - (N - 1 - LAYER), 0) / LAYER
-    loss = 0.4 * DT * depth**3
+    loss = 8 / LAYER * DT * depth**3
     return ((1 - loss) * value + DT * change) / (1 + loss)
 
 
@@ -84,7 +88,7 @@ async def main():
         figure.savefig("fdtd.png")
         exact = OMEGA / 8  # what a line current of amplitude 1 radiates
         print(f"{grid}: radiated power {power:.5f}, exactly {exact:.5f}; saved fdtd.png")
-        np.testing.assert_allclose(power, exact, rtol=0.02)
+        np.testing.assert_allclose(power, exact, rtol=max(0.02, 250 / N**2))
 
 
 aiogpu.run(main())

@@ -1,5 +1,9 @@
-"""Blur a memory-mapped image that is much larger than the device memory that it may use."""
+"""Blur a memory-mapped image that is much larger than the device memory that it may use.
 
+The argument is the number of bands of rows. A quick run: python filter_file.py 2
+"""
+
+import sys
 import tempfile
 from pathlib import Path
 
@@ -9,7 +13,9 @@ from numpy.lib.format import open_memmap
 import aiogpu
 from aiogpu.scipy import ndimage
 
-SHAPE, ROWS, SIGMA = (16_384, 2048), 256, 2.0
+BANDS = int(sys.argv[1]) if sys.argv[1:] else 64
+ROWS, SIGMA = 256, 2.0
+SHAPE = BANDS * ROWS, 2048
 REACH = int(4 * SIGMA + 0.5)  # how far the filter looks
 MEMORY_LIMIT = 48 << 20
 

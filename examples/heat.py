@@ -1,4 +1,9 @@
-"""Heat diffusion in a periodic box, on any number of ranks: mpiexec -n 4 python heat.py"""
+"""Heat diffusion in a periodic box, on any number of ranks: mpiexec -n 4 python heat.py
+
+The argument is the number of cells along a side. A quick run: python heat.py 16
+"""
+
+import sys
 
 import numpy as np
 from matplotlib.figure import Figure
@@ -8,7 +13,8 @@ import aiogpu
 from aiogpu import lang
 from aiogpu.halo import Grid
 
-N = 256 if aiogpu.backend() == "cuda" else 64
+USUAL = 256 if aiogpu.backend() == "cuda" else 64
+N = int(sys.argv[1]) if sys.argv[1:] else USUAL
 STEPS = N * N // 10
 RATE = 0.1  # diffusivity times the time step, over the squared spacing
 

@@ -1,10 +1,16 @@
-"""A histogram of bytes: each group counts in shared memory, then adds its counts atomically."""
+"""A histogram of bytes: each group counts in shared memory, then adds its counts atomically.
+
+The argument is the number of bytes. A quick run: python histogram.py 100000
+"""
+
+import sys
 
 import numpy as np
 
 import aiogpu
 from aiogpu import lang
 
+SIZE = int(sys.argv[1]) if sys.argv[1:] else 5_000_000
 BINS = 256
 PER_ITEM = 64
 
@@ -22,7 +28,7 @@ def histogram(counts, data):
 
 
 async def main():
-    data = np.random.default_rng(0).normal(128, 30, 5_000_000).clip(0, 255).astype(np.uint8)
+    data = np.random.default_rng(0).normal(128, 30, SIZE).clip(0, 255).astype(np.uint8)
     counts = aiogpu.xp.zeros(BINS, np.int64)
     groups = -(-data.size // (BINS * PER_ITEM))
     histogram(counts, await aiogpu.upload(data), ndrange=groups * BINS, group=BINS)
@@ -30,7 +36,7 @@ async def main():
 
     np.testing.assert_array_equal(result, np.bincount(data, minlength=BINS))
     for start, total in zip(range(0, BINS, 16), result.reshape(-1, 16).sum(1), strict=True):
-        print(f"{start:3} {'#' * (total // 20_000)}")
+        print(f"{start:3} {'#' * (total * 250 // SIZE)}")
 
 
 aiogpu.run(main())

@@ -1,10 +1,16 @@
-"""A tiled matrix product: shared memory and barriers, on a GPU or on the CPU."""
+"""A tiled matrix product: shared memory and barriers, on a GPU or on the CPU.
+
+The argument is the number of the product's rows. A quick run: python matmul.py 40
+"""
+
+import sys
 
 import numpy as np
 
 import aiogpu
 from aiogpu import lang
 
+ROWS = int(sys.argv[1]) if sys.argv[1:] else 300
 TILE = 16
 
 
@@ -33,8 +39,8 @@ def matmul(c, a, b):
 
 async def main():
     rng = np.random.default_rng(0)
-    a, b = rng.random((300, 500)), rng.random((500, 200))
-    c = aiogpu.xp.empty((300, 200))
+    a, b = rng.random((ROWS, 500)), rng.random((500, 200))
+    c = aiogpu.xp.empty((ROWS, 200))
     # Whole groups, since the items past the edge of `c` help to load the tiles.
     padded = tuple(-(-size // TILE) * TILE for size in c.shape)
     matmul(c, await aiogpu.upload(a), await aiogpu.upload(b), ndrange=padded, group=(TILE, TILE))

@@ -1,7 +1,11 @@
-"""Run the same jobs one after another, then with `asyncio.gather`, and print the speed-up."""
+"""Run the same jobs one after another, then with `asyncio.gather`, and print the speed-up.
+
+The argument is the number of steps in a job. A quick run: python overlap.py 200
+"""
 
 import asyncio
 import os
+import sys
 import time
 
 import numpy as np
@@ -12,7 +16,8 @@ from aiogpu import xp
 GPU = aiogpu.backend() == "cuda"
 JOBS = 16 if GPU else 2 * min(os.cpu_count() or 1, 8)
 POINTS = 256 if GPU else 200_000  # too few to fill a GPU; enough to keep one core busy
-STEPS = 200_000 if GPU else 30
+USUAL = 200_000 if GPU else 30
+STEPS = int(sys.argv[1]) if sys.argv[1:] else USUAL
 
 if GPU:
     swing = xp.ElementwiseKernel(

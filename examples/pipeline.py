@@ -1,13 +1,17 @@
-"""Stages joined by plain asyncio queues, with no await of the device between them."""
+"""Stages joined by plain asyncio queues, with no await of the device between them.
+
+The argument is the sampling rate, above 1568 Hz. A quick run: python pipeline.py 2048
+"""
 
 import asyncio
+import sys
 
 import numpy as np
 
 import aiogpu
 from aiogpu import xp
 
-RATE = 4096
+RATE = int(sys.argv[1]) if sys.argv[1:] else 4096
 TONES = [440, 494, 523, 587, 659, 698, 784]
 
 

@@ -1,11 +1,14 @@
 """An inference service with dynamic batching, cached weights, timeouts and bounded memory.
 
 Serve it with `uvicorn --app-dir examples service:app`. Run as a script, it tries itself out.
+
+The argument is the model's width. A quick run: python service.py 64
 """
 
 import asyncio
 import functools
 import socket
+import sys
 from contextlib import asynccontextmanager, closing
 from http.client import HTTPConnection
 from typing import Literal
@@ -19,6 +22,8 @@ import aiogpu
 from aiogpu import xp
 
 WIDTH, LAYERS = (16_384, 16) if aiogpu.backend() == "cuda" else (2048, 8)
+if __name__ == "__main__" and sys.argv[1:]:
+    WIDTH = int(sys.argv[1])
 BATCH = 8  # requests, at most
 WORKERS = 2  # for each model. Each has one batch on the device, which bounds the memory
 BACKLOG = 1024  # requests
