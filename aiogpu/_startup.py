@@ -7,7 +7,9 @@ import threading
 import warnings
 
 from aiogpu._errors import AiogpuError
-from aiogpu._runtime.backend import Backend, current
+from aiogpu._runtime.backend import Backend
+from aiogpu._runtime.current import current
+from aiogpu._runtime.placement import this_thread
 from aiogpu._runtime.runtime import Runtime
 
 why_not_cuda = "AIOGPU_BACKEND is 'cpu'"
@@ -90,6 +92,7 @@ def started() -> Runtime | None:
 def replace(new: Runtime | None) -> None:
     """Stop the backend, for tests and benchmarks. Its arrays and loops must not be used again."""
     global _runtime
+    this_thread.leave()
     old, _runtime = _runtime, new
     if old is not None:
         old.backend.close()
@@ -99,7 +102,7 @@ def _after_fork() -> None:
     # Neither a CUDA context nor the CPU backend's threads survive a fork.
     global _forked
     _forked = _runtime is not None
-    current.state = None
+    current.state = this_thread.entered = None
 
 
 if hasattr(os, "register_at_fork"):

@@ -4,9 +4,10 @@ import math
 from typing import Self
 
 from aiogpu._api.launch import Launch, launch
-from aiogpu._asyncio.driver import current_state
+from aiogpu._asyncio.lookup import current_state
 from aiogpu._errors import KernelError
 from aiogpu._runtime.capture import refuse_in_a_graph
+from aiogpu._runtime.state import State
 
 __all__ = ["Latch", "delay", "fail"]
 
@@ -21,7 +22,7 @@ def delay(seconds: float) -> Launch[None]:
     _check_duration(seconds)
     state = current_state()
     queued: Launch[None] = Launch("delay", state)
-    state.begin_work().occupy(queued, seconds, None)
+    state.launch(queued, "launch", lambda state, _: state.claim().occupy(seconds, None))
     return queued
 
 
@@ -44,10 +45,11 @@ class Latch(Launch[None]):
         refuse_in_a_graph("a Latch")
         state = current_state()
         super().__init__("Latch", state)
+        state.launch(self, "launch", self._hold, timeout)
+
+    def _hold(self, state: State, _: object, timeout: float) -> None:
         message = f"a Latch was not released within {timeout} s"
-        self._release = state.begin_work().occupy(
-            self, timeout, lambda: self.fail(KernelError(message))
-        )
+        self._release = state.claim().occupy(timeout, lambda: self.fail(KernelError(message)))
 
     def release(self) -> None:
         """Let the stream go on. Any task or thread may call this, any number of times."""

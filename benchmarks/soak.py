@@ -12,7 +12,7 @@ import time
 
 import aiogpu
 from aiogpu import xp
-from aiogpu._runtime.backend import Event
+from aiogpu._runtime.streams import Event
 from aiogpu._startup import runtime
 from aiogpu.testing import Latch
 

@@ -19,7 +19,7 @@ from tests.softgpu.install import why_not
 
 pytest_plugins = ["tests.softgpu.plugin"]
 
-BACKENDS = ["cpu", "simulated", pytest.param("cuda", marks=pytest.mark.gpu)]
+BACKENDS = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 
 
 def eager_loop():

@@ -8,13 +8,13 @@ from types import FunctionType
 from typing import Any, TypeAlias, overload
 
 from aiogpu._api.launch import Launch, events_of
-from aiogpu._asyncio.driver import current_state
+from aiogpu._asyncio.lookup import current_state
 from aiogpu._asyncio.tasks import TaskState
 from aiogpu._compiler.frontend.source import Refusal, parse
 from aiogpu._compiler.ir import Plan
 from aiogpu._compiler.planning import Planner
-from aiogpu._runtime.backend import is_broadcast
-from aiogpu._runtime.footprints import Footprint, Uses
+from aiogpu._runtime.footprints import Footprint, uses_of
+from aiogpu._runtime.layouts import is_broadcast
 
 Shape: TypeAlias = int | tuple[int, ...]
 Ranges: TypeAlias = int | range | tuple[int | range, ...]
@@ -72,12 +72,9 @@ class Kernel:
             state.acquire(events_of(after))
         queued: Launch[None] = Launch(self.__name__, state)
         if plan is None:
-            queued.event = state.end()
-            return queued
-        dependencies = state.pools.runtime.dependencies
-        dependencies.order(state, uses)
-        state.backend.run(state.begin_work(), queued, plan, args, uses[1])
-        dependencies.note(queued.event, uses)
+            queued.event = state.everything()
+        else:
+            state.launch(queued, "launch", state.backend.run, uses_of(*uses), plan, args, uses[1])
         return queued
 
     async def compile(
@@ -111,7 +108,7 @@ class Kernel:
 
     def _plan(
         self, state: TaskState, args: tuple[Any, ...], ndrange: Any, group: Any, in_memory: Any = ()
-    ) -> tuple[Plan | None, Uses]:
+    ) -> tuple[Plan | None, tuple[list[Footprint], list[Any], list[Any]]]:
         """There is no plan for an empty range."""
         for read, value in self._constants:
             if read() is not value and read() != value:  # as when a notebook's cell is run again

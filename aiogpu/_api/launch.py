@@ -3,23 +3,25 @@
 from __future__ import annotations
 
 import asyncio
-from asyncio import current_task
 from collections.abc import Callable, Generator, Iterable
 from contextvars import Context, copy_context
 from typing import Any, Generic, Self, TypeVar
 
-from aiogpu._asyncio.driver import current_state
+from aiogpu._api.arguments import possible_outputs
+from aiogpu._asyncio.lookup import current_state
 from aiogpu._asyncio.poller import Call
-from aiogpu._asyncio.tasks import TaskState, Waiter
-from aiogpu._errors import DeviceError
-from aiogpu._runtime.backend import Events
-from aiogpu._runtime.failures import Fallible
+from aiogpu._asyncio.waiter import Waiter
+from aiogpu._errors import AiogpuError, DeviceError
+from aiogpu._runtime.failures import Outcome
+from aiogpu._runtime.footprints import uses_of_arrays
+from aiogpu._runtime.state import State
+from aiogpu._runtime.streams import Events
 
 T = TypeVar("T", covariant=True)
 _NOTHING = ()
 
 
-class Launch(Fallible, Generic[T]):
+class Launch(Outcome, Generic[T]):
     """Work that is queued on a stream. Awaiting it gives its value once the device is done.
 
     Any number of tasks may await it, and none has to. Cancelling an awaiter ends that wait
@@ -36,14 +38,10 @@ class Launch(Fallible, Generic[T]):
 
     _callbacks: list[tuple[Callable[[Any], object], Call]]
 
-    def __init__(self, name: str, state: TaskState) -> None:
+    def __init__(self, name: str, state: State) -> None:
         self._backend = backend = state.backend
         if backend.fault is not None:
             backend.check()
-        # Not always the state's own task: a task that starts eagerly may run in its creator's.
-        task = current_task()
-        if task is not None and getattr(task, "_aiogpu", None) is not state:
-            state = state.driver.nested(task)
         self._failures = failures = state.failures
         self._number = failures.launched = failures.launched + 1
         self._awaiters = 0
@@ -51,13 +49,13 @@ class Launch(Fallible, Generic[T]):
         self.value = self._error = None
 
     def __await__(self) -> Generator[Any, None, T]:
-        state = current_state()
-        if self.event.stream.captured:
-            state.acquire((self.event,))
-        elif not state.driver.poller.linger(self.event):
+        state, event = current_state(), self.event
+        if event.stream.captured:
+            state.acquire((event,))
+        elif not state.driver.poller.spin_until_done(event):
             self._awaiters += 1
             try:
-                yield Waiter(state, self.event)
+                yield Waiter(state, event)
             except BaseException:
                 self._awaiters -= 1
                 self._failures.report()
@@ -80,6 +78,18 @@ class Launch(Fallible, Generic[T]):
         """Whether the device has finished it. Never blocks."""
         return self.event.stream.captured or not self.event.pending()
 
+    def wait(self) -> T:
+        """Block until it is done, and return its value. This is for code that has no loop.
+
+        ::
+
+            saxpy(y, 2.0, x).wait()
+        """
+        if asyncio._get_running_loop() is not None:
+            raise AiogpuError("Launch.wait() would block the event loop: write `await launch`")
+        self.event.block()
+        return self.result()
+
     def result(self) -> T:
         """Its value, or raise its exception. Raises `InvalidStateError` until it is done."""
         if (error := self.exception()) is not None:
@@ -95,6 +105,10 @@ class Launch(Fallible, Generic[T]):
         if not self.done():
             raise asyncio.InvalidStateError(f"the launch of {self.name} is not done: await it")
         return self._outcome()
+
+    def cancel(self, msg: object = None) -> bool:
+        """Do nothing, and return False: queued work cannot be taken back."""
+        return False
 
     def cancelled(self) -> bool:
         """False: queued work cannot be taken back."""
@@ -132,18 +146,23 @@ class Launch(Fallible, Generic[T]):
         return self._backend.fault is not None and self.event.seq > self.event.stream.reached
 
     def _outcome(self) -> BaseException | None:
-        error = None if self._error is None else self._see()
+        error = None if self._error is None else self.see()
         if self._backend.fault is not None and self._lost():
             return DeviceError(self._backend.fault)
         return error
+
+    def _take_over(self, error: BaseException | None) -> None:
+        """Make another launch's error this one's too."""
+        if error is not None:
+            self._error, self._traceback = error, error.__traceback__
 
 
 class _Synchronization(Launch[None]):
     __slots__ = ()
 
     def _outcome(self) -> BaseException | None:
-        if self._error is None and (error := self._failures.take(self._number)):
-            self._error, self._traceback = error, error.__traceback__
+        if self._error is None and self._failures.unseen:
+            self._take_over(self._failures.take(lambda failed: failed._number < self._number))
         return super()._outcome()
 
 
@@ -154,14 +173,13 @@ def launch(
     after: Launch[Any] | Iterable[Launch[Any]] = _NOTHING,
     **kwargs: Any,
 ) -> Launch[T]:
-    """Queue `fn(*args, **kwargs)` on the task's stream.
+    """Call `fn(*args, **kwargs)` now, and give the work that it queues a launch to await.
 
     `fn` is anything that does array work: a function, `xp.matmul`, a `RawKernel`, a PyTorch
-    module. On a GPU it is called at once, and on the CPU later, in a thread. It starts on the
-    device after the launches in `after`, which may be any task's.
+    module. The work starts on the device after the launches in `after`, which may be any task's.
 
-    Its exception goes to whoever awaits it, or else is raised by the task's next `synchronize()`
-    or at the task's end. Cancelling an await does not stop the work. ::
+    Its exception goes to whoever awaits it, or else is raised by a download of its output, by the
+    task's next `synchronize()` or at the task's end. Cancelling an await does not stop the work. ::
 
         spectrum = await aiogpu.launch(xp.fft.fft, signal)
     """
@@ -170,13 +188,23 @@ def launch(
             f"launch() takes a function and its arguments, not a {type(fn).__name__}: "
             "write launch(f, x), not launch(f(x))"
         )
-    events = () if after is _NOTHING else events_of(after)
     state = current_state()
+    if after is not _NOTHING:
+        state.acquire(events_of(after))
     queued: Launch[T] = Launch(getattr(fn, "__name__", None) or type(fn).__name__, state)
-    if events:
-        state.acquire(events)
-    state.begin_work().call(queued, fn, args, kwargs)
+    state.launch(queued, "launch", state.backend.call, fn, args, kwargs)
+    if queued._error is not None:
+        _spoil_outputs(state, queued, possible_outputs(fn, args, kwargs))
     return queued
+
+
+def _spoil_outputs(state: State, failed: Outcome, outputs: list[Any]) -> None:
+    """A function that raised may not have got as far as the arrays that it was to write."""
+    if uses := uses_of_arrays(state.backend, outputs, write=True):
+        failed.spoil(state.prepare())
+        state.begin(uses)
+        state.end()
+        state.close()
 
 
 def synchronize() -> Launch[None]:
@@ -189,7 +217,7 @@ def synchronize() -> Launch[None]:
     """
     state = current_state()
     queued = _Synchronization("synchronize", state)
-    queued.event = state.end()
+    queued.event = state.everything()
     return queued
 
 

@@ -1,13 +1,15 @@
 """`aiogpu.map`."""
 
 import asyncio
+import functools
+import math
 import operator
 from collections import deque
 from collections.abc import AsyncIterable, Awaitable, Callable, Iterable
 from typing import Any, Generic, NamedTuple, Self, TypeVar
 
 from aiogpu._api.launch import synchronize
-from aiogpu._asyncio.driver import current_state
+from aiogpu._asyncio.lookup import current_state
 
 Item = TypeVar("Item")
 T = TypeVar("T")
@@ -34,7 +36,10 @@ class _Feeder(Generic[T]):
         # after the consumer's.
         self.slots: asyncio.Queue[None] = asyncio.Queue(limit)
         self.tasks: deque[asyncio.Task[T]] = deque()
+        self._started = 0
         self.changed = asyncio.Event()
+        self.turn = asyncio.Lock()  # among consumers
+        self._failed_at: float = math.inf
         self.task: asyncio.Task[None] | None = None
 
     def start(self) -> None:
@@ -59,20 +64,23 @@ class _Feeder(Generic[T]):
     async def _feed(self) -> None:
         is_async = isinstance(self._items, AsyncIterable)
         source: Any = aiter(self._items) if is_async else iter(self._items)
-        position, end = 0, object()
+        end = object()
         while True:
             await self.slots.put(None)
             item = await anext(source, end) if is_async else next(source, end)
             if item is end:
                 return
+            position, self._started = self._started, self._started + 1
             self.tasks.append(task := asyncio.create_task(self._handle(position, item)))
-            task.add_done_callback(self._stop_after_failure)
+            task.add_done_callback(functools.partial(self._stop_after_failure, position))
             self.changed.set()
-            position += 1
             del item
 
     async def _handle(self, position: int, item: Any) -> T:
-        result: T = await self._fn(item)
+        try:
+            result: T = await self._fn(item)
+        except StopAsyncIteration as error:  # which would end the results early, and silently
+            raise RuntimeError("the function given to map() raised StopAsyncIteration") from error
         if self._progress:
             await synchronize()
             self._done += 1
@@ -82,11 +90,14 @@ class _Feeder(Generic[T]):
                 self._progress(Completion(position, result, self._done, self._total))
         return result
 
-    def _stop_after_failure(self, task: asyncio.Task[T]) -> None:
+    def _stop_after_failure(self, position: int, task: asyncio.Task[T]) -> None:
         """Earlier items still finish, so that their results are not lost."""
-        if (task.cancelled() or task.exception()) and self.task and task in self.tasks:
-            for later in (*list(self.tasks)[self.tasks.index(task) + 1 :], self.task):
-                later.cancel()
+        if (task.cancelled() or task.exception()) and self.task and position < self._failed_at:
+            first, stop = self._started - len(self.tasks), min(self._failed_at, self._started)
+            self._failed_at = position
+            self.task.cancel()
+            for later in range(max(position + 1, first), int(stop)):
+                self.tasks[later - first].cancel()
 
 
 class Results(Generic[T]):
@@ -100,6 +111,10 @@ class Results(Generic[T]):
         return self
 
     async def __anext__(self) -> T:
+        async with self._feeder.turn:
+            return await self._next()
+
+    async def _next(self) -> T:
         feeder = self._feeder
         if self._closed:
             raise StopAsyncIteration
@@ -117,8 +132,9 @@ class Results(Generic[T]):
         except BaseException:
             await self.aclose()
             raise
-        feeder.tasks.popleft()
-        feeder.slots.get_nowait()
+        if not self._closed:
+            feeder.tasks.popleft()
+            feeder.slots.get_nowait()
         return result
 
     async def aclose(self) -> None:

@@ -5,9 +5,10 @@ import inspect
 from collections.abc import Callable, Coroutine
 from typing import Any, TypeVar
 
-from aiogpu._asyncio import driver
+from aiogpu._asyncio.driver import Driver
+from aiogpu._asyncio.lookup import current_state
 from aiogpu._errors import AiogpuError
-from aiogpu._runtime.backend import unfinished
+from aiogpu._runtime.streams import unfinished
 
 T = TypeVar("T")
 
@@ -21,7 +22,7 @@ def install() -> None:
         async def on_startup(app):
             aiogpu.install()
     """
-    driver.current_state()
+    current_state()
 
 
 def run(
@@ -31,7 +32,7 @@ def run(
 ) -> T:
     """Like `asyncio.run`, with task streams from the first step.
 
-    It returns once the device has finished everything, also the work of cancelled tasks.
+    It returns once the device has finished all of the loop's work, also that of cancelled tasks.
     Only Ctrl-C ends it sooner. ::
 
         aiogpu.run(main(), loop_factory=uvloop.new_event_loop)
@@ -47,7 +48,7 @@ def run(
                 "Write `await main()` instead"
             )
         with asyncio.Runner(loop_factory=loop_factory) as runner:
-            installed = driver.Driver(runner.get_loop())
+            installed = Driver(runner.get_loop())
             result = runner.run(main)
     except Exception:
         main.close()
@@ -57,6 +58,6 @@ def run(
     return result
 
 
-def _drain(installed: driver.Driver | None) -> None:
+def _drain(installed: Driver | None) -> None:
     for event in unfinished(installed.pools.streams() if installed else ()):
         event.block()

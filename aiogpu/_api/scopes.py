@@ -1,20 +1,23 @@
 """Choosing, and finding out, where a task's work runs."""
 
 import operator
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+import sys
+from contextlib import AbstractContextManager, ContextDecorator
 from typing import Any, Literal
 
-from aiogpu._asyncio.driver import current_state
-from aiogpu._runtime.backend import current
+from aiogpu._asyncio.lookup import current_state
 from aiogpu._runtime.capture import refuse_in_a_graph
+from aiogpu._runtime.current import current
+from aiogpu._runtime.placement import close_scope
+from aiogpu._runtime.places import Choice
+from aiogpu._runtime.threads import CallState
 from aiogpu._startup import runtime
 
 
 def priority(level: Literal["normal", "high"]) -> AbstractContextManager[None]:
     """Run the block's work, and that of the tasks it starts, at a priority.
 
-    The block may contain awaits. The task's work stays in order on the way in and out. ::
+    The block may contain awaits and yields. The task's work stays in order across it. ::
 
         with aiogpu.priority("high"):
             exchange = asyncio.create_task(send_boundaries(u))
@@ -23,13 +26,13 @@ def priority(level: Literal["normal", "high"]) -> AbstractContextManager[None]:
         raise ValueError(
             f"unknown priority {level!r}: write priority('high') or priority('normal')"
         )
-    return _moved("priority", level)
+    return _Scope(priority=level)
 
 
 def device(index: int) -> AbstractContextManager[None]:
     """Run the block's work, and that of the tasks it starts, on a device.
 
-    The block may contain awaits. The task's work stays in order on the way in and out. ::
+    The block may contain awaits and yields. The task's work stays in order across it. ::
 
         with aiogpu.device(1):
             x = await aiogpu.upload(batch)
@@ -42,7 +45,7 @@ def device(index: int) -> AbstractContextManager[None]:
             f"there is no device {index}: this machine has device(0) to device({count - 1})"
         )
     refuse_in_a_graph("a change of device")
-    return _moved("device", operator.index(index))
+    return _Scope(device=operator.index(index))
 
 
 def current_stream() -> Any:
@@ -53,29 +56,21 @@ def current_stream() -> Any:
 
         external = torch.cuda.ExternalStream(aiogpu.current_stream().ptr)
     """
-    if current.state is not None and current.state.threaded:
-        return current.state.stream.handle
-    state = current_state()
-    state.pin(state)
-    return state.stream.handle
+    state = current.state
+    if type(state) is not CallState:
+        state = current_state()
+        state.pin(state)
+        state.pinned = True
+    return state.expose(()).handle
 
 
-@contextmanager
-def _moved(field: str, value: Any) -> Iterator[None]:
-    first = current_state()
-    before = getattr(first.place, field)
-    _move(field, value)
-    abandoned = False
-    try:
-        yield
-    except GeneratorExit:
-        abandoned = current.state is not first  # the collector is closing it, in some other step
-        raise
-    finally:
-        if not abandoned:
-            _move(field, before)
+class _Scope(ContextDecorator):
+    def __init__(self, **choice: Any) -> None:
+        self._choice = choice
+        self._opened: list[Choice] = []
 
+    def __enter__(self) -> None:
+        self._opened.append(current_state().open_scope(sys._getframe(1), **self._choice))
 
-def _move(field: str, value: Any) -> None:
-    state = current_state()
-    state.move(state.place._replace(**{field: value}))
+    def __exit__(self, kind: object, error: object, traceback: object) -> None:
+        close_scope(self._opened.pop(), kind)

@@ -5,9 +5,9 @@ import inspect
 from collections.abc import Callable
 from typing import ParamSpec, TypeVar
 
-from aiogpu._asyncio.driver import current_state
+from aiogpu._asyncio.lookup import current_state
 from aiogpu._runtime.capture import refuse_in_a_graph
-from aiogpu._runtime.state import ThreadLane
+from aiogpu._runtime.threads import CallState
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -26,14 +26,14 @@ async def to_thread(fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) ->
     refuse_in_a_graph("to_thread()")
     owner = current_state()
     owner.backend.check()
-    state = ThreadLane(owner)
+    state = CallState(owner)
 
     def call() -> T:
-        state.enter()
-        try:
-            result: T = state.stream.call_now(fn, args, kwargs)
+        with state.running():
+            result: T = state.backend.call_in_thread(state, fn, args, kwargs)
             return result
-        finally:
-            state.leave()
 
-    return await asyncio.to_thread(call)
+    try:
+        return await asyncio.to_thread(call)
+    finally:
+        owner.prepare()  # the call's work is the task's own

@@ -1,27 +1,90 @@
 """Copies between the host and the device."""
 
 import operator
-from collections.abc import Iterable
+from collections.abc import Generator, Iterable
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
+from aiogpu._api import host_arrays
 from aiogpu._api.launch import Launch
-from aiogpu._asyncio.driver import current_state
+from aiogpu._asyncio.lookup import current_state
+from aiogpu._asyncio.poller import Call
 from aiogpu._asyncio.tasks import TaskState
-from aiogpu._compiler.ir import Layout
-from aiogpu._runtime.backend import HostArray, is_broadcast
+from aiogpu._compiler.ir import HostArray, Layout
+from aiogpu._runtime import hazards
+from aiogpu._runtime.backend import SMALL
+from aiogpu._runtime.blocks import Segment, Use
 from aiogpu._runtime.capture import refuse_in_a_graph
-from aiogpu._runtime.footprints import Uses, whole
+from aiogpu._runtime.failures import Outcome
+from aiogpu._runtime.footprints import uses_of, whole
+from aiogpu._runtime.layouts import is_broadcast, region_of
+from aiogpu._runtime.state import State
 from aiogpu._startup import runtime
+
+
+class _HeldUpload(Launch[Any]):
+    """An upload that reads its host array later, and keeps it read-only until then."""
+
+    __slots__ = ("hold",)
+
+    hold: host_arrays.ReadOnly
+
+    def __await__(self) -> Generator[Any, None, Any]:
+        # Its task cannot change the array now, and other tasks may be filling the array's base.
+        self.hold.release(only_larger=True)
+        return super().__await__()
+
+    def queue(self, state: State, _: Outcome, uses: list[Use], host: HostArray, out: Any) -> None:
+        try:
+            _use_host(state, host, write=False)
+            state.backend.upload(state, self, uses, host, out, False)
+        finally:
+            state.claim().then(self.hold.release)
+
+
+class _Download(Launch[HostArray]):
+    """Raises the error of a launch that failed to write its array, if nobody has seen that."""
+
+    __slots__ = ("sources", "out")
+
+    sources: list[Segment]
+    out: HostArray | None
+
+    def queue(self, state: State, _: Outcome, uses: list[Use], array: Any, out: Any) -> None:
+        if out is not None:
+            _use_host(state, out, write=True)
+        state.backend.download(state, self, uses, array, out)
+
+    def _outcome(self) -> BaseException | None:
+        if self.out is not None:
+            self.value = self.out
+        for source in self.sources:
+            if self._error is None and (failed := source.failure or self._earlier_kernel(source)):
+                self._take_over(failed.see())
+        self.sources = []
+        return super()._outcome()
+
+    def _earlier_kernel(self, source: Segment) -> Outcome | None:
+        """A kernel's failure shows only later, when others may have read its output already."""
+        end = source.event
+        if not self._failures.unseen or end is None:
+            return None
+        return self._failures.oldest(
+            lambda failed: (
+                failed.failed_late
+                and failed.event.stream is end.stream
+                and failed.event.seq <= end.seq
+            )
+        )
 
 
 def upload(host: ArrayLike, out: Any = None) -> Launch[Any]:
     """Copy host data to a new device array, or into `out`, in the task's stream order.
 
-    `host` is a NumPy array in any layout or byte order, or a list. It belongs to the transfer
-    until the launch is done, also if an await of it is cancelled. ::
+    `host` is a NumPy array in any layout or byte order, or a list. Up to 1 MiB is copied at
+    once. A larger array is read-only until the launch is done, also if an await is cancelled. ::
 
         x = await aiogpu.upload(np.load("signal.npy", mmap_mode="r"))
     """
@@ -45,7 +108,26 @@ def upload(host: ArrayLike, out: Any = None) -> Launch[Any]:
             )
         if isinstance(host, list | tuple | int | float | complex) and _holds(out.dtype, source):
             source = np.asarray(host, out.dtype)  # Python's numbers have no width of their own
-    return _queue(state, "upload", _uses(state, "upload", out, source), source, out)
+    uses = [] if out is None else _uses(state, "upload", out, source)
+    # A download that has yet to fill this memory comes first.
+    memory = state.runtime.host
+    behind = (memory.parts is not None and source.size) and not all(
+        map(Segment.is_over, hazards.in_the_way([(memory, region_of(source), False)]))
+    )
+    if behind or source.nbytes > SMALL:
+        # We cannot stop writes to what NumPy only borrows, such as a bytearray or a tensor.
+        is_ours = isinstance(host, np.ndarray) or source.flags.owndata
+        holds = is_ours and host_arrays.can_be_held(source)
+        if holds or behind:
+            held = _HeldUpload("upload", state)
+            named = host if isinstance(host, np.ndarray) else source
+            held.hold = host_arrays.ReadOnly(named if holds else np.empty(0))
+            state.launch(held, "transfer", held.queue, uses, source, out)
+            Call(state.driver.poller, held.event, bool)  # a GPU's progress shows only when polled
+            return held
+    queued: Launch[Any] = Launch("upload", state)
+    state.launch(queued, "transfer", state.backend.upload, uses, source, out, True)
+    return queued
 
 
 def download(array: Any, out: HostArray | None = None) -> Launch[HostArray]:
@@ -62,15 +144,20 @@ def download(array: Any, out: HostArray | None = None) -> Launch[HostArray]:
         if isinstance(array, np.ndarray):
             hint = "it is on the host already"
         raise TypeError(f"download() takes a device array, not a {_type_name(array)}: {hint}")
+    target = None
     if out is not None:
         if not isinstance(out, np.ndarray) or isinstance(out, np.ma.MaskedArray):
             raise TypeError(
                 f"download(out=) takes a NumPy array, not a {_type_name(out)}: "
                 "make one with aiogpu.empty_pinned(shape, dtype)"
             )
-        if not out.flags.writeable:
+        if (target := host_arrays.writable_view(out)) is None:
             raise ValueError("download(out=) cannot write to a read-only array: leave out `out`")
-    return _queue(state, "download", _uses(state, "download", array, out), array, out)
+    uses = _uses(state, "download", array, out)
+    queued = _Download("download", state)
+    queued.sources, queued.out = hazards.in_the_way(uses), out
+    state.launch(queued, "transfer", queued.queue, uses, array, target)
+    return queued
 
 
 def copy(array: Any, out: Any = None) -> Launch[Any]:
@@ -89,12 +176,15 @@ def copy(array: Any, out: Any = None) -> Launch[Any]:
                 f"copy() takes device arrays, not a {_type_name(value)}: "
                 "use upload() or download() for host data"
             )
-    kinds, pointers, allocations = state.backend.describe(arrays)
+    kinds, addresses, blocks = state.backend.describe(arrays)
     if out is not None:
         _check_device(state, Layout(*kinds[1]), "copy")
         _check_out(Layout(*kinds[0]), Layout(*kinds[1]), "copy")
     footprints = [whole(position, kind, position == 1) for position, kind in enumerate(kinds)]
-    return _queue(state, "copy", (footprints, pointers, allocations), array, out)
+    queued: Launch[Any] = Launch("copy", state)
+    uses = uses_of(footprints, addresses, blocks)
+    state.launch(queued, "transfer", state.backend.copy, uses, array, out)
+    return queued
 
 
 def empty_pinned(shape: int | Iterable[int], dtype: DTypeLike = float) -> HostArray:
@@ -112,26 +202,22 @@ def empty_pinned(shape: int | Iterable[int], dtype: DTypeLike = float) -> HostAr
     return runtime().backend.empty_pinned(sizes, np.dtype(dtype))
 
 
-def _uses(state: TaskState, call: str, array: Any, host: Any) -> Uses:
+def _uses(state: TaskState, call: str, array: Any, host: Any) -> list[Use]:
     """Check that an upload's or a download's two sides match, and say what it uses."""
-    if array is None:
-        return [], [], []
     up = call == "upload"
-    (kind,), pointers, allocations = state.backend.describe((array,))
+    (kind,), addresses, blocks = state.backend.describe((array,))
     layout = Layout(*kind)
     _check_device(state, layout, call)
     if host is not None:
         _check_out(host if up else layout, layout if up else host, call)
-    return [whole(0, kind, up)], pointers, allocations
+    return uses_of([whole(0, kind, up)], addresses, blocks)
 
 
-def _queue(state: TaskState, call: str, uses: Uses, source: Any, out: Any) -> Launch[Any]:
-    queued: Launch[Any] = Launch(call, state)
-    dependencies = state.pools.runtime.dependencies
-    dependencies.order(state, uses)
-    getattr(state.begin_work(), call)(queued, source, out)
-    dependencies.note(queued.event, uses)
-    return queued
+def _use_host(state: State, host: HostArray, write: bool) -> None:
+    """Transfers that use the same host memory are ordered too, also across tasks."""
+    if host.size:
+        state.begin([(state.runtime.host, region_of(host), write)])
+        state.end()
 
 
 def _check_supported(dtype: np.dtype[Any], call: str) -> None:

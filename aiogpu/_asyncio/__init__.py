@@ -1,1 +1,1 @@
-"""Ties lanes to asyncio's tasks: all that knows the internals of asyncio and anyio."""
+"""Gives each asyncio task a state of its own: all that knows asyncio's internals."""

@@ -1,38 +1,37 @@
-"""Runs each step of each task of one loop inside that task's state.
+"""Sees each step of each task of one loop, and each time that one task starts or wakes another.
 
 A task factory would miss the main task, notebook cells and tasks that a library makes itself.
-But every step of every task is scheduled through `loop.call_soon`, so the driver shadows that
-on the loop instance, along with the few other ways in which one piece of code starts another.
+But every step of every task is scheduled through `loop.call_soon`, so the driver shadows that on
+the loop instance. Nothing else in asyncio or anyio is changed.
 """
 
 from __future__ import annotations
 
 import asyncio
-import contextlib
 import inspect
-import sys
-import weakref
 from collections.abc import Callable
-from contextvars import Context, copy_context
+from contextvars import Context
 from functools import partial
+from types import MethodType
 from typing import Any
 
-from aiogpu._asyncio import debugging, handoffs
-from aiogpu._asyncio.futures import Future
-from aiogpu._asyncio.latecomers import Latecomer
+from aiogpu._asyncio.debugging import BlockingReporter
 from aiogpu._asyncio.poller import Poller
-from aiogpu._asyncio.tasks import LANE, Task, TaskState, finishing
+from aiogpu._asyncio.tasks import Task, TaskState, finishing
+from aiogpu._asyncio.wakeups import Carrying, only_makes_room
 from aiogpu._errors import AiogpuError
 from aiogpu._patches import Function, Patches
-from aiogpu._runtime.backend import Here, current
 from aiogpu._runtime.capture import CAPTURE
-from aiogpu._runtime.ordering import carry, release
+from aiogpu._runtime.current import current
+from aiogpu._runtime.placement import this_thread
+from aiogpu._runtime.places import PLACE
 from aiogpu._runtime.pool import Pools
+from aiogpu._runtime.streams import Events
+from aiogpu._runtime.threads import existing_thread_state
 from aiogpu._startup import runtime
 
 _AnyTask = asyncio.Task
 _EAGER_FACTORY = getattr(asyncio, "eager_task_factory", None)
-_WAKES_ITSELF = asyncio.futures._set_result_unless_cancelled  # type: ignore[attr-defined]
 
 
 class Driver:
@@ -42,108 +41,139 @@ class Driver:
         self.pools = Pools(self.runtime)
         self.poller = Poller(loop)
         self.soon: Function = loop.call_soon
-        self.latecomer: Latecomer | None = None
-        self.unseen: weakref.WeakSet[TaskState] = weakref.WeakSet()  # scheduled before the hooks
-        self._unborn: dict[int, TaskState] = {}  # by the id of the coroutine in a factory's hands
+        self.task: Any = None  # whose step is running, if we saw it begin
+        self.carried: Events = ()  # what the running callback follows
+        # Steps and callbacks that called us, though we did not see them begin. None is a callback.
+        self.adopted: dict[Any, TaskState] = {}
         self._eager_factory: object = None
         self._patches = Patches()
-        handoffs.install()
         self._hook_loop()
-        self._adopt_existing()
-        debugging.switch(self, loop.get_debug())
+        self._reporter = BlockingReporter(loop)
+        if earlier := self._threads_work():
+            for task in asyncio.all_tasks(loop):
+                self.state_of(task).acquire(earlier)
 
-    def step(self, state: TaskState, task: Any, callback: Function, *args: Any) -> None:
-        if self.latecomer is not None:
-            self.latecomer.end()
-        if state.coro is None:
-            self._before_bare_step(state)
-        state.enter()
+    def step(self, task: Any, callback: Function, *args: Any) -> None:
+        if self.adopted:
+            self.end_adopted_steps()
+        if this_thread.entered is not None:
+            this_thread.entered.leave()
+        outer, self.task = self.task, task
+        state = getattr(task, "_aiogpu", None)
+        if state is None and PLACE.get() is not None:
+            state = self.state_of(task)
+        if state is not None:
+            current.state = state
+            state.resume()
+        elif outer is not None:  # a loop that is run from inside a step, as by nest_asyncio
+            current.state = None
         try:
             callback(*args)
         finally:
-            state.leave()
+            self.task = outer
+            state = getattr(task, "_aiogpu", None)
+            if state is not None:
+                current.state = None
+                state.leave()
             if task.done():
-                state.finish(task)
+                _end(task, state)
                 del task, callback, args  # on Python 3.12, its traceback holds this frame
 
     def call_soon(self, callback: Any, *args: Any, context: Context | None = None) -> Any:
         task = getattr(callback, "__self__", None)
-        running: TaskState = current.state
-        state = None
+        if task is not None and task is self.task:
+            return self.soon(MethodType(self.step, task), callback, *args, context=context)
+        step = self.step
+        events = self._work_to_pass_on()
+        if events and only_makes_room():
+            events = ()
+        if args and isinstance(ended := args[0], _AnyTask) and ended.done():
+            state = getattr(ended, "_aiogpu", None)
+            if state and not hasattr(ended, "_aiogpu_coro") and (verdict := state.hold_back(ended)):
+                verdict.add_done_callback(partial(self._join, callback, ended, context))
+                return None
+            if getattr(ended, "_aiogpu_outran_cancel", False) and ended.cancelling():
+                step = self._step_and_cancel_again
         if isinstance(task, _AnyTask):
-            state = getattr(task, "_aiogpu", None) or self.adopt(task, context)
-            if state is running:
-                return self.soon(self.step, state, task, callback, *args, context=context)
-        if (
-            args
-            and running is not None
-            and isinstance(ended := args[0], _AnyTask)
-            and getattr(ended, "_aiogpu", None) is running
-            and running.coro is None
-            and ended.done()
-            and (verdict := running.hold_back(ended))
-        ):
-            verdict.add_done_callback(partial(self._join, callback, ended, context))
-            return None
-        events = release()
-        if state is not None:
             if events:
-                state.acquire(events)
-            return self.soon(self.step, state, task, callback, *args, context=context)
-        if events and args and isinstance(args[0], _AnyTask):
-            handoffs.leave_with_group(callback, events)
-        if self.loop.get_debug():
-            _refuse_coroutines(callback)
-        return self.soon(carry, events, callback, *args, context=context)
+                self.state_of(task, context).acquire(events)
+            return self.soon(MethodType(step, task), callback, *args, context=context)
+        if events and callable(callback):
+            callback = Carrying(self._carry, events, callback)
+        return _hide_our_frame(self.soon(callback, *args, context=context))
 
-    def nested(self, task: asyncio.Task[Any]) -> TaskState:
-        """The state of the running task, whose eager first step we did not see begin."""
+    def state_of(self, task: Any, context: Context | None = None) -> TaskState:
+        """`context` is the task's, unless that is the running one."""
         state: TaskState | None = getattr(task, "_aiogpu", None)
         if state is None:
-            state = self.adopt(task, None)
-            failures = state.failures
-            task.add_done_callback(lambda _: failures.close())  # it may never take another step
+            capture = CAPTURE.get() if context is None else context.get(CAPTURE)
+            state = task._aiogpu = TaskState(self, capture)
         return state
 
-    def adopt(self, task: Any, context: Context | None) -> TaskState:
-        """Give a state to a task that we did not make, or that is still being made."""
-        coro = _AnyTask.get_coro(task)
-        state = self._unborn.get(id(coro))
-        if state is None:
-            context = copy_context() if context is None else context
-            state = TaskState(self)
-            state.creator = context.get(LANE)
-            maker = state.creator and state.creator()
-            began = getattr(coro, "cr_running", False) or getattr(coro, "cr_suspended", False)
-            if began and maker and maker.driver is self:
-                state.ran_in = maker
-        task._aiogpu = state
-        return state
-
-    def enter_late(self) -> TaskState:
-        """Put the rest of the running step or callback in a state."""
-        if self.latecomer is not None:
-            self.latecomer.end()
+    def running_state(self) -> TaskState:
+        """The state of the running step or callback, made now if it has none."""
         task = asyncio.current_task(self.loop)
-        if task is None:
-            state = TaskState(self)
-        else:
-            state = getattr(task, "_aiogpu", None) or self.adopt(task, None)
-            self._before_bare_step(state)
-        Latecomer(self, state, task)
+        if task is not None and task is self.task:
+            state = self.state_of(task)
+            if not self.adopted:
+                current.state = state
+            return state
+        if (adopted := self.adopted.get(task)) is not None:
+            return adopted
+        return self._adopt(task)
+
+    def existing_state(self) -> TaskState | None:
+        """The state of the running step or callback, if it has one."""
+        if current.state is not None or not self.adopted:
+            return current.state  # type: ignore[return-value]
+        task = asyncio.current_task(self.loop)
+        return self.adopted.get(None) if task is None else getattr(task, "_aiogpu", None)
+
+    def end_adopted_steps(self) -> None:
+        while self.adopted:
+            task, state = self.adopted.popitem()
+            state.leave()
+            if task is None or task.done():
+                _end(task, state)
+
+    def _adopt(self, task: Any) -> TaskState:
+        """Give a state to the rest of a step or a callback that began out of our sight.
+
+        No hook sees such a step end, so we schedule a callback to run after it. Until then,
+        every operation asks asyncio which task is running.
+        """
+        # A task that is started eagerly takes its first step inside its creator's.
+        creator = getattr(self.task, "_aiogpu", None)
+        state = TaskState(self) if task is None else self.state_of(task)
+        state.acquire(self.carried or (creator.frontier() if creator else ()))
+        if not self.adopted:
+            ready = getattr(self.loop, "_ready", None)
+            if ready is None:  # uvloop
+                self.soon(self.end_adopted_steps)
+            else:
+                ready.appendleft(asyncio.Handle(self.end_adopted_steps, (), self.loop))
+        self.adopted[task] = state
+        current.state = None
+        state.resume()
         return state
 
-    def _before_bare_step(self, state: TaskState) -> None:
-        if state.ran_in is not None:
-            maker, state.ran_in = state.ran_in, None
-            first_step = maker.frontier()
-            state.acquire(first_step)
-            if state.failures.launched:
-                state.own_end = next((e for e in first_step if e.stream is maker.stream), None)
-        reference = weakref.ref(state)
-        if LANE.get(None) is not reference:
-            LANE.set(reference)
-            self.unseen.discard(state)
+    def _work_to_pass_on(self) -> Events:
+        state = current.state or (self.existing_state() if self.adopted else None)
+        if state is not None:
+            return state.frontier()
+        return self.carried
+
+    def _carry(self, events: Events, callback: Function, *args: Any) -> None:
+        outer, self.carried = self.carried, events
+        try:
+            callback(*args)
+        finally:
+            self.end_adopted_steps()
+            self.carried = outer
+
+    def _threads_work(self) -> Events:
+        state = current.state or existing_thread_state(self.runtime)
+        return () if state is None or state.stream is None else state.frontier()
 
     def _join(self, callback: Any, task: Any, context: Context | None, verdict: Any) -> None:
         """Tell a joiner of a task that we could not wrap, now that its work is done."""
@@ -152,60 +182,71 @@ class Driver:
         failed = awaits and verdict._exception is not None
         self.call_soon(callback, verdict if failed else task, context=context)
 
+    def _step_and_cancel_again(self, task: Any, callback: Function, *args: Any) -> None:
+        """Cancelling a task cancels the one that it awaits, and that one had returned already.
+
+        So this task gets the result first, and then its cancellation, unless it takes that back.
+        """
+        task._aiogpu_outran_cancel = True  # for its own joiners, if it returns in this step
+        self.step(task, callback, *args)
+        if not task.done():
+            task._aiogpu_outran_cancel = False
+            if task.cancelling():
+                task.uncancel()
+                task.cancel()
+
     def _creating(self, create_task: Function) -> Function:
-        loop = self.loop
+        loop, its_state = self.loop, self.existing_state
 
         def create(coro: Any, **options: Any) -> Any:
             if not asyncio.iscoroutine(coro):
                 return create_task(coro, **options)  # raises
+            running = loop.is_running()
+            wrapper: Any = finishing(coro, its_state, not running)
             context = options.get("context")
             capture = CAPTURE.get() if context is None else context.get(CAPTURE)
-            if capture is not None and not capture.open:
-                capture = None
             older = len(capture.tasks) if capture else 0  # an eager step may make younger ones
-            state = TaskState(self, capture)
-            state.coro = coro
-            state.waits = release() if loop.is_running() else self.runtime.backend.outstanding()
-            wrapper: Any = finishing(coro, state)
             factory = loop.get_task_factory()
+            task: Any
             if factory is None or factory is self._eager_factory:
-                if options.get("eager_start") is None and _EAGER_FACTORY:
-                    options["eager_start"] = factory is not None
-                task: Any = Task.__new__(Task)
-                task._aiogpu = state
+                if factory is not None and options.get("eager_start") is None:
+                    options["eager_start"] = True
+                task = Task.__new__(Task)
+                task._aiogpu_coro = coro
                 if options.get("eager_start"):
-                    self._start(state, partial(task.__init__, wrapper, loop=loop, **options))
+                    self._start(partial(task.__init__, wrapper, loop=loop, **options), task)
                 else:
-                    outer, current.muted = current.muted, True  # it has its waits already
-                    try:
-                        task.__init__(wrapper, loop=loop, **options)
-                    finally:
-                        current.muted = outer
+                    task.__init__(wrapper, loop=loop, **options)
             else:
-                wrapper.__qualname__ = getattr(coro, "__qualname__", wrapper.__qualname__)
-                state.creator = LANE.get(None)
-                self._unborn[id(wrapper)] = state
-                try:
-                    task = self._start(state, partial(create_task, wrapper, **options))
-                finally:
-                    del self._unborn[id(wrapper)]
-                task._aiogpu = state
-            if capture is not None:
+                for name in ("__name__", "__qualname__"):
+                    setattr(wrapper, name, getattr(coro, name, type(coro).__name__))
+                task = self._start(partial(create_task, wrapper, **options))
+                task._aiogpu_coro = coro
+            if capture is not None and capture.open:
+                self.state_of(task, context)
                 capture.tasks.insert(older, task)
-            if task.done():
-                state.finish(task)
-            return task
+            if not running and (earlier := self._threads_work()):
+                self.state_of(task, context).acquire(earlier)
+            return _hide_our_frame(task)
 
         return create
 
-    @staticmethod
-    def _start(state: TaskState, construct: Callable[[], Any]) -> Any:
-        """Construct a task that may take its first step at once."""
-        state.enter()
+    def _start(self, construct: Callable[[], Any], task: Any = None) -> Any:
+        """Construct a task that may take its first step at once, which is then adopted."""
+        creator = self.existing_state()
+        outer = self.task, self.carried, self.adopted, current.state
+        self.carried = events = self._work_to_pass_on()
+        self.task, self.adopted, current.state = None, {}, None
         try:
-            return construct()
+            task = construct() or task
         finally:
-            state.leave()
+            self.end_adopted_steps()
+            self.task, self.carried, self.adopted, current.state = outer
+            if creator is not None:
+                creator.resume()
+        if events and not task.done():
+            self.state_of(task).acquire(events)
+        return task
 
     def _showing_factory(self, get_task_factory: Function) -> Function:
         """anyio must not start tasks eagerly, so it calls the constructor inside such a factory."""
@@ -213,43 +254,24 @@ class Driver:
         def construct(coro: Any, *, loop: Any, **options: Any) -> Any:
             return loop.create_task(coro, **{"eager_start": False, **options})
 
-        if _EAGER_FACTORY:
-            self._eager_factory = asyncio.create_eager_task_factory(construct)  # type: ignore[attr-defined]
+        self._eager_factory = asyncio.create_eager_task_factory(construct)  # type: ignore[attr-defined]
         return lambda: self._eager_factory if (f := get_task_factory()) is _EAGER_FACTORY else f
-
-    def _timing(self, call_at: Function) -> Function:
-        def schedule(when: float, callback: Any, *args: Any, context: Any = None) -> Any:
-            if callback is _WAKES_ITSELF:  # asyncio.sleep
-                return call_at(when, callback, *args, context=context)
-            if self.loop.get_debug():
-                _refuse_coroutines(callback)
-            return call_at(when, carry, release(), callback, *args, context=context)
-
-        return schedule
 
     def _from_any_thread(self, call_soon_threadsafe: Function) -> Function:
         def schedule(callback: Any, *args: Any, context: Any = None) -> Any:
-            if self.loop.get_debug():
-                _refuse_coroutines(callback)
-            return call_soon_threadsafe(carry, release(), callback, *args, context=context)
+            if callable(callback) and (events := self._threads_work()):
+                callback = Carrying(self._carry, events, callback)
+            return _hide_our_frame(call_soon_threadsafe(callback, *args, context=context))
 
         return schedule
-
-    def _debugging(self, set_debug: Function) -> Function:
-        def switch(enabled: bool) -> None:
-            set_debug(enabled)
-            debugging.switch(self, enabled)
-
-        return switch
 
     def _closing(self, close: Function) -> Function:
         def finish() -> None:
             if not self.loop.is_running():  # else `close` refuses
-                if self.latecomer is not None:
-                    self.latecomer.end()
+                self.end_adopted_steps()
                 self._patches.undo()
                 self.poller.close()
-                debugging.switch(self, None)
+                self._reporter.close()
                 self.runtime.restock(self.pools.streams())
             close()
 
@@ -274,71 +296,24 @@ class Driver:
             )
         patches.set(loop, "_aiogpu", self)
         patches.set(loop, "call_soon", self.call_soon)
-        patches.set(loop, "create_future", partial(Future, loop=loop))
         patches.wrap(loop, "create_task", self._creating)
         patches.wrap(loop, "call_soon_threadsafe", self._from_any_thread)
-        patches.wrap(loop, "get_task_factory", self._showing_factory)
-        patches.wrap(loop, "set_debug", self._debugging)
         patches.wrap(loop, "close", self._closing)
-        # Each loop builds one of its two timer calls on the other.
-        stock = isinstance(loop, asyncio.BaseEventLoop)
-        patches.wrap(loop, "call_at" if stock else "call_later", self._timing)
-
-    def _adopt_existing(self) -> None:
-        # What ran before was on the default stream, which follows everything.
-        earlier = self.runtime.backend.outstanding()
-        task: Any
-        for task in asyncio.all_tasks(self.loop):
-            state = task._aiogpu = TaskState(self)
-            state.waits = earlier
-            self.unseen.add(state)
-        for handle in getattr(self.loop, "_ready", ()):
-            task = getattr(handle._callback, "__self__", None)
-            if isinstance(task, _AnyTask) and hasattr(task, "_aiogpu"):
-                handle._args = (task._aiogpu, task, handle._callback, *handle._args)
-                handle._callback = self.step
+        if _EAGER_FACTORY:
+            patches.wrap(loop, "get_task_factory", self._showing_factory)
 
 
-def _refuse_coroutines(callback: object) -> None:
-    """The check that asyncio's debug mode makes, which `carry` would hide from it."""
-    if asyncio.iscoroutine(callback) or inspect.iscoroutinefunction(callback):
-        raise TypeError("coroutines cannot be used as callbacks")
-    if not callable(callback):
-        raise TypeError(f"a callable object was expected, got {callback!r}")
+def _end(task: Any, state: TaskState | None) -> None:
+    if state is not None and not state.finished:
+        state.finish()
+    coro: Any = getattr(task, "_aiogpu_coro", None)
+    if getattr(coro, "cr_frame", None) and inspect.getcoroutinestate(coro) == "CORO_CREATED":
+        coro.close()  # the task was cancelled before it began
 
 
-def install() -> Driver:
-    """The running loop's driver."""
-    runtime()  # refuses in a forked child
-    loop = asyncio._get_running_loop()
-    if loop is None:
-        other = " It does not support trio." if "trio" in sys.modules else ""
-        raise AiogpuError(
-            f"aiogpu needs a running asyncio loop in this thread.{other} Call it from a "
-            "coroutine that you start with `aiogpu.run(main())`; in a launched function or a "
-            "thread, use plain array code"
-        )
-    driver: Driver = getattr(loop, "_aiogpu", None) or Driver(loop)
-    return driver
-
-
-def current_state() -> TaskState:
-    """The state of the running step or callback."""
-    state = current.state
-    if type(state) is TaskState:
-        latecomer = state.driver.latecomer
-        if latecomer is None or latecomer.state is not state or latecomer.running():
-            return state
-    return install().enter_late()
-
-
-def _find_lane() -> TaskState | None:
-    """Making an array in a task counts as a first call too, or it would go unguarded."""
-    if asyncio._get_running_loop() and asyncio.current_task():
-        with contextlib.suppress(AiogpuError):
-            return current_state()
-    return None
-
-
-Here.runs_a_loop = staticmethod(asyncio._get_running_loop)
-Here.find_lane = staticmethod(_find_lane)
+def _hide_our_frame(made: Any) -> Any:
+    """In debug mode, asyncio says where each handle and task was created."""
+    if stack := getattr(made, "_source_traceback", None):
+        while stack and stack[-1].filename == __file__:
+            del stack[-1]
+    return made

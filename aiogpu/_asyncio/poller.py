@@ -1,6 +1,6 @@
 """Resumes whoever waits for an event, without ever blocking the loop.
 
-There are three tiers. A lone task lingers on the event for some microseconds. Then the oldest
+There are three tiers. A lone task spins on the event for some microseconds. Then the oldest
 event of each stream is polled once per turn of the loop. Then a timer polls, ever more rarely.
 """
 
@@ -15,7 +15,7 @@ from heapq import heapify, heappop, heappush
 from time import perf_counter
 
 from aiogpu._asyncio.alarm import CoarseAlarm, TimerfdAlarm, make_alarm
-from aiogpu._runtime.backend import Event, Stream, backoff
+from aiogpu._runtime.streams import Event, Stream, backoff
 
 _TURN = 400e-6  # seconds that a task may keep the loop with awaits that never suspend
 _EAGER = 250e-6  # seconds of polling on every turn, after the last sign of life
@@ -56,7 +56,7 @@ class Call(Watch):
 
 class Poller:
     def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
-        # Taken before the loop is hooked: polling is nobody's hand-off.
+        # Taken before the loop is hooked: polling wakes no task by itself.
         self._loop = loop
         self._soon = loop.call_soon
         self._soon_threadsafe = loop.call_soon_threadsafe
@@ -72,7 +72,7 @@ class Poller:
         self._stirred_at = 0.0
         self._turn_ends = 0.0
 
-    def linger(self, event: Event) -> bool:
+    def spin_until_done(self, event: Event) -> bool:
         """Wait in place if that is cheaper than suspending. True if the event was reached."""
         now = perf_counter()
         if not self._turn_ends:
@@ -81,7 +81,7 @@ class Poller:
             return False
         if self._due or self._ready or self._scheduled:
             return event.seq <= event.stream.reached
-        return event.linger()
+        return event.spin_until_done()
 
     def add(self, watch: Watch) -> None:
         self._fresh.append(watch)

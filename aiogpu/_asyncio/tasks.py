@@ -1,70 +1,79 @@
-"""A task's state, and how the task waits for the device and ends."""
+"""A task's state, and how a task finishes its work before it returns."""
 
 from __future__ import annotations
 
 import asyncio
-import weakref
-from collections.abc import Callable, Coroutine, Generator
-from contextvars import Context, ContextVar
-from typing import TYPE_CHECKING, Any, TypeVar
+from collections.abc import Callable, Coroutine
+from typing import Any, TypeVar
 
-from aiogpu._asyncio.futures import attach
-from aiogpu._asyncio.poller import Call, Watch
-from aiogpu._runtime.backend import Event
+from aiogpu._asyncio.poller import Call
+from aiogpu._asyncio.waiter import Steps, Waiter
+from aiogpu._errors import logger
 from aiogpu._runtime.capture import Capture
-from aiogpu._runtime.failures import Failures
-from aiogpu._runtime.state import Lane
-
-if TYPE_CHECKING:
-    from aiogpu._asyncio.driver import Driver
+from aiogpu._runtime.places import PLACE
+from aiogpu._runtime.state import State
+from aiogpu._runtime.streams import Event
 
 T = TypeVar("T")
 
-LANE: ContextVar[weakref.ref[TaskState]] = ContextVar("aiogpu.state")
-"""The running task's state. A child's copy of the context names its creator, until it runs."""
 
+class TaskState(State):
+    """Made when a task first does array work, calls aiogpu, or inherits work to wait for."""
 
-class TaskState(Lane):
-    __slots__ = ("driver", "failures", "coro", "creator", "ran_in", "verdict", "capture")
+    __slots__ = ("driver", "pinned", "finished", "verdict")
 
-    def __init__(self, driver: Driver, capture: Capture | None = None) -> None:
-        pools = None if capture is None else capture.pools
-        Lane.__init__(self, driver.pools if pools is None else pools)
-        self.capture = None if pools is None else capture  # if its work goes into a graph
+    def __init__(self, driver: Steps, capture: Capture | None = None) -> None:
+        if capture is None or capture.pools is None:
+            State.__init__(self, driver.pools)
+        else:
+            State.__init__(self, capture.pools, capture)
         self.driver = driver
-        self.failures = Failures()
-        self.coro: Coroutine[Any, Any, Any] | None = None  # the user's, if we got to wrap it
-        self.creator: weakref.ref[TaskState] | None = None
-        self.ran_in: TaskState | None = None  # the state that an eager first step ran in
-        self.verdict: asyncio.Future[None] | None = None
+        # Whether its stream may get work that no hook sees. None of a graph's may miss the graph.
+        self.pinned = self.capture is not None
+        self.finished = False
+        self.verdict: asyncio.Future[None] | None = None  # see `hold_back`
 
-    def finish(self, task: asyncio.Task[Any] | None) -> None:
-        """After the last step: leave the unfinished work to whoever joins the task."""
-        if self.coro is not None:
-            self.coro.close()  # if it was cancelled before it began
-        if task is not None and (self.stream is not None or self.waits):
-            events = self.frontier()
-            # Awaiting a finished task of asyncio's own class cannot be seen, so the likeliest
-            # joiner takes the work now.
-            if events and not attach(task, events) and self.creator and (maker := self.creator()):
-                maker.acquire(events)
-        if self.seats:
-            self.vacate()
+    def resume(self) -> None:
+        """Begin a step. Most states enter later, at the step's first operation."""
+        self.awaiting = None
+        try:
+            if self.pinned or self.user_streams:
+                self.expose(())
+            elif self.thread_locals or (self.several_devices and PLACE.get()):
+                self.enter()
+        except Exception:
+            # The step has to run. If it does array work, that tries again, and raises there.
+            logger.debug("A task's stream could not be entered", exc_info=True)
+
+    def finish(self) -> None:
+        """After the last step."""
+        self.finished = True
+        self.vacate()
         if self.verdict is None:
             self.failures.close()
 
+    def check(self, event: Event | None) -> None:
+        """Raise what went wrong up to the end of the task's work."""
+        if event is not None and event.seq > event.stream.reached:
+            self.backend.check()
+        if self.failures.unseen and (error := self.failures.take()):
+            try:
+                raise error
+            finally:
+                del error  # the traceback holds this frame
+
     def hold_back(self, task: Any) -> asyncio.Future[None] | None:
-        """For a task whose coroutine we could not wrap, which has just returned.
+        """For a task whose coroutine we could not wrap, which has returned.
 
         Its joiners are to be told only when this future is done.
         """
-        if self.verdict is None and not task.cancelled() and task._exception is None:
-            event = self.own_work() or (self.end() if self.failures.unseen else None)
+        if not (self.finished or self.verdict or task.cancelled() or task._exception):
+            event = self.own_work() or (self.everything() if self.failures.unseen else None)
             if event:
                 self.verdict = asyncio.Future(loop=self.driver.loop)
                 drained = Call(self.driver.poller, event, lambda: self._judge(task, event))
                 task.cancel = lambda msg=None: self._stop_holding(task, drained)
-        return self.verdict
+        return None if self.verdict is None or self.verdict.done() else self.verdict
 
     def _stop_holding(self, task: Any, drained: Call) -> bool:
         drained.cancel()
@@ -83,94 +92,41 @@ class TaskState(Lane):
             self.verdict.set_result(None)
         self.failures.close()
 
-    def check(self, event: Event | None) -> None:
-        """Raise what went wrong up to the end of the task's work."""
-        if event is not None and event.seq > event.stream.reached:
-            self.backend.check()
-        if self.failures.unseen and (error := self.failures.take()):
-            try:
-                raise error
-            finally:
-                del error  # the traceback holds this frame
 
-
-async def finishing(coro: Coroutine[Any, Any, T], state: TaskState) -> T:
+async def finishing(
+    coro: Coroutine[Any, Any, T], its_state: Callable[[], TaskState | None], is_main: bool
+) -> T:
     """What a task runs: returning means that its work on the device is done."""
-    LANE.set(weakref.ref(state))
-    if state.capture is not None:
-        state.claim()  # work that no hook sees must not go to the default stream
     result = await coro
-    event = None if state.capture else state.own_work()
-    if event and event.pending():
-        await Waiter(state, event)
-    state.check(event)
+    state = its_state()
+    if state is not None and state.capture is None:
+        event = state.own_work()
+        if event and event.pending():
+            try:
+                await Waiter(state, event)
+            except asyncio.CancelledError:
+                if is_main:  # Ctrl-C
+                    raise
+                # The coroutine has returned, and its result may be a queue's item or a lock.
+                asyncio.current_task()._aiogpu_outran_cancel = True  # type: ignore[union-attr]
+                event = None
+        state.check(event)
+    elif state is not None:
+        state.check(None)
     return result
 
 
 class Task(asyncio.Task[Any]):
     """A task that shows the user's coroutine in place of `finishing`."""
 
-    _aiogpu: TaskState
+    _aiogpu: TaskState | None = None
+    _aiogpu_coro: Any
+    _aiogpu_outran_cancel = False
 
     def get_coro(self) -> Any:
-        coro = self._aiogpu.coro
+        coro = self._aiogpu_coro
         # anyio cancels only a task whose coroutine is under way, and draining must be cancellable.
         draining = getattr(coro, "cr_frame", True) is None and not self.done()
         return super().get_coro() if draining else coro
 
     _coro = property(get_coro)
-
-
-class Waiter(Watch):
-    """The least that a task needs of a future, so that the poller can resume it directly."""
-
-    __slots__ = ("driver", "_loop", "_asyncio_future_blocking", "_wakeup", "_context")
-
-    _wakeup: Any
-    _context: Context
-
-    def __init__(self, state: TaskState, event: Event) -> None:
-        state.awaiting = event.stream
-        self.driver = driver = state.driver
-        self.event = event
-        self.live = True
-        self._loop = driver.loop
-        self._asyncio_future_blocking = True
-
-    def __await__(self) -> Generator[Any, None, None]:
-        yield self
-
-    def __repr__(self) -> str:
-        return "<waiting for the device>"
-
-    def add_done_callback(self, wakeup: Callable[[Any], None], *, context: Context) -> None:
-        self._wakeup = wakeup
-        self._context = context
-        driver = self.driver
-        driver.poller.add(self)
-        if driver.latecomer is not None:
-            driver.latecomer.suspended(self._wakeup.__self__)
-
-    def fire(self) -> None:
-        wakeup, driver = self._wakeup, self.driver
-        task = wakeup.__self__
-        state = getattr(task, "_aiogpu", None) or driver.adopt(task, self._context)
-        self._context.run(driver.step, state, task, wakeup, self)
-        del task, wakeup, self._wakeup  # as in `step`
-
-    def cancel(self, msg: Any = None) -> bool:
-        if not self.live:
-            return False
-        self.driver.poller.cancel(self)
-        # An error raised by our own `result` would hold the step's frame, and so its own task.
-        cancelled: asyncio.Future[None] = asyncio.Future(loop=self._loop)
-        cancelled.cancel(msg)
-        self._loop.call_soon(self._wakeup, cancelled, context=self._context)
-        del self._wakeup, self._context  # the poller may keep us for as long as the kernel runs
-        return True
-
-    def done(self) -> bool:
-        return not self.live
-
-    def result(self) -> None:
-        pass

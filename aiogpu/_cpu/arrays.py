@@ -9,8 +9,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
+from aiogpu._compiler.ir import HostArray
 from aiogpu._cpu.ordering import Block
-from aiogpu._runtime.backend import HostArray, is_basic_index
+from aiogpu._runtime.layouts import is_basic_index
 
 _METADATA = {"dtype", "flags", "itemsize", "nbytes", "ndim", "shape", "size", "strides"}
 _VIEW_ATTRIBUTES = {"T", "mT", "real", "imag"}
@@ -195,7 +196,7 @@ def apply(
     )
     plain_args = _unwrap_all(args, found, takes_host, use)
     plain_kwargs = {key: _unwrap_all(kwargs[key], found, takes_host, use) for key in kwargs}
-    if Block.observer:
+    if True:
         out = kwargs.get("out", args[fn.nin :] if isinstance(fn, np.ufunc) else ())
         changed = [first] if changes_first or name in _CHANGES_FIRST else []
         for array in (*changed, *(out if isinstance(out, tuple) else [out])):

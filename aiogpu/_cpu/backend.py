@@ -5,30 +5,24 @@ from typing import Any
 
 import numpy as np
 
-from aiogpu._compiler.ir import Plan
-from aiogpu._cpu import kernels
+from aiogpu._compiler.ir import HostArray, Plan
+from aiogpu._cpu import arrays, kernels
 from aiogpu._cpu.arrays import ndarray
 from aiogpu._cpu.namespace import Namespace, scipy_module
-from aiogpu._cpu.ordering import Block, current_device, running
+from aiogpu._cpu.ordering import Block, running
 from aiogpu._cpu.stopwatch import CpuStopwatch
 from aiogpu._cpu.streams import CpuStream
 from aiogpu._cpu.workers import Workers
 from aiogpu._errors import AiogpuError
-from aiogpu._runtime.backend import (
-    Backend,
-    Event,
-    HostArray,
-    Memory,
-    Observer,
-    Outcome,
-    Place,
-    Step,
-)
+from aiogpu._runtime.backend import Backend, Memory
+from aiogpu._runtime.footprints import uses_of_arrays
+from aiogpu._runtime.layouts import upload_layout
+from aiogpu._runtime.places import Place
+from aiogpu._runtime.streams import unfinished
 
 
 class CpuBackend(Backend):
     name = "cpu"
-    stream_type = CpuStream
     xp = Namespace()
 
     def __init__(self) -> None:
@@ -37,17 +31,15 @@ class CpuBackend(Backend):
         if not count.isdecimal() or not int(count):
             raise AiogpuError(f"AIOGPU_CPU_DEVICES is {count!r}; set it to a number from 1 up")
         self.device_count = int(count)
-        self.pid = os.getpid()
         self.workers = Workers()
-        Block.streams = self.streams
 
     def new_stream(self, place: Place) -> CpuStream:
-        stream = CpuStream(self, place)
+        stream = CpuStream(self.workers, place)
         self.streams.append(stream)
         return stream
 
     def current_device(self) -> int:
-        return current_device()
+        return running.device
 
     def set_device(self, device: int) -> None:
         running.device = device
@@ -57,7 +49,7 @@ class CpuBackend(Backend):
 
     def memory(self) -> Memory:
         # A queued launch holds its arguments, so nothing that is dropped is still in use.
-        in_use = Block.in_use[current_device()]
+        in_use = Block.in_use[running.device]
         return Memory(in_use, 0, in_use)
 
     def describe(self, args: tuple[Any, ...]) -> tuple[list[Any], list[Any], list[Any]]:
@@ -65,7 +57,7 @@ class CpuBackend(Backend):
             (
                 (arg._data.dtype, arg._data.shape, arg._data.strides, arg._block.device),
                 arg._data.ctypes.data,
-                id(arg._block),
+                arg._block,
             )
             if type(arg) is ndarray
             else (type(arg), arg, None)
@@ -76,10 +68,44 @@ class CpuBackend(Backend):
     def build(self, plan: Plan, device: int) -> None:
         kernels.build(plan)
 
-    def run(
-        self, stream: Any, outcome: Outcome, plan: Plan, args: tuple[Any, ...], values: list[Any]
-    ) -> None:
-        stream.run_kernel(outcome, plan, args)
+    def _queue(self, state: Any, outcome: Any, uses: Any, fn: Any, *args: Any) -> None:
+        state.begin(uses).then(lambda: outcome.compute(fn, args, {}))
+        state.end()
+
+    def run(self, state: Any, outcome: Any, uses: Any, plan: Any, args: Any, values: Any) -> None:
+        self._queue(state, outcome, uses, kernels.run, plan, args)
+
+    def call(self, state: Any, outcome: Any, fn: Any, args: Any, kwargs: Any) -> None:
+        given = [*args, *kwargs.values(), getattr(fn, "__self__", None)]
+        given += [cell.cell_contents for cell in getattr(fn, "__closure__", None) or ()]
+        uses = uses_of_arrays(self, given, True)
+        self._queue(state, outcome, uses, lambda: fn(*args, **kwargs))
+
+    def call_in_thread(self, state: Any, fn: Any, args: Any, kwargs: Any) -> Any:
+        return fn(*args, **kwargs)
+
+    def upload(self, state: Any, outcome: Any, uses: Any, host: Any, out: Any, now: Any) -> None:
+        source = host.copy("K") if now else host
+
+        def copy() -> Any:
+            if out is None:
+                return arrays.wrap(source.astype(*upload_layout(source, None)))
+            np.copyto(out._data, source)
+            return out
+
+        self._queue(state, outcome, uses, copy)
+
+    def download(self, state: Any, outcome: Any, uses: Any, array: Any, out: Any) -> None:
+        self._queue(state, outcome, uses, lambda: array.get(out=out))
+
+    def copy(self, state: Any, outcome: Any, uses: Any, array: Any, out: Any) -> None:
+        def copy() -> Any:
+            if out is None:
+                return arrays.wrap(array.get())
+            np.copyto(out._data, array._data)
+            return out
+
+        self._queue(state, outcome, uses, copy)
 
     def about(self) -> list[str]:
         return [f"{self.device_count} device(s) on {os.cpu_count()} cores"]
@@ -90,14 +116,7 @@ class CpuBackend(Backend):
     def scipy(self, name: str) -> Any:
         return scipy_module(name)
 
-    def seal(self, step: Step, event: Event | None, final: bool) -> None:
-        if final:
-            step.newborn = None
-
-    def observe(self, observer: Observer | None) -> None:
-        Block.observer = observer
-
     def close(self) -> None:
-        for event in self.outstanding():
+        for event in unfinished(self.streams):
             event.block()
         self.workers.close()

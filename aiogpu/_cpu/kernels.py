@@ -18,10 +18,9 @@ import platformdirs
 from aiogpu._compiler import ir
 from aiogpu._compiler.printers import numba_python as codegen
 from aiogpu._cpu import arrays
-from aiogpu._cpu.ordering import Block
 from aiogpu._errors import AiogpuError
-from aiogpu._runtime.backend import addresses
 from aiogpu._runtime.helpers import with_helpers
+from aiogpu._runtime.layouts import addresses
 
 CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 _CHUNK = 2048  # items in a group of a kernel that leaves the choice to us
@@ -64,7 +63,7 @@ def run(plan: ir.Plan, args: tuple[Any, ...]) -> None:
     function = prepared.function
     if prepared.tallies and any(_is_passed_twice(args[n], args) for n in prepared.tallies):
         function = _function(plan, ())
-    values = list(map(_value, args, plan.boxes))
+    values = [arg._data if type(arg) is arrays.ndarray else arg for arg in args]
     if plan.log_words:
         log = np.zeros(plan.log_words, np.int64)
         values += (log, log.view(np.float64))
@@ -76,14 +75,6 @@ def run(plan: ir.Plan, args: tuple[Any, ...]) -> None:
 def _is_passed_twice(array: arrays.ndarray, args: tuple[Any, ...]) -> bool:
     others = (arg._data for arg in args if type(arg) is arrays.ndarray)
     return sum(np.may_share_memory(array._data, other) for other in others) > 1
-
-
-def _value(arg: Any, boxes: list[Any]) -> Any:
-    if type(arg) is not arrays.ndarray:
-        return arg
-    for box, write in boxes:
-        arg._block.use(arg._data[(*box, ...)] if Block.observer else arg._data, write)
-    return arg._data
 
 
 def _spread(prepared: Prepared, function: Any, args: tuple[Any, ...]) -> None:

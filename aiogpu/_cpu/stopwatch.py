@@ -3,7 +3,6 @@
 from time import perf_counter
 from typing import Any
 
-from aiogpu._cpu import arrays, namespace
 from aiogpu._cpu.streams import CpuStream
 from aiogpu._runtime.stopwatch import Stopwatch
 
@@ -29,8 +28,6 @@ def _mark(stream: CpuStream) -> Mark | float:
 
 
 class CpuStopwatch(Stopwatch):
-    plain_calls = ((arrays, "apply"), (namespace, "apply"), (arrays.ndarray, "__setitem__"))
-
     def start(self, stream: CpuStream, task: str, work: str) -> Mark | float:
         return _mark(stream)
 

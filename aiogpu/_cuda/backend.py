@@ -10,28 +10,22 @@ import cupyx
 import numpy as np
 from cupy.cuda import get_current_stream, runtime
 
-from aiogpu._cuda import faults, kernels
-from aiogpu._cuda.cupy import accesses, guards, hooks
-from aiogpu._cuda.cupy.scopes import Visits
+from aiogpu._compiler.ir import HostArray
+from aiogpu._cuda import kernels, pytorch
+from aiogpu._cuda.context import Context
+from aiogpu._cuda.cupy import arrays, hooks
+from aiogpu._cuda.cupy.scopes import Scopes, on_device
 from aiogpu._cuda.graphs.recording import CudaRecording
-from aiogpu._cuda.memory.allocator import Allocator
-from aiogpu._cuda.memory.reclaim import Reclaimer
 from aiogpu._cuda.stopwatch import CudaStopwatch
-from aiogpu._cuda.streams import PRIORITIES, CudaStream, pop_device, push_device
+from aiogpu._cuda.streams import PRIORITIES, CudaStream
 from aiogpu._cuda.transfers.routes import Transfers
 from aiogpu._errors import AiogpuError
 from aiogpu._patches import Patches
-from aiogpu._runtime.backend import (
-    Backend,
-    Event,
-    Events,
-    HostArray,
-    Memory,
-    Observer,
-    Place,
-    Step,
-    unfinished,
-)
+from aiogpu._runtime.backend import Backend, Caller, Memory
+from aiogpu._runtime.blocks import Use
+from aiogpu._runtime.failures import Outcome
+from aiogpu._runtime.places import Place
+from aiogpu._runtime.streams import Stream, unfinished
 
 _ROOM = 168  # streams: a full pool, the copiers', and some of high priority
 
@@ -47,13 +41,11 @@ def _make_room_for_streams() -> None:
 
 class CudaBackend(Backend):
     name = "cuda"
-    stream_type = CudaStream
     has_graphs = True
     xp = cupy
-    describe = staticmethod(guards.describe)
+    describe = staticmethod(arrays.describe)
     build = staticmethod(kernels.build)
     run = staticmethod(kernels.run)
-    launch_raw = staticmethod(guards.launch_raw)
 
     def __init__(self) -> None:
         super().__init__()
@@ -66,57 +58,84 @@ class CudaBackend(Backend):
                 "CUPY_CUDA_PER_THREAD_DEFAULT_STREAM is set, so code outside tasks would not be "
                 "ordered with them. Unset it"
             )
-        self.by_ptr: dict[int, CudaStream] = {}
-        self.spare_events: list[list[int]] = [[] for _ in range(self.device_count)]
-        self.reclaimer = Reclaimer()
+        self.context = Context(self)
         self.transfers = Transfers()
-        self._homes: dict[int, Any] = {}
-        self._observer: Observer | None = None
-        self._visits = Visits(self)
-        self._patches, self._debug_patches = Patches(), Patches()
-        hooks.install(self, self._visits, self._patches)
+        self._scopes = Scopes(self.context)
+        self._patches = Patches()
+        hooks.install(self.context, self._scopes, self._patches)
         cupy.cuda.set_allocator(cupy.cuda.get_allocator())
 
     def new_stream(self, place: Place) -> CudaStream:
-        device = cupy.cuda.Device(place.device)
-        push_device(device)
+        context = self.context
         try:
-            if not any(stream.place.device == place.device for stream in self.streams):
-                _make_room_for_streams()
-            # A blocking stream, so that code on the default stream is ordered with every task.
-            handle = cupy.cuda.Stream(priority=PRIORITIES[place.priority])
+            with on_device(place.device):
+                if not any(stream.place.device == place.device for stream in self.streams):
+                    _make_room_for_streams()
+                # A blocking stream, so that code on the default stream is in order with it.
+                handle = cupy.cuda.Stream(priority=PRIORITIES[place.priority])
         except runtime.CUDARuntimeError as error:
             # Steps must go on, to let tasks see the error. Nothing will run on this stream.
-            self.fail(error.status)
-            return CudaStream(self, place, cupy.cuda.Stream.null)
-        finally:
-            pop_device(device)
-        stream = self.by_ptr[handle.ptr] = CudaStream(self, place, handle)
+            context.fail(error.status)
+            return CudaStream(context, place, cupy.cuda.Stream.null)
+        stream = context.by_ptr[handle.ptr] = CudaStream(context, place, handle)
         self.streams.append(stream)
-        self.reclaimer.watch(stream)
+        context.reclaimer.watch(stream)
         return stream
 
-    def current_device(self) -> int:
-        device: int = runtime.getDevice()
-        return device
+    def user_streams(self) -> tuple[Stream, ...]:
+        handle = get_current_stream()
+        is_users = handle.ptr and handle.ptr not in self.context.by_ptr
+        return (self._scopes.user_stream(handle),) if is_users else ()
+
+    current_device = staticmethod(runtime.getDevice)
 
     def set_device(self, device: int) -> None:
-        runtime.setDevice(device)
+        self.context.set_device(device)
+
+    def call(
+        self,
+        state: Caller,
+        outcome: Outcome,
+        fn: Callable[..., Any],
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+    ) -> None:
+        if pytorch.may_use(fn):
+            fn, args, kwargs = self.call_in_thread, (state, fn, args, kwargs), {}
+        outcome.compute(fn, args, kwargs)
+
+    def call_in_thread(
+        self, state: Caller, fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Any:
+        if not pytorch.may_use(fn):
+            return fn(*args, **kwargs)
+        return pytorch.call(state.expose(()), fn, args, kwargs)  # type: ignore[arg-type]
+
+    def upload(
+        self, state: Caller, outcome: Outcome, uses: list[Use], host: HostArray, out: Any, now: bool
+    ) -> None:
+        self.transfers.upload(state, outcome, uses, host, out, now)
+
+    def download(
+        self, state: Caller, outcome: Outcome, uses: list[Use], array: Any, out: HostArray | None
+    ) -> None:
+        self.transfers.download(state, outcome, uses, array, out)
+
+    def copy(self, state: Caller, outcome: Outcome, uses: list[Use], array: Any, out: Any) -> None:
+        self.transfers.copy(state, outcome, uses, array, out)
 
     def empty_pinned(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> HostArray:
         array: HostArray = cupyx.empty_pinned(shape, dtype)
         return array
 
     def memory(self) -> Memory:
-        self.reclaimer.collect()
+        reclaimer = self.context.reclaimer
+        reclaimer.collect()
         device = runtime.getDevice()
-        waiting = sum(m.mem.size for m in self.reclaimer.waiting() if m.device_id == device)
+        waiting = sum(m.mem.size for m in reclaimer.waiting() if m.device_id == device)
         allocator = getattr(cupy.cuda.get_allocator(), "__self__", None)
         pool = getattr(allocator, "pool", None) or cupy.get_default_memory_pool()
         return Memory(max(pool.used_bytes() - waiting, 0), waiting, pool.total_bytes())
-
-    def seal(self, step: Step, event: Event | None, final: bool) -> None:
-        guards.seal(step, event, final)
 
     def about(self) -> list[str]:
         major, minor = divmod(runtime.driverGetVersion() // 10, 100)
@@ -133,49 +152,16 @@ class CudaBackend(Backend):
         return importlib.import_module(f"cupyx.scipy.{name}")
 
     def record(self, place: Place) -> CudaRecording:
-        return CudaRecording(self, place)
-
-    def outstanding(self) -> Events:
-        current = get_current_stream()
-        users = [self._visits.guest(current)] if current.ptr else []
-        return unfinished({*self.reclaimer.streams(), *users})
-
-    def observe(self, observer: Observer | None) -> None:
-        self._observer = observer
-        self._debug_patches.undo()
-        if observer:
-            accesses.report_to(observer, self._debug_patches)
+        return CudaRecording(self.context, place)
 
     def close(self) -> None:
-        for event in self.outstanding():
+        for event in unfinished(self.context.reclaimer.streams()):
             event.block()
-        self.reclaimer.collect()
-        for stream in self.by_ptr.values():
-            if stream.own_errands:
-                stream.own_errands.thread.shutdown()
+        self.context.reclaimer.collect()
+        for stream in self.streams:
+            if isinstance(stream, CudaStream) and stream.host_queue:
+                stream.host_queue.thread.shutdown()
         self.transfers.close()
         self._patches.undo()
         allocator = cupy.cuda.get_allocator()
         cupy.cuda.set_allocator(getattr(allocator.__self__, "wrapped", allocator))
-
-    def deferred(self, allocator: Callable[[int], Any]) -> Callable[[int], Any]:
-        if isinstance(getattr(allocator, "__self__", None), Allocator):
-            return allocator
-        return Allocator(self, allocator).malloc
-
-    def home(self, device: int) -> Any:
-        """The stream under which the current device's memory is allocated. It does no work."""
-        if device not in self._homes:
-            self._homes.setdefault(device, cupy.cuda.Stream(non_blocking=True))
-        return self._homes[device]
-
-    def about_to_block(self) -> None:
-        if self._observer:
-            self._observer.blocking()
-
-    def fail(self, status: int) -> bool:
-        """Note a fault. Returns False: nothing is pending any more."""
-        if self.fault is None:
-            self.fault = faults.describe(status, self.reclaimer.streams())
-            faults.exit_quietly()
-        return False

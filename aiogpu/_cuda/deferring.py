@@ -1,55 +1,68 @@
-"""Queues device work from a thread, in the stream's order, when the loop cannot wait for it.
+"""Queues device work from a thread, when the loop cannot wait until it is ready to be queued.
 
-Later work on other arrays goes ahead of it. Its own arrays are guarded, so any later use of
-them is either deferred too, or blocks until this work is queued.
+To the tracker it is a use like any other, on a stream of its own. Later work on other memory goes
+ahead of it. Later work on its memory is either deferred too, or blocks until this is queued.
 """
 
-from __future__ import annotations
+from collections.abc import Callable, Sequence
 
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from aiogpu._cuda.host_work import ThreadWork
+from aiogpu._cuda.streams import CudaStream, Unqueued
+from aiogpu._runtime import hazards
+from aiogpu._runtime.backend import Caller
+from aiogpu._runtime.blocks import Segment, Use
+from aiogpu._runtime.failures import Outcome
+from aiogpu._runtime.streams import Event
 
-import cupy
 
-from aiogpu._cuda.cupy import census, guards
-from aiogpu._cuda.host_work import Chore
-from aiogpu._runtime.backend import Event, Outcome
-
-if TYPE_CHECKING:
-    from aiogpu._cuda.streams import CudaStream
+def would_block(stream: CudaStream, uses: Sequence[Use]) -> bool:
+    """Whether these uses conflict with work that is not queued yet."""
+    return bool(stream.context.unqueued) and any(
+        type(earlier.event) is Unqueued and earlier.event.work.running()
+        for earlier in hazards.in_the_way(uses)
+    )
 
 
 def defer(
-    stream: CudaStream,
+    state: Caller,
     outcome: Outcome,
-    queue: Callable[[CudaStream], object],
-    uses: tuple[Any, ...],
-    prepare: Callable[[], object],
-) -> Chore:
-    """Call `prepare`, then `queue` with the stream entered. `uses` includes its arrays."""
-    arrays = [value for value in uses if issubclass(type(value), cupy.ndarray)]
-    blocks = [block for array in arrays if (block := census.block_of(array))]
-    earlier = [writer for array in arrays for writer in guards.earlier_chores(array)]
-    ready = [block.ready for block in blocks]
+    uses: Sequence[Use],
+    call: Callable[[CudaStream, list[Event]], Event | None],
+    work: ThreadWork | None = None,
+) -> None:
+    """Have the stream's thread make `call`, with the stream and the events that it must follow.
 
-    def work() -> Event:
+    It returns the end of the device work that it has queued, if any.
+    """
+    stream: CudaStream = state.prepare().stream  # type: ignore[assignment]
+    twin, unqueued = stream.twin(), stream.context.unqueued
+    work = work or ThreadWork(outcome)
+    outcome.segment = Segment(twin, None, Unqueued(twin, work))
+    try:
+        waits = state.order(outcome.segment, uses)
+    except BaseException:
+        work.abandon()
+        raise
+    unqueued.add(work)
+    work.then(lambda: unqueued.discard(work))
+    stream.add_host_work(work.of(lambda: call(twin, waits)))
+
+
+def queueing(
+    queue: Callable[[CudaStream], object], keep: object, prepare: Callable[[], object] = bool
+) -> Callable[[CudaStream, list[Event]], Event]:
+    """The usual `call`: `prepare`, then `queue` on the stream. `keep` lives until that is done."""
+
+    def call(stream: CudaStream, waits: list[Event]) -> Event:
         prepare()
-        alias = stream.alias()
-        for event in (*ready, *(writer.join() for writer in earlier)):
-            if event and event.pending():
-                alias.wait(event)
-        alias.errands = {}  # they include this chore's own queue
-        alias.enter()
+        for event in waits:
+            stream.wait(event)
+        stream.host_progress = {}  # which may include this very call
+        stream.enter()
         try:
-            queue(alias)
+            queue(stream)
         finally:
-            alias.leave()
-        alias.hold(blocks, arrays)
-        return alias.record()
+            stream.leave()
+        return stream.hold(keep)
 
-    chore = Chore(outcome, work)
-    stream.add_errand(chore, writes_device=True)
-    found = [guards.guard_target(array, chore) for array in arrays]
-    if not all(found) and (queued := chore.join()):
-        stream.wait(queued)
-    return chore
+    return call

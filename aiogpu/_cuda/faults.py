@@ -7,14 +7,14 @@ from collections.abc import Iterable
 
 from cupy.cuda.runtime import CUDARuntimeError
 
-from aiogpu._cuda.streams import CudaStream
+from aiogpu._runtime.streams import Stream
 
 _NAMED = 8  # launches in one message
 
 
-def describe(status: int, streams: Iterable[CudaStream]) -> str:
+def describe(status: int, streams: Iterable[Stream]) -> str:
     in_flight = dict.fromkeys(
-        name for stream in streams for seq, name in list(stream.recent) if seq > stream.reached
+        name for stream in streams for seq, name in list(stream.launches) if seq > stream.reached
     )
     names = ", ".join([*in_flight][:_NAMED]) + (", ..." if len(in_flight) > _NAMED else "")
     return (

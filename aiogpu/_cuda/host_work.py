@@ -2,39 +2,38 @@
 
 The device is never made to wait for the host. Python code needs the GIL, and many CUDA calls
 hold it while they wait for every stream, so a host callback or a gate could deadlock. Instead
-an event counts as reached only once the errands before it are finished too.
+an event counts as reached only once the host work before it is finished too.
 """
 
 from __future__ import annotations
 
 import threading
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import TypeAlias
+from typing import Self, TypeAlias
 
 import numpy as np
 
-from aiogpu._runtime.backend import Event, HostArray, Outcome
+from aiogpu._compiler.ir import HostArray
+from aiogpu._runtime.failures import Outcome
+from aiogpu._runtime.streams import Event
 
-Progress: TypeAlias = dict["Errands", int]
-"""How far each queue of errands must get. Never changed in place."""
+Progress: TypeAlias = dict["HostQueue", int]
+"""How far each queue of host work must get. Never changed in place."""
 
-_SCAN_LIMIT = 64  # errands; behind more than these, a transfer assumes that it conflicts
+_SCAN_LIMIT = 64  # behind more host work than this, a transfer assumes that it conflicts
 
 
-class Errand:
+class HostWork:
     host: HostArray | None = None  # the user's memory that it uses
     writes_host = False
-
-    def start(self, errands: Errands) -> None:
-        """Called when the errand joins a queue."""
 
     def finished(self) -> bool:
         raise NotImplementedError
 
 
-class Followup(Errand):
+class Callback(HostWork):
     """A short call, made by whoever first sees that the device has reached `event`."""
 
     def __init__(self, event: Event, call: Callable[[], object]) -> None:
@@ -48,60 +47,64 @@ class Followup(Errand):
         return True
 
 
-class Chore(Errand):
+class ThreadWork(HostWork):
     """A long call, made in the stream's own thread. It may return device work that it queued."""
 
-    def __init__(self, outcome: Outcome, call: Callable[[], Event | None]) -> None:
-        self._job: tuple[Outcome, Callable[[], Event | None]] | None = (outcome, call)
-        self.queued: Event | None = None
+    def __init__(self, outcome: Outcome) -> None:
+        self._outcome: Outcome | None = outcome
+        self._call: Callable[[], Event | None] | None = None
+        self._done: Future[None] = Future()
+        self._queued: Event | None = None
 
-    def start(self, errands: Errands) -> None:
-        self._future: Future[None] = errands.thread.submit(self._run)
+    def of(self, call: Callable[[], Event | None]) -> Self:
+        self._call = call
+        return self
 
     def finished(self) -> bool:
-        return self._future.done() and not (self.queued and self.queued.pending())
+        return self._done.done() and not (self._queued and self._queued.pending())
 
     def running(self) -> bool:
-        return not self._future.done()
+        return not self._done.done()
 
     def then(self, callback: Callable[[], object]) -> None:
-        self._future.add_done_callback(lambda _: callback())
+        self._done.add_done_callback(lambda _: callback())
 
     def join(self) -> Event | None:
         """Block until the host's part is done, and return the device's part."""
-        self._future.result()
-        return self.queued
+        self._done.result()
+        return self._queued
 
-    def _run(self) -> None:
-        assert self._job
-        (outcome, call), self._job = self._job, None
+    def run(self) -> None:
+        assert self._call and self._outcome
         try:
-            self.queued = call()
+            self._queued = self._call()
         except Exception as error:
-            outcome.fail(error)
-        self.host = None
+            self._outcome.fail(error)
+        finally:
+            self.abandon()
+
+    def abandon(self) -> None:
+        self._outcome = self._call = self.host = None
+        self._done.set_result(None)
 
 
-class Errands:
-    """One stream's errands, which finish in order."""
+class HostQueue:
+    """One stream's host work, which finishes in order."""
 
-    def __init__(self) -> None:
-        self.thread = ThreadPoolExecutor(1, "aiogpu-errands")
-        self.queue: deque[Errand] = deque()
-        self.writers: deque[Chore] = deque()  # those that write into arrays that the user has
-        self.last_chore: Chore | None = None
+    def __init__(self, set_up_thread: Callable[[], None]) -> None:
+        self.thread = ThreadPoolExecutor(1, "aiogpu-stream", set_up_thread)
+        self.queue: deque[HostWork] = deque()
+        self.last_thread_work: ThreadWork | None = None
         self.added = 0
         self.finished = 0
         self._advancing = threading.Lock()
 
-    def add(self, errand: Errand, writes_device: bool) -> int:
+    def add(self, work: HostWork) -> int:
         self.reached(self.added)  # lets go of the buffers of those that nobody has polled
-        errand.start(self)
-        if isinstance(errand, Chore):
-            self.last_chore = errand
-        if writes_device and isinstance(errand, Chore):
-            self.writers.append(errand)
-        self.queue.append(errand)
+        if isinstance(work, ThreadWork):
+            self.thread.submit(work.run)
+            self.last_thread_work = work
+        self.queue.append(work)
         self.added += 1
         return self.added
 
@@ -109,9 +112,7 @@ class Errands:
         if self.finished < count and self._advancing.acquire(blocking=False):
             try:
                 while self.finished < count and self.queue[0].finished():
-                    errand = self.queue.popleft()
-                    if self.writers and self.writers[0] is errand:
-                        self.writers.popleft()
+                    self.queue.popleft()
                     self.finished += 1
             finally:
                 self._advancing.release()
@@ -119,45 +120,38 @@ class Errands:
 
 
 def unfinished(progress: Progress) -> bool:
-    for errands, count in progress.items():
-        if errands.finished < count and not errands.reached(count):
+    for queue, count in progress.items():
+        if queue.finished < count and not queue.reached(count):
             return True
     return False
 
 
-def last_chore(progress: Progress) -> Chore | None:
-    """A chore that a thread has yet to finish, if there is one."""
-    return next((e.last_chore for e in progress if e.last_chore and e.last_chore.running()), None)
+def running(progress: Progress) -> ThreadWork | None:
+    """Work that a thread has yet to finish, if there is any."""
+    latest = (queue.last_thread_work for queue in progress)
+    return next((work for work in latest if work and work.running()), None)
 
 
 def union(some: Progress, more: Progress) -> Progress:
     """What is left of both."""
     both: Progress = {}
-    for errands, count in (*some.items(), *more.items()):
-        if count > both.get(errands, errands.finished):
-            both[errands] = count
+    for queue, count in (*some.items(), *more.items()):
+        if count > both.get(queue, queue.finished):
+            both[queue] = count
     return both
 
 
 def conflicts(progress: Progress, host: HostArray, write: bool) -> bool:
-    """Whether an unfinished errand is in the way of reading or writing `host`."""
+    """Whether unfinished host work is in the way of reading or writing `host`."""
     if not (progress and unfinished(progress)):
         return False
     return any(
-        len(errands.queue) > _SCAN_LIMIT
+        len(queue.queue) > _SCAN_LIMIT
         or any(
-            (write or errand.writes_host)
-            and (other := errand.host) is not None
+            (write or work.writes_host)
+            and (other := work.host) is not None
             and np.may_share_memory(other, host)
-            for errand in list(errands.queue)
+            for work in list(queue.queue)
         )
-        for errands in progress
+        for queue in progress
     )
-
-
-def settle(progress: Progress) -> Iterator[Event]:
-    """Block until every upload into an existing array is queued, and yield what to wait for."""
-    for errands in progress:
-        for writer in list(errands.writers):
-            if event := writer.join():
-                yield event

@@ -6,7 +6,7 @@ import functools
 import math
 import struct
 import threading
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import cupy
 import numpy as np
@@ -15,13 +15,11 @@ from cupy.cuda.runtime import setDevice
 
 from aiogpu._compiler import ir
 from aiogpu._compiler.printers import cuda_c as codegen
-from aiogpu._cuda.cupy import guards
-from aiogpu._cuda.deferring import defer
-from aiogpu._cuda.host_work import Followup
-from aiogpu._runtime.backend import Outcome
-
-if TYPE_CHECKING:
-    from aiogpu._cuda.streams import CudaStream
+from aiogpu._cuda.deferring import defer, queueing, would_block
+from aiogpu._cuda.streams import CudaStream
+from aiogpu._runtime.backend import Caller
+from aiogpu._runtime.blocks import Use
+from aiogpu._runtime.failures import Outcome
 
 _THREADS = 256  # in a block of a kernel that leaves the choice to us
 _ROW = 128  # of those along the last axis, unless the range is too thin in the others
@@ -72,8 +70,14 @@ def build(plan: ir.Plan, device: int) -> None:
 
 
 def run(
-    stream: CudaStream, outcome: Outcome, plan: ir.Plan, args: tuple[Any, ...], values: list[Any]
+    state: Caller,
+    outcome: Outcome,
+    uses: list[Use],
+    plan: ir.Plan,
+    args: tuple[Any, ...],
+    values: list[Any],
 ) -> None:
+    stream: Any = state.prepare().stream
     prepared = plan.prepared
     if prepared is None:
         prepared = plan.prepared = Prepared(plan)
@@ -88,26 +92,23 @@ def run(
 
     if stream.captured:
         build(plan, stream.place.device)
-        guards.touch_all(args)
-        _launch(stream, prepared, values)
         stream.hold(plan)
         if plan.log_words:
             stream.recording.logs.append((log, plan.read_log))
-        stream.record(outcome)
-        return
-    # Only an array with a chore to wait for is still guarded.
-    if prepared.function and not guards.any_guarded(args):
+    if prepared.function and not would_block(stream, uses):
+        state.begin(uses)
         try:
             _launch(stream, prepared, values)
         except RuntimeError as error:
             outcome.fail(error)
+        finally:
+            state.end()
     else:
         compile_ = functools.partial(build, plan, stream.place.device)
-        defer(stream, outcome, lambda alias: _launch(alias, prepared, values), args, compile_)
-    if plan.log_words:
-        event = stream.record(outcome)
-        stream.add_errand(Followup(event, lambda: outcome.compute(plan.read_log, (log,), {})))
-    stream.record(outcome)
+        launch = functools.partial(_launch, prepared=prepared, values=values)
+        defer(state, outcome, uses, queueing(launch, args, compile_))
+    if plan.log_words and not stream.captured:
+        stream.then(lambda: outcome.compute(plan.read_log, (log,), {}))
 
 
 def _launch(stream: CudaStream, prepared: Prepared, values: list[Any]) -> None:

@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import cupy
 
-if TYPE_CHECKING:
-    from aiogpu._cuda.streams import CudaStream
+from aiogpu._cuda.streams import CudaStream
 
 _CUPY_KERNELS = {cupy.RawKernel, cupy.ufunc, cupy.ElementwiseKernel, cupy.cuda.Function}
 

@@ -1,17 +1,11 @@
 """A kernel that only takes time, for `aiogpu.testing`."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
-from typing import TYPE_CHECKING
 
 import cupy
 import numpy as np
 
-from aiogpu._cuda.host_work import Followup
-
-if TYPE_CHECKING:
-    from aiogpu._cuda.streams import CudaStream
+from aiogpu._runtime.streams import Stream
 
 _RELEASED, _EXPIRED = 0, 1
 _SPIN = cupy.RawKernel(
@@ -31,7 +25,7 @@ _SPIN = cupy.RawKernel(
 
 
 def occupy(
-    stream: CudaStream, seconds: float, expired: Callable[[], None] | None
+    stream: Stream, seconds: float, expired: Callable[[], None] | None
 ) -> Callable[[], None]:
     nanoseconds = np.int64(seconds * 1e9)
     if expired is None:
@@ -40,5 +34,5 @@ def occupy(
     flags = np.frombuffer(cupy.cuda.alloc_pinned_memory(8), np.int32, 2)
     flags[:] = 0
     _SPIN((1,), (1,), (nanoseconds, np.uint64(flags.ctypes.data)))
-    stream.add_errand(Followup(stream.record(), lambda: flags[_EXPIRED] and expired()))
+    stream.then(lambda: flags[_EXPIRED] and expired())
     return lambda: flags.put(_RELEASED, 1)

@@ -7,7 +7,6 @@ import weakref
 from time import perf_counter
 from typing import TypeAlias
 
-import cupy
 from cupy.cuda import nvtx
 from cupy.cuda.runtime import (
     CUDARuntimeError,
@@ -19,39 +18,32 @@ from cupy.cuda.runtime import (
     eventRecord,
 )
 
-from aiogpu._cuda.graphs.recording import CudaRecording
-from aiogpu._cuda.host_work import Chore
-from aiogpu._cuda.streams import CudaStream, Guest
+from aiogpu._cuda.host_work import ThreadWork
+from aiogpu._cuda.streams import NOT_READY, CudaStream, UserStream
 from aiogpu._runtime.stopwatch import Stopwatch
+from aiogpu._runtime.streams import poll
 
 Origin: TypeAlias = tuple[int, float]  # an event, and when it was reached
-Start: TypeAlias = tuple[int, Origin, Chore | None]  # an event, and the last chore before it
+Start: TypeAlias = tuple[int, Origin, ThreadWork | None]  # an event, and the last work before it
 End: TypeAlias = tuple[int, "HostPart | None"]
 
 
 class HostPart:
     """The end of what a thread has to do for a stretch of work, such as staging a copy."""
 
-    def __init__(self, chore: Chore) -> None:
-        self._chore: Chore | None = chore
+    def __init__(self, work: ThreadWork) -> None:
+        self._chore: ThreadWork | None = work
         self._time = 0.0
-        chore.then(self.time)
+        work.then(self.time)
 
     def time(self) -> float:
         """0 until it is done."""
-        if (chore := self._chore) and not chore.running():
+        if (work := self._chore) and not work.running():
             self._time, self._chore = perf_counter(), None
         return self._time
 
 
 class CudaStopwatch(Stopwatch):
-    launches = ((CudaRecording, "replay"),)
-    plain_calls = (
-        *((kind, "__call__") for kind in (cupy.ufunc, cupy.ElementwiseKernel)),
-        *((kind, "__call__") for kind in (cupy.ReductionKernel, cupy.cuda.Function)),
-        *((cupy.ndarray, name) for name in ("__new__", "fill", "get", "set", "sort")),
-    )
-
     def __init__(self) -> None:
         self._origins: dict[int, Origin] = {}  # by device
         # Not CuPy's `Event`s, which cost more, and print tracebacks after a fault.
@@ -59,22 +51,23 @@ class CudaStopwatch(Stopwatch):
         weakref.finalize(self, _destroy, self._events).atexit = False
 
     def start(self, stream: CudaStream, task: str, work: str) -> Start | None:
-        if stream.captured or (type(stream) is Guest and stream.capturing()):
+        if stream.captured or (type(stream) is UserStream and stream.capturing()):
             return None
         origin = self._origins.get(stream.place.device) or self._origin(stream)
         event = self._mark(stream.ptr)
         nvtx.RangePush(f"{task}: {work}")
-        return event, origin, _last_chore(stream)
+        return event, origin, _last_thread_work(stream)
 
     def stop(self, stream: CudaStream, start: Start) -> End:
         nvtx.RangePop()
-        chore = _last_chore(stream)
-        return self._mark(stream.ptr), HostPart(chore) if chore and chore is not start[2] else None
+        work = _last_thread_work(stream)
+        return self._mark(stream.ptr), HostPart(work) if work and work is not start[2] else None
 
     def read(self, start: Start, end: End) -> tuple[float, float] | None:
         (first, (origin, zero), _), (last, host) = start, end
-        if not (origin and first and last) or eventQuery(last) or eventQuery(origin):
+        if not (origin and first and last) or eventQuery(last):
             return None
+        poll(lambda: eventQuery(origin) == NOT_READY)  # its stream is idle
         if host and not host.time():
             return None
         # The length is asked for itself: single precision would blur it far from the origin.
@@ -93,12 +86,12 @@ class CudaStopwatch(Stopwatch):
         """On a stream that is idle, so that it is reached at once."""
         device, event = stream.place.device, 0
         with contextlib.suppress(CUDARuntimeError):
-            event = self._mark(stream.backend.home(device).ptr)
+            event = self._mark(stream.context.home(device).ptr)
         return self._origins.setdefault(device, (event, perf_counter()))
 
 
-def _last_chore(stream: CudaStream) -> Chore | None:
-    return stream.own_errands.last_chore if stream.own_errands else None
+def _last_thread_work(stream: CudaStream) -> ThreadWork | None:
+    return stream.host_queue.last_thread_work if stream.host_queue else None
 
 
 def _destroy(events: list[int]) -> None:

@@ -3,39 +3,32 @@
 from __future__ import annotations
 
 import ctypes
-import sys
-from collections import deque
 from collections.abc import Callable
 from time import perf_counter
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import cupy
-from cupy import RawKernel
 from cupy.cuda.runtime import (
     CUDARuntimeError,
     eventCreateWithFlags,
     eventDisableTiming,
     eventQuery,
     eventRecord,
+    getDevice,
+    setDevice,
     streamIsCapturing,
     streamQuery,
     streamWaitEvent,
 )
 
-from aiogpu._cuda import pytorch, spin
-from aiogpu._cuda.host_work import (
-    Errand,
-    Errands,
-    Progress,
-    last_chore,
-    settle,
-    unfinished,
-    union,
-)
-from aiogpu._runtime.backend import Event, HostArray, Outcome, Place, Stream, poll
-
-if TYPE_CHECKING:
-    from aiogpu._cuda.backend import CudaBackend
+from aiogpu._cuda import host_work, spin
+from aiogpu._cuda.context import Context
+from aiogpu._cuda.host_work import Callback, HostQueue, HostWork, Progress, ThreadWork
+from aiogpu._cuda.memory.reclaim import ReusingStream
+from aiogpu._runtime.observers import observers
+from aiogpu._runtime.places import Place
+from aiogpu._runtime.streams import Event, Stream
+from aiogpu._runtime.threads import stop_tracking
 
 NOT_READY = 600  # cudaErrorNotReady. Any other status but 0 is a fault, which `Event.done` hides
 PRIORITIES = {"normal": 0, "high": -100}  # CUDA clamps a priority to the device's range
@@ -46,18 +39,16 @@ _SPIN = 20e-6  # seconds: about what a trip through the loop would cost a short 
 # it on exit, and `ndarray.get` has one inside.
 push_stream = cupy.cuda.stream._BaseStream.__enter__
 pop_stream = cupy.cuda.stream._BaseStream.__exit__
-push_device = cupy.cuda.Device.__enter__
-pop_device = cupy.cuda.Device.__exit__
 
 
 class CudaEvent(Event):
-    """A CUDA event, and the errands that the stream had been given by then."""
+    """A CUDA event, and the host work that the stream had been given by then."""
 
-    __slots__ = ("ptr", "errands")
+    __slots__ = ("ptr", "host_progress")
 
     stream: CudaStream
     ptr: int
-    errands: Progress
+    host_progress: Progress
 
     def __del__(self) -> None:
         if self.ptr:
@@ -69,162 +60,129 @@ class CudaEvent(Event):
             return False
         status = eventQuery(self.ptr)
         if status:
-            return status == NOT_READY or stream.backend.fail(status)
-        if self.errands and unfinished(self.errands):
+            return status == NOT_READY or stream.context.fail(status)
+        if self.host_progress and host_work.unfinished(self.host_progress):
             return True
         if self.seq > stream.reached:
             stream.reached = self.seq
         return False
 
-    def linger(self) -> bool:
+    def spin_until_done(self) -> bool:
         if self.seq > self.stream.reached:
             ptr = self.ptr
             deadline = perf_counter() + _SPIN
             while status := eventQuery(ptr):
                 if status != NOT_READY or perf_counter() > deadline:
                     return False
-            if self.errands:
+            if self.host_progress:
                 return not self.pending()
             if self.seq > self.stream.reached:
                 self.stream.reached = self.seq
         return True
 
     def notify(self, callback: Callable[[], object]) -> bool:
-        if self.errands and (chore := last_chore(self.errands)):
-            chore.then(callback)
+        if self.host_progress and (work := host_work.running(self.host_progress)):
+            work.then(callback)
         return False  # the device has its part too
 
     def needs_the_gil(self) -> bool:
-        return bool(self.errands and last_chore(self.errands))
-
-    def block(self) -> None:
-        poll(self.pending)  # eventSynchronize would spin a core and ignore Ctrl-C
+        return bool(self.host_progress and host_work.running(self.host_progress))
 
 
-class CudaStream(Stream):
+class Unqueued(Event):
+    """The end of device work that a thread is to queue. Only the tracker holds one."""
+
+    __slots__ = ("work",)
+
+    def __init__(self, stream: Stream, work: ThreadWork) -> None:
+        self.stream, self.seq, self.work = stream, 0, work
+
+    def pending(self) -> bool:
+        return not self.work.finished()
+
+
+class CudaStream(ReusingStream):
     handle: Any
-    recording: Any  # if it is captured
 
-    def __init__(self, backend: CudaBackend, place: Place, handle: Any) -> None:
-        super().__init__(place)
-        self.backend = backend
+    def __init__(self, context: Context, place: Place, handle: Any) -> None:
+        super().__init__(place, context.reclaimer)
+        self.context = context
         self.handle = handle
         self.ptr: int = handle.ptr
-        self.device = cupy.cuda.Device(place.device)
-        self.must_set_device = backend.device_count > 1
-        self.spare_events = backend.spare_events[place.device]
-        self.reclaimer = backend.reclaimer
-        self.left: float = -1  # when a step last left it, on the reclaimer's clock
-        self.swept: float = -1  # that value, when the stream was last found idle
-        self.spare: dict[object, list[Any]] = {}  # dropped blocks that only this stream may take
-        self.spare_bytes = 0
+        self.spare_events = context.spare_events[place.device]
+        self.host_queue: HostQueue | None = None
+        self.host_progress: Progress = {}  # its own, and that of the streams that it waits for
         self._arguments: tuple[Any, int] | None = None
-        self.own_errands: Errands | None = None
-        self.errands: Progress = {}  # its own, and those of the streams that it waits for
-        self.recent: deque[tuple[int, str]] = deque(maxlen=16)  # launches, to name after a fault
+        self._twin: CudaStream | None = None
 
     def enter(self) -> None:
-        if self.must_set_device:
-            push_device(self.device)
         push_stream(self.handle)
-        reclaimer = self.reclaimer
-        if reclaimer.dropped_bytes >= reclaimer.sweep_at and self.left != reclaimer.left:
-            reclaimer.tidy(None, None, 0)  # or the blocks would wait for this step's work too
-        reclaimer.running.append(self)
+        self.threads += 1
 
     def leave(self) -> None:
-        reclaimer = self.reclaimer
-        self.left = reclaimer.left = reclaimer.now = reclaimer.now + 1
-        reclaimer.running.remove(self)
-        if self.spare_bytes > reclaimer.SPARE_BETWEEN_STEPS:
-            reclaimer.flush(self)
+        self.threads -= 1
         pop_stream(self.handle)
-        if self.must_set_device:
-            pop_device(self.device)
 
     def busy(self) -> bool:
         status = streamQuery(self.ptr)
         if status:
-            return status == NOT_READY or self.backend.fail(status)
-        return unfinished(self.errands) if self.errands else False
+            return status == NOT_READY or self.context.fail(status)
+        return host_work.unfinished(self.host_progress) if self.host_progress else False
 
-    def record(self, outcome: Outcome | None = None) -> CudaEvent:
+    def record(self) -> CudaEvent:
         event = CudaEvent()
         event.stream = self
         event.ptr = 0
-        event.errands = self.errands
+        event.host_progress = self.host_progress
         # Numbered first: if two threads record at once, the higher number still covers the lower.
         event.seq = self.seq = self.seq + 1
         try:
-            spare = self.spare_events
-            event.ptr = spare.pop() if spare else self._new_event()
+            try:
+                event.ptr = self.spare_events.pop()
+            except IndexError:
+                event.ptr = self._new_event()
             eventRecord(event.ptr, self.ptr)
         except CUDARuntimeError as error:
-            self.backend.fail(error.status)
-        if outcome is not None:
-            outcome.event = event
-            self.recent.append((event.seq, outcome.name))
+            self.context.fail(error.status)
         return event
 
     def wait(self, event: Any) -> None:
-        if event.errands:
-            self.errands = union(self.errands, event.errands)
+        if type(event) is Unqueued:
+            if event.work.running():
+                observers.about_to_block()
+            if (event := event.work.join()) is None:
+                return
+        if event.host_progress:
+            self.host_progress = host_work.union(self.host_progress, event.host_progress)
         try:
             if event.ptr:
                 streamWaitEvent(self.ptr, event.ptr)
         except CUDARuntimeError as error:
-            self.backend.fail(error.status)
+            self.context.fail(error.status)
 
-    def call(
-        self,
-        outcome: Outcome,
-        fn: Callable[..., Any],
-        args: tuple[Any, ...],
-        kwargs: dict[str, Any],
-    ) -> None:
-        if self.errands or ("torch" in sys.modules and pytorch.may_use(fn)):
-            fn, args, kwargs = self.call_now, (fn, args, kwargs), {}
-        elif type(fn) is RawKernel and not kwargs:
-            fn, args = self.backend.launch_raw, (fn, *args)
-        outcome.compute(fn, args, kwargs)
-        self.record(outcome)
+    def then(self, callback: Callable[[], object]) -> None:
+        self.add_host_work(Callback(self.record(), callback))
 
-    def call_now(
-        self, fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> Any:
-        # The function may reach an upload's target through an alias that no guard covers.
-        for event in settle(self.errands):
-            self.wait(event)
-        self.errands = union(self.errands, {})
-        if pytorch.may_use(fn):
-            return pytorch.call(self, fn, args, kwargs)
-        return fn(*args, **kwargs)
+    def occupy(self, seconds: float, expired: Callable[[], None] | None) -> Callable[[], None]:
+        return spin.occupy(self, seconds, expired)
 
-    def upload(self, outcome: Outcome, host: HostArray, out: Any) -> None:
-        self._transfer(self.backend.transfers.upload, outcome, host, out)
-
-    def download(self, outcome: Outcome, array: Any, out: HostArray | None) -> None:
-        self._transfer(self.backend.transfers.download, outcome, array, out)
-
-    def copy(self, outcome: Outcome, array: Any, out: Any) -> None:
-        self._transfer(self.backend.transfers.copy, outcome, array, out)
-
-    def occupy(
-        self, outcome: Outcome, seconds: float, expired: Callable[[], None] | None
-    ) -> Callable[[], None]:
-        release = spin.occupy(self, seconds, expired)
-        self.record(outcome)
-        return release
-
-    def add_errand(self, errand: Errand, *, writes_device: bool = False) -> None:
+    def add_host_work(self, work: HostWork) -> None:
         """Make later events of this stream wait for work that the host has yet to do."""
-        self.own_errands = self.own_errands or Errands()
-        count = self.own_errands.add(errand, writes_device)
-        self.errands = union(self.errands, {self.own_errands: count})
+        if self.host_queue is None:
+            context, device = self.context, self.place.device
 
-    def hold(self, *objects: object) -> None:
+            def set_up_thread() -> None:
+                stop_tracking()
+                context.set_device(device)
+
+            self.host_queue = HostQueue(set_up_thread)
+        count = self.host_queue.add(work)
+        self.host_progress = host_work.union(self.host_progress, {self.host_queue: count})
+
+    def hold(self, *objects: object) -> Event:
         """Keep `objects` alive until the work queued so far is finished."""
-        self.reclaimer.hold(self.record(), objects)
+        self.reclaimer.hold(event := self.record(), objects)
+        return event
 
     def arguments(self) -> tuple[Any, int]:
         """A buffer for a kernel's one parameter, from byte 8 on, and what cuLaunchKernel takes."""
@@ -234,37 +192,29 @@ class CudaStream(Stream):
             self._arguments = buffer, ctypes.addressof(buffer)
         return self._arguments
 
-    def alias(self) -> CudaStream:
-        """The same CUDA stream, with events that know nothing of this one's errands."""
-        return CudaStream(self.backend, self.place, self.handle)
-
-    def _transfer(self, queue: Callable[..., object], outcome: Outcome, *args: Any) -> None:
-        keep = None
-        try:
-            keep = queue(self, outcome, *args)
-        except (MemoryError, CUDARuntimeError) as error:
-            outcome.fail(error)
-        event = self.record(outcome)
-        if keep is not None:
-            self.reclaimer.hold(event, keep)
+    def twin(self) -> CudaStream:
+        """The same CUDA stream, for its own thread: the twin's events wait for no host work."""
+        self._twin = self._twin or CudaStream(self.context, self.place, self.handle)
+        return self._twin
 
     def _new_event(self) -> int:
-        push_device(self.device)
+        before = getDevice()
+        setDevice(self.place.device)
         try:
             ptr: int = eventCreateWithFlags(eventDisableTiming)
         finally:
-            pop_device(self.device)
+            setDevice(before)
         return ptr
 
 
-class Guest(CudaStream):
+class UserStream(CudaStream):
     """A stream of the user's, for as long as they have it entered."""
 
     last: CudaEvent | None = None  # set once they have left it, and may have destroyed it
 
     def depart(self) -> None:
-        # Recorded on an alias, so that no cycle keeps the user's stream alive.
-        self.last = Guest(self.backend, self.place, self.handle).record()
+        # Recorded on another object, so that no cycle keeps the user's stream alive.
+        self.last = UserStream(self.context, self.place, self.handle).record()
 
     def capturing(self) -> bool:
         """Any query or wait would spoil the graph that the user is capturing."""
@@ -278,15 +228,13 @@ class Guest(CudaStream):
             return self.last.pending()
         return not self.capturing() and super().busy()
 
-    def record(self, outcome: Outcome | None = None) -> CudaEvent:
+    def record(self) -> CudaEvent:
         if self.last:
             return self.last
         if not self.capturing():
-            return super().record(outcome)
+            return super().record()
         reached = CudaEvent()
-        reached.stream, reached.seq, reached.ptr, reached.errands = self, 0, 0, {}
-        if outcome is not None:
-            outcome.event = reached
+        reached.stream, reached.seq, reached.ptr, reached.host_progress = self, 0, 0, {}
         return reached
 
     def wait(self, event: Any) -> None:

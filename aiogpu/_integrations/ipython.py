@@ -14,11 +14,12 @@ from typing import Any
 
 from aiogpu._api.launch import synchronize
 from aiogpu._api.trace.summary import duration
-from aiogpu._asyncio.driver import current_state
+from aiogpu._asyncio.lookup import current_state
 from aiogpu._patches import Function, Patches
-from aiogpu._runtime.backend import Events, current
+from aiogpu._runtime.current import current
 from aiogpu._runtime.failures import Failures
 from aiogpu._runtime.frames import is_from
+from aiogpu._runtime.streams import Events, unfinished
 from aiogpu._startup import started
 
 _PULSE = 0.02  # seconds: how long an interrupt may go unnoticed
@@ -78,7 +79,7 @@ class Cells:
     def _in_order(self) -> Iterator[None]:
         state = current_state() if started() else None
         if state is not None:
-            state.acquire(state.backend.outstanding() if self._last is None else self._last)
+            state.acquire(unfinished(state.pools.streams()) if self._last is None else self._last)
             own, state.failures = state.failures, self._failures
         try:
             yield
@@ -152,8 +153,8 @@ class _Settling(ast.NodeTransformer):
 
 def settled(value: Any = None) -> Any:
     """Block until the cell's work is done. Background tasks' work does not count."""
-    if current.state is not None:
-        for event in current.state.frontier():
+    if started():
+        for event in current.find().frontier():
             event.block()
     return value
 

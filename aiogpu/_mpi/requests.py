@@ -7,12 +7,12 @@ import atexit
 from collections.abc import Generator
 from typing import Any
 
-from aiogpu._asyncio.driver import current_state
+from aiogpu._asyncio.lookup import current_state
 from aiogpu._asyncio.poller import Call
-from aiogpu._asyncio.tasks import Waiter
+from aiogpu._asyncio.waiter import Waiter
 from aiogpu._errors import AiogpuError
 from aiogpu._mpi.world import MPI
-from aiogpu._runtime.backend import Event, poll
+from aiogpu._runtime.streams import Event, poll
 
 _unfinished: set[Request] = set()  # MPI has their buffers, whatever became of their tasks
 
@@ -62,7 +62,7 @@ class Request(Event):
             self.stream.reached = self.seq
         return False
 
-    def linger(self) -> bool:
+    def spin_until_done(self) -> bool:
         return not self.pending()
 
     def block(self) -> None:

@@ -7,7 +7,7 @@ import sys
 import time
 from typing import Any
 
-from aiogpu._asyncio.driver import current_state
+from aiogpu._asyncio.lookup import current_state
 from aiogpu._errors import AiogpuError
 from aiogpu._runtime.capture import refuse_in_a_graph
 from aiogpu._startup import runtime

@@ -1,1 +1,1 @@
-"""Which stream a task's work goes to, and what it waits for. Knows neither asyncio nor CuPy."""
+"""Which stream work goes to, and what it waits for. Knows neither asyncio nor CuPy."""

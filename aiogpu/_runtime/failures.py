@@ -1,45 +1,96 @@
-"""Makes sure that a launch's exception is seen, even if nobody awaits the launch."""
+"""A launch's outcome, and making sure that its exception is seen even if nobody awaits it."""
 
 from __future__ import annotations
 
 import contextlib
 import inspect
-from collections.abc import Iterator
+import threading
+from collections import OrderedDict
+from collections.abc import Callable, Iterable
 from traceback import walk_stack, walk_tb
-from types import TracebackType
+from types import CoroutineType, TracebackType
+from typing import Any
 
 from aiogpu._errors import logger
-from aiogpu._runtime.backend import Outcome
+from aiogpu._runtime.blocks import Segment
 from aiogpu._runtime.frames import is_from
+from aiogpu._runtime.streams import Event
 
 _RESUMABLE = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
+_lock = threading.RLock()  # any thread may fail a launch
 
 
-class Fallible(Outcome):
-    """An outcome that tells its task when it fails."""
+class Outcome:
+    """The value or the error of one launch. It counts once the event is reached."""
 
-    __slots__ = ("_failures", "_number", "_awaiters", "_error", "_traceback")
+    __slots__ = (
+        "name",
+        "event",
+        "segment",
+        "value",
+        "_failures",
+        "_number",
+        "_awaiters",
+        "_error",
+        "_traceback",
+        "_spoilt",
+        "failed_late",
+    )
 
+    name: str
+    event: Event
+    segment: Segment  # under which its writes are noted
+    value: Any
     _failures: Failures
     _number: int  # of the launch, within its task
     _awaiters: int
     _error: BaseException | None
     _traceback: TracebackType | None
+    _spoilt: list[Segment]
+    failed_late: bool  # whether later work may have been queued before its error was known
+
+    def compute(self, fn: Callable[..., Any], args: Iterable[Any], kwargs: dict[str, Any]) -> None:
+        try:
+            value = self.value = fn(*args, **kwargs)
+            if type(value) is CoroutineType:
+                value.close()
+                raise TypeError(
+                    f"launch() takes a plain function, and {self.name} is async: "
+                    f"write `await {self.name}(...)`, or start it with asyncio.create_task()"
+                )
+        except Exception as error:
+            self.fail(error)
 
     def fail(self, error: BaseException) -> None:
-        self._error, self._traceback = error, error.__traceback__
-        self._failures.unseen[self._number] = self
+        """From any thread, before the launch's event counts as reached."""
+        with _lock:
+            if self._error is not None:
+                return
+            self._error, self._traceback, self._spoilt = error, error.__traceback__, []
+            self.failed_late = self.segment.event is not None
+            self._failures.unseen[self._number] = self
+            self.spoil(self.segment)
         self._failures.report()
+
+    def spoil(self, segment: Segment) -> None:
+        """Mark what a segment wrote as garbage, until somebody has seen this launch's error."""
+        with _lock:
+            if self._number in self._failures.unseen:
+                segment.failure = self
+                self._spoilt.append(segment)
 
     def _lost(self) -> bool:
         """Whether a device fault came first, which its task hears of anyway."""
         raise NotImplementedError
 
-    def _see(self) -> BaseException | None:
+    def see(self) -> BaseException | None:
         """The exception, without the frames that earlier awaiters added to it."""
         if self._error is None:
             return None
-        self._failures.unseen.pop(self._number, None)
+        with _lock:
+            if self._failures.unseen.pop(self._number, None) is not None:
+                while self._spoilt:
+                    self._spoilt.pop().failure = None
         _clear_our_frames(self._traceback)
         return self._error.with_traceback(self._traceback)
 
@@ -54,19 +105,19 @@ def _clear_our_frames(traceback: TracebackType | None) -> None:
 
 
 class Failures:
-    """The failed launches of one task that nobody has looked at. Any thread may add one."""
+    """The failed launches of one task or thread that nobody has looked at."""
 
     __slots__ = ("launched", "unseen", "closed")
 
     def __init__(self) -> None:
         self.launched = 0
-        self.unseen: dict[int, Fallible] = {}
+        self.unseen: OrderedDict[int, Outcome] = OrderedDict()
         self.closed = False
 
-    def take(self, up_to: int | None = None) -> BaseException | None:
-        """The exception of the oldest one that no awaiter is about to see."""
-        failed = next(self._pop(self.launched if up_to is None else up_to), None)
-        return None if failed is None else failed._see()
+    def take(self, wanted: Callable[[Outcome], bool] = bool) -> BaseException | None:
+        """The exception of the oldest wanted one that no awaiter is about to see."""
+        failed = self.oldest(wanted)
+        return None if failed is None else failed.see()
 
     def close(self) -> None:
         self.closed = True
@@ -74,13 +125,12 @@ class Failures:
 
     def report(self) -> None:
         """Log the failures if the task is no longer there to raise them."""
-        if self.closed and self.unseen:
-            for failed in self._pop(self.launched):
-                if not failed._lost():
-                    message = "The launch of %s failed, and nobody awaited it"
-                    logger.error(message, failed.name, exc_info=failed._see())
+        while self.closed and self.unseen and (failed := self.oldest(bool)):
+            error = failed.see()
+            if not (hasattr(failed, "event") and failed._lost()):
+                message = "The launch of %s failed, and nobody awaited it"
+                logger.error(message, failed.name, exc_info=error)
 
-    def _pop(self, up_to: int) -> Iterator[Fallible]:
-        for number, failed in list(self.unseen.items()):
-            if number <= up_to and not failed._awaiters and self.unseen.pop(number, 0) is failed:
-                yield failed
+    def oldest(self, wanted: Callable[[Outcome], bool]) -> Outcome | None:
+        with _lock:
+            return next((f for f in self.unseen.values() if not f._awaiters and wanted(f)), None)

@@ -1,4 +1,4 @@
-"""One loop's streams of one device and priority."""
+"""One loop's or thread's streams of one device and priority."""
 
 from __future__ import annotations
 
@@ -6,8 +6,9 @@ import time
 from typing import Protocol
 from weakref import WeakSet
 
-from aiogpu._runtime.backend import Place, Stream
+from aiogpu._runtime.places import Place
 from aiogpu._runtime.runtime import Runtime
+from aiogpu._runtime.streams import Stream
 
 LIMIT = 128
 """No GPU runs more kernels at once, and each stream costs half a MiB of device memory."""
@@ -15,7 +16,7 @@ _RESCAN_AFTER = 2e-3  # seconds, once a search for an idle stream has failed
 
 
 class Holder(Protocol):
-    in_step: bool
+    entered: bool
     awaiting: Stream | None
     """The stream whose work it is waiting for, and will likely add to."""
 
@@ -23,7 +24,7 @@ class Holder(Protocol):
         """Forget the idle stream that `pool` is taking back."""
 
 
-class Seat:
+class Lease:
     """Who is using a stream."""
 
     __slots__ = ("stream", "holders", "pins")
@@ -50,74 +51,71 @@ class Pool:
         self.place = place
         self.idle: list[Stream] = []
         self.streams: list[Stream] = []
-        self.seats: dict[Stream, Seat] = {}
-        self._abandoned: set[Seat] = set()  # no holders, but work was left on them
+        self.leases: dict[Stream, Lease] = {}
+        self._abandoned: set[Lease] = set()  # no holders, but work was left on them
         self._rescan_at = 0.0
 
     def has_room(self) -> bool:
         return bool(self.idle) or len(self.streams) < LIMIT
 
-    def crowded(self) -> bool:
-        return len(self.seats) > LIMIT // 4
-
-    def take(self, holder: Holder) -> tuple[Seat, bool]:
-        """A seat, and whether others are using it."""
+    def take(self, holder: Holder) -> tuple[Lease, bool]:
+        """A lease, and whether others are using it."""
         if not self.idle:
             self._refill()
         if shared := not self.idle:
-            seat = self._next_in_turn()
-            self._abandoned.discard(seat)
+            lease = self._next_in_turn()
+            self._abandoned.discard(lease)
         else:
             stream = self.idle.pop()
-            seat = self.seats[stream] = Seat(stream)
-        seat.holders.add(holder)
-        return seat, shared
+            lease = self.leases[stream] = Lease(stream)
+        lease.holders.add(holder)
+        return lease, shared
 
-    def give_back(self, holder: Holder, seat: Seat) -> None:
-        seat.holders.discard(holder)
-        seat.unpin(holder)
-        if not seat.holders and not self.reclaim(seat):
-            self._abandoned.add(seat)
+    def give_back(self, holder: Holder, lease: Lease) -> None:
+        lease.holders.discard(holder)
+        lease.unpin(holder)
+        if not lease.holders and not self.reclaim(lease):
+            self._abandoned.add(lease)
 
     def _refill(self) -> None:
         if len(self.streams) < LIMIT:
             if not any(map(self.reclaim, list(self._abandoned))):
-                self.streams.append(self.runtime.lease(self.place))
+                self.streams.append(self.runtime.take_stream(self.place))
                 self.idle.append(self.streams[-1])
         elif time.perf_counter() >= self._rescan_at and not any(
-            self.reclaim(self._next_in_turn()) for _ in range(len(self.seats))
+            self.reclaim(self._next_in_turn()) for _ in range(len(self.leases))
         ):
             self._rescan_at = time.perf_counter() + _RESCAN_AFTER
 
-    def _next_in_turn(self) -> Seat:
-        stream = next(iter(self.seats))
-        seat = self.seats[stream] = self.seats.pop(stream)
-        return seat
+    def _next_in_turn(self) -> Lease:
+        stream = next(iter(self.leases))
+        lease = self.leases[stream] = self.leases.pop(stream)
+        return lease
 
-    def reclaim(self, seat: Seat) -> bool:
+    def reclaim(self, lease: Lease) -> bool:
         """Take a stream back from its holders, if it is idle."""
-        stream = seat.stream
+        stream = lease.stream
         if (
-            seat.pins
-            or any(h.in_step or h.awaiting is stream for h in seat.holders)
+            lease.pins
+            or any(h.entered or h.awaiting is stream for h in lease.holders)
             or stream.busy()
         ):
             return False
-        for holder in seat.holders:
+        for holder in lease.holders:
             holder.lose(self)
-        self._abandoned.discard(seat)
-        del self.seats[seat.stream]
-        self.idle.append(seat.stream)
+        self._abandoned.discard(lease)
+        del self.leases[lease.stream]
+        self.idle.append(lease.stream)
         return True
 
 
 class Pools(dict[Place, Pool]):
-    """One loop's pools. Only its thread uses them."""
+    """One loop's or thread's pools. No other thread uses them."""
 
-    def __init__(self, runtime: Runtime) -> None:
+    def __init__(self, runtime: Runtime, place: Place | None = None) -> None:
         self.runtime = runtime
-        self.backend = runtime.backend
-        self.place = Place(self.backend.current_device(), "normal")  # of tasks that name none
+        self.place = place or Place(runtime.backend.current_device(), "normal")
+        """Of tasks that ask for none."""
 
     def __missing__(self, place: Place) -> Pool:
         return self.setdefault(place, Pool(self.runtime, place))

@@ -3,7 +3,10 @@
 from abc import ABC, abstractmethod
 from typing import Any
 
-from aiogpu._runtime.backend import Outcome, Place, Stream
+from aiogpu._runtime.blocks import Block
+from aiogpu._runtime.failures import Outcome
+from aiogpu._runtime.places import Place
+from aiogpu._runtime.streams import Stream
 
 
 class Recording(ABC):
@@ -18,11 +21,12 @@ class Recording(ABC):
     interrupted = False
     """Whether some of the work was lost, so that it has to be captured again."""
 
-    allocations: frozenset[object] = frozenset()
-    """Those that a replay uses directly, as `describe` names them."""
-
     @abstractmethod
     def new_stream(self, place: Place) -> Stream: ...
+
+    @abstractmethod
+    def keep(self, block: Block) -> None:
+        """Note that the captured work uses this memory."""
 
     @abstractmethod
     def stand_in(self, array: Any) -> Any:

@@ -2,21 +2,26 @@
 
 import threading
 
-from aiogpu._runtime.backend import Backend, Place, Stream
-from aiogpu._runtime.dependencies import Dependencies
+from aiogpu._runtime.backend import Backend
+from aiogpu._runtime.blocks import Block
+from aiogpu._runtime.places import Place
+from aiogpu._runtime.streams import Stream
 
 
 class Runtime:
-    """A backend, and the streams that closed loops have left for later ones."""
+    """A backend, and the streams that closed loops and ended threads have left for later ones."""
 
     def __init__(self, backend: Backend) -> None:
         self.backend = backend
-        self.dependencies = Dependencies()
+        self.host = Block()
+        """All host memory, in which transfers use regions."""
+        self.active: object = None
+        """The state that began the latest operation, if its next needs no preparation."""
         self._unowned: list[Stream] = []
         self._lock = threading.RLock()
 
-    def lease(self, place: Place) -> Stream:
-        """An idle stream that no loop owns."""
+    def take_stream(self, place: Place) -> Stream:
+        """An idle stream that no loop or thread owns."""
         with self._lock:
             for stream in self._unowned:
                 if stream.place == place and not stream.busy():

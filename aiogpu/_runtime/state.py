@@ -1,263 +1,235 @@
-"""A task's side of the device: its stream, and what that stream must wait for."""
+"""A task's or a thread's side of the device: its stream, and what that stream must wait for."""
 
 from __future__ import annotations
 
-from contextvars import ContextVar
+import threading
+from collections.abc import Callable, Sequence
 from typing import Any
 
-from aiogpu._runtime.backend import Backend, Event, Events, Place, Stream, current
-from aiogpu._runtime.ordering import merge
-from aiogpu._runtime.pool import Pool, Pools, Seat
+from aiogpu._runtime import hazards
+from aiogpu._runtime.blocks import Owner, Segment, Use
+from aiogpu._runtime.capture import Capture
+from aiogpu._runtime.failures import Failures, Outcome
+from aiogpu._runtime.observers import Kind, observers
+from aiogpu._runtime.placement import Placement
+from aiogpu._runtime.places import in_generators
+from aiogpu._runtime.pool import Pools
+from aiogpu._runtime.streams import Event, Events, Stream, merge, poll
 
-PLACE: ContextVar[Place] = ContextVar("aiogpu.place")
-"""The device and priority that the task asked for. Children inherit it with the context."""
 
+class State(Placement):
+    """Puts operations on a stream, in the order that the tracker asks for.
 
-class Lane:
-    """Keeps one task's work in order, whichever streams it runs on.
-
-    A state has no stream until the backend sees array work begin. Until then it only collects
-    the events that the work will have to wait for, so tasks that do none cost the device nothing.
-    Work that the backend fails to see goes to the default stream, which is slow but in order.
+    Plain array code brackets each operation with `begin` and `end`. `launch` gives a piece of
+    work an event of its own. Operations in between share the event of a segment, which is closed
+    by a launch, by waking another task, and at the end of the step.
     """
 
     __slots__ = (
-        "pools",
-        "backend",
-        "place",
-        "stream",
-        "seats",
-        "visits",
-        "waits",
-        "outer",
-        "in_step",
-        "awaiting",
-        "newborn",
-        "worked",
-        "sharing",
-        "inherited",
-        "own_end",
-        "__weakref__",
+        "failures",
+        "capture",
+        "segment",
+        "exposure",
+        "last",
+        "depth",
+        "blocked",
+        "contenders",
     )
 
-    threaded = False
+    closes_each_operation = False
 
-    def __init__(self, pools: Pools) -> None:
-        self.pools = pools
-        self.backend: Backend = pools.backend
-        self.place = pools.place
-        self.stream: Any = None
-        self.seats: dict[Pool, Seat] = {}
-        self.visits: tuple[Stream, ...] = ()  # the user's `with stream:` blocks, innermost first
-        self.waits: Events = ()  # not yet put on a stream
-        self.outer: Lane | None = None  # whose step this one is nested in
-        self.in_step = False
-        self.awaiting: Stream | None = None
-        self.newborn: Any = None
-        self.worked = False  # its own work is the last thing on its stream
-        self.sharing = False  # it was put on a stream that others were using
-        self.inherited = False  # its stream may be busy with other tasks' work
-        self.own_end: Event | None = None  # the end of its own work, before those waits
+    def __init__(self, pools: Pools, capture: Capture | None = None) -> None:
+        Placement.__init__(self, pools)
+        self.failures = Failures()
+        self.capture = capture  # if its work goes into a graph
+        self.segment: Segment | None = None
+        self.exposure: Segment | None = None  # of the uses that last until the step ends
+        self.last: Event | None = None  # the end of its own work, but for open segments
+        self.depth = 0  # of operations that have begun and not ended
+        self.blocked = False  # whether it is waiting for another thread's operation
+        self.contenders: tuple[threading.Lock, ...] = ()  # threads that wait for its operation
 
-    def enter(self) -> None:
-        """Begin a step."""
-        local = current.__dict__
-        while local["before_next_step"]:
-            local["before_next_step"].pop()()
-        if (outer := local["state"]) is not None:
-            self.outer = outer
-            if outer.stream is not None:
-                outer.stream.leave()
-        if self.waits:
-            # Many tasks that only wait for one kernel must not keep a stream busy each.
-            for pool, seat in list(self.seats.items()):
-                if pool.crowded():
-                    pool.reclaim(seat)
-        local["state"] = self
-        self.awaiting = None
-        self.in_step = True
-        if self.stream is not None:
-            self.stream.enter()
-            if self.waits:
-                self._wait()
-            if self.sharing:
-                self._stop_sharing()
-        usual = self.pools.place
-        if (place := PLACE.get(usual)) is not usual or self.place is not usual:
-            self._go(place)
+    def prepare(self) -> Segment:
+        """Put this thread on the state's stream, and return the open segment."""
+        if self.runtime.active is not self or (
+            self.several_devices and self.backend.current_device() != self.place.device
+        ):
+            self._activate()
+        segment = self.segment
+        if segment is None:
+            segment = self.segment = Segment(self.stream, self)  # type: ignore[arg-type]
+            if observers.tracer is not None:
+                observers.tracer.working(self, segment.stream)
+        return segment
+
+    def begin(self, uses: Sequence[Use]) -> Stream:
+        """Begin an operation: its stream now waits for all that conflicts with `uses`.
+
+        Queue the work and call `end`. Other threads that use the same memory wait in between,
+        so run no code of the user's there. Operations may nest.
+        """
+        segment = self.prepare()
+        self.depth += 1
+        try:
+            for event in self.order(segment, uses):
+                self.wait(event)
+        except BaseException:
+            self.end()
+            raise
+        return segment.stream
+
+    def end(self) -> None:
+        self.depth -= 1
+        if not self.depth:
+            if self.closes_each_operation:
+                self.close()
+            while self.contenders:
+                self._give_way()
+
+    def expose(self, uses: Sequence[Use]) -> Stream:
+        """Order memory that code beyond our sight may use at any time until the step ends."""
+        stream = self.begin(uses if self.depth else ())
+        try:
+            if self.depth == 1:
+                exposure = self.exposure = self.exposure or Segment(stream, self)
+                for event in self.order(exposure, uses):
+                    self.wait(event)
+        finally:
+            self.end()
+        return stream
+
+    def order(self, segment: Segment, uses: Sequence[Use]) -> list[Event]:
+        """Note `uses` under a segment, and return the events that they must follow."""
+        if self.capture is not None:
+            uses = self.capture.shadows(uses)
+        waits: list[Event] = []
+        try:
+            with hazards.lock:
+                hazards.order(segment, uses, waits)
+        except hazards.Busy as busy:
+            owner: Owner | None = busy.owner
+            while owner is not None:
+                # The uses noted so far count at once, and must not lose what they follow.
+                while waits and segment.stream is self.stream:
+                    self.wait(waits.pop())
+                owner = self._order_after(owner, segment, uses, waits)
+        return waits
+
+    def launch(self, outcome: Outcome, kind: Kind, queue: Callable[..., None], *args: Any) -> None:
+        """Call `queue(self, outcome, *args)`, and give the outcome an event after its work."""
+        if self.segment is not None:
+            self.close()
+        exposed = self.exposure is not None
+        if self.runtime.active is not self:
+            self._activate()
+        stream: Stream = self.stream  # type: ignore[assignment]
+        if (tracer := observers.tracer) is not None:
+            tracer.launching(self, stream, kind, outcome.name)
+        outcome.segment = self.segment = self.segment or Segment(stream, self)
+        try:
+            queue(self, outcome, *args)
+        finally:
+            if tracer is not None:
+                tracer.launched()
+            stream = self.stream or self.claim()
+            event = outcome.event = stream.record()
+            stream.launches.append((event.seq, outcome.name))
+            self._close_at(event, not exposed)
+
+    def close(self, exposure: bool = False) -> None:
+        """Record the event of the open segment, and on request that of the exposure."""
+        if self.segment is not None or (exposure and self.exposure is not None):
+            if observers.tracer is not None:
+                observers.tracer.worked()
+            self._close_at((self.stream or self.claim()).record(), exposure)
 
     def leave(self) -> None:
-        """End a step."""
-        if self.newborn is not None:
-            self.backend.seal(self, None, True)
-        if self.stream is not None:
-            self.stream.leave()
-        self.in_step = False
-        current.state = outer = self.outer
-        if outer is not None:
-            self.outer = None
-            if outer.stream is not None:
-                outer.stream.enter()
-
-    def claim(self) -> Stream:
-        """The stream that the running step's work goes to, taken now if it has none."""
-        if self.stream is None:
-            self.stream = self._take()
-            self.stream.enter()
-            self._wait()
-        stream: Stream = self.stream
-        return stream
-
-    def begin_work(self) -> Stream:
-        stream: Stream = self.stream or self.claim()
-        self.worked = True
-        return stream
-
-    def frontier(self) -> Events:
-        """The unfinished work of this state, and what it waits for."""
-        stream = self.stream
-        event = stream.record() if stream is not None and stream.busy() else None
-        if self.newborn is not None:
-            self.backend.seal(self, event, False)
-        if self.waits:
-            self.waits = tuple([waited for waited in self.waits if waited.pending()])
-        return merge(self.waits, (event,)) if event else self.waits
-
-    def acquire(self, events: Events) -> None:
-        """Make the task's later work wait for `events`."""
-        self.waits = merge(self.waits, events)
-        if self.in_step and self.stream is not None:
-            self._wait()
+        if self.segment is not None or self.exposure is not None:
+            self.close(exposure=True)
+        Placement.leave(self)
 
     def own_work(self) -> Event | None:
-        """The point that the task must reach before it returns.
+        """The point after the state's own work.
 
-        Waits that came after its own work are left out: a task that only passes items along
-        must not stall on the device, where a timeout would lose the item.
+        What it has only inherited is left out: a task that passes items along must not stall on
+        the device before it returns.
         """
-        if self.stream is None or (self.inherited and not self.worked):
-            return self.own_end
-        event: Event = self.stream.record()
-        return event
+        self.close()
+        if self.segment is not None or self.exposure is not None:
+            return self.claim().record()
+        return self.last
+
+    def frontier(self) -> Events:
+        """The unfinished work of this state, and what its next work will wait for."""
+        if self.waits:
+            self.waits = tuple([event for event in self.waits if event.pending()])
+        event = self.own_work()
+        return merge(self.waits, (event,)) if event and event.pending() else self.waits
 
     def hand_over(self) -> Events:
         """The frontier, for one who takes it over: the task need not reach it before it returns."""
-        self.worked, self.inherited, self.own_end = False, True, None
-        return self.frontier()
+        self.close(exposure=True)
+        events = self.frontier()
+        self.acquire(events)
+        self.last = None
+        return events
 
-    def end(self) -> Event:
-        """The point after everything that the task has queued or waits for."""
-        if self.stream is None and len(waits := self.frontier()) == 1:
-            return waits[0]  # tasks that only wait must not use up the streams
+    def everything(self) -> Event:
+        """The point after all that the state has queued or is to wait for."""
+        if self.waits and len(events := self.frontier()) == 1:
+            return events[0]  # tasks that only wait must not use up the streams
+        self.close()
         return self.claim().record()
 
-    def pin(self, holder: Lane) -> Seat:
-        """Keep the task's stream from being handed on while `holder` has it."""
-        self.begin_work()
-        self._take()
-        self.sharing = False
-        seat = self.seats[self.pools[self.place]]
-        seat.pin(holder)
-        return seat
+    def _activate(self) -> None:
+        self.claim().activate()
+        # While a generator has a scope open, the place depends on who makes each call.
+        self.runtime.active = None if in_generators else self
 
-    def move(self, place: Place) -> None:
-        """Carry on with another device or priority."""
-        PLACE.set(place)
-        self._go(place)
+    def _close_at(self, event: Event, exposure: bool) -> None:
+        self.last = event
+        # An operation under way has more to queue. A signal handler or a finalizer can get here.
+        if (segment := self.segment) is not None and not self.depth:
+            segment.event = event
+            segment.owner = self.segment = None
+        if exposure and (segment := self.exposure) is not None:
+            segment.event = event
+            segment.owner = self.exposure = None
 
-    def visit(self, stream: Stream) -> None:
-        """Carry on with a stream of the user's."""
-        self.claim()
-        self.visits = (stream, *self.visits)
-        self._switch()
+    def _leave_stream(self, stream: Stream) -> None:
+        if observers.tracer is not None:
+            observers.tracer.worked()
+        self._close_at(event := stream.record(), True)
+        self.waits = merge(self.waits, (event,))
 
-    def end_visit(self) -> Stream | None:
-        """Go back from the stream last visited, and return it."""
-        if not self.visits:
-            return None
-        self.claim()
-        stream, self.visits = self.visits[0], self.visits[1:]
-        self._switch()
-        return stream
+    def _enter_stream(self, stream: Stream) -> None:
+        if self.segment is not None:  # CuPy changed the device in the middle of an operation
+            self.segment.stream = stream
 
-    def vacate(self) -> None:
-        """Give up every stream, between steps."""
-        while self.seats:
-            pool, seat = self.seats.popitem()
-            pool.give_back(self, seat)
-        self._forget_stream()
+    def _order_after(
+        self, other: Owner, segment: Segment, uses: Sequence[Use], waits: list[Event]
+    ) -> Owner | None:
+        """Let another thread queue its operation, and try again. Returns the next in the way."""
+        turn = threading.Lock()
+        with turn:
+            with hazards.lock:
+                other.contenders += (turn,)
+                self.blocked = True
+            try:
+                poll(lambda: other.depth and not other.blocked)
+                with hazards.lock:
+                    self.blocked = False
+                    hazards.order(segment, uses, waits)
+            except hazards.Busy as busy:
+                return busy.owner
+            finally:
+                self.blocked = False
+        return None
 
-    def lose(self, pool: Pool) -> None:
-        if self.seats.pop(pool).stream is self.stream:
-            self._forget_stream()
-
-    def _forget_stream(self) -> None:
-        self.stream = self.own_end = None
-        self.worked = self.sharing = self.inherited = False
-
-    def _take(self) -> Stream:
-        pool = self.pools[self.place]
-        if pool not in self.seats:
-            self.seats[pool], self.sharing = pool.take(self)
-            self.inherited |= self.sharing
-        return self.seats[pool].stream
-
-    def _wait(self) -> None:
-        stream = self.stream
-        waits, self.waits = self.waits, ()
-        for event in waits:
-            if event.stream is not stream and event.pending():
-                if self.worked:
-                    self.own_end = stream.record()
-                    self.worked = False
-                self.inherited = True
-                stream.wait(event)
-
-    def _go(self, place: Place) -> None:
-        moved, self.place = place != self.place, place
-        if self.stream is None:
-            if place.device != self.pools.place.device:
-                self.claim()  # which makes the device current
-        elif moved:
-            self._switch()
-
-    def _stop_sharing(self) -> None:
-        pool = self.pools[self.place]
-        if pool.has_room() and not self.visits and pool in self.seats:
-            seat = self.seats.pop(pool)
-            self._switch()
-            pool.give_back(self, seat)
-
-    def _switch(self) -> None:
-        """Move to the stream that the place and the visits call for, keeping the work in order."""
-        old = self.stream
-        visited = (stream for stream in self.visits if stream.place.device == self.place.device)
-        new = next(visited, None) or self._take()
-        if new is not old:
-            event = old.record()
-            old.leave()
-            self.stream = new
-            new.enter()
-            new.wait(event)
-
-
-class ThreadLane(Lane):
-    """Runs one call in a worker thread, on the stream of the task that asked for it."""
-
-    __slots__ = ("owner", "_seat")
-
-    threaded = True
-
-    def __init__(self, owner: Lane) -> None:
-        super().__init__(owner.pools)
-        self.owner = owner
-        self._seat = owner.pin(self)
-        self.place = owner.place
-        self.stream = owner.stream
-        self.visits = (self.stream,)  # so that it never asks the pool, which is the loop's
-
-    def leave(self) -> None:
-        self.visits = self.visits[-1:]
-        self._switch()
-        super().leave()
-        self._seat.unpin(self)
+    def _give_way(self) -> None:
+        """Or a thread that uses an array without a pause would starve the others."""
+        with hazards.lock:
+            contenders, self.contenders = self.contenders, ()
+        for turn in contenders:
+            with turn:
+                pass

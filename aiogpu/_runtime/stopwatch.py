@@ -1,17 +1,11 @@
 """What a backend gives a trace."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
 from typing import Any
 
 
 class Stopwatch(ABC):
     """Times stretches of a stream's work, each between two marks."""
-
-    plain_calls: Sequence[tuple[object, str]]
-    """Functions, by owner and name, of which plain array code calls one before it does work."""
-    launches: Sequence[tuple[object, str]] = ()
-    """Further methods that take a stream and an outcome, as `Backend.run` does."""
 
     @abstractmethod
     def start(self, stream: Any, task: str, work: str) -> Any:

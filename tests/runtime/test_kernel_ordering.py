@@ -1,18 +1,16 @@
 """Kernels of different tasks are ordered by their arguments, and compiling keeps the order."""
 
 import asyncio
+import importlib
 import threading
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 import aiogpu
 from aiogpu import download, lang, upload
-from aiogpu._runtime import dependencies, footprints
 from aiogpu.testing import Latch, delay
 from tests.helpers import SLOW, fill_slowly, old_array, promptly, python, read, small_job, turns
-from tests.simulated import programs
 
 pytestmark = pytest.mark.usefixtures("installed")
 
@@ -91,32 +89,6 @@ async def test_conflicts_are_ordered_and_nothing_else_is(case):
     await task
 
 
-@pytest.mark.parametrize("seed", range(5))
-def test_a_log_finds_the_latest_launch_on_the_same_elements(seed):
-    rng, memory = np.random.default_rng(seed), np.empty((12, 12))
-    log, earlier = dependencies.Log(), []
-    for seq in range(150):
-        starts, steps = rng.integers(0, 12, 2), rng.choice([-3, -1, 1, 2], 2)
-        view = memory[starts[0] :: steps[0], starts[1] :: steps[1]][: rng.integers(1, 3), :2]
-        footprint = footprints.whole(0, (view.dtype, view.shape, view.strides, 0), True)
-        entry = footprint, view.ctypes.data
-        finished = seq - 100
-        log.drop_finished()
-        in_the_way = [n for n, other in earlier if n > finished and np.shares_memory(view, other)]
-        latest = log.latest_in_the_way(entry)
-        assert (latest and latest.seq) == max(in_the_way, default=None)
-        log.add(entry, SimpleNamespace(seq=seq, pending=lambda n=seq: n > finished))  # noqa: B023
-        earlier.append((seq, view))
-
-
-def test_past_its_limit_a_log_waits_for_everything():
-    log, column = dependencies.Log(), footprints.whole(0, (np.dtype("B"), (2,), (999,), 0), True)
-    for n in range(257):
-        assert log.latest_in_the_way((column, 300)) is None
-        log.add((column, n), SimpleNamespace(seq=n, pending=lambda: True))
-    assert log.latest_in_the_way((column, 300)).seq == 256
-
-
 async def test_many_unsynchronised_tasks_lose_no_update():
     x = await old_array(100_000)
     await add.compile(x, x, 1)
@@ -182,13 +154,11 @@ async def test_a_new_array_that_a_kernel_fills_is_ready_anywhere(xp):
 @pytest.mark.one_loop
 class TestWhileCompiling:
     @pytest.fixture
-    def gate(self, monkeypatch):
-        """Holds back the compiler, on the backends where we can."""
-        from aiogpu._cpu import kernels
-
-        gate, compile_ = threading.Event(), kernels._compile
-        monkeypatch.setattr(programs, "gate", gate)
-        monkeypatch.setattr(kernels, "_compile", lambda *args: gate.wait(20) and compile_(*args))
+    def gate(self, backend, monkeypatch):
+        """Holds back the compiler."""
+        kernels = importlib.import_module(f"aiogpu._{backend.name}.kernels")
+        gate, build = threading.Event(), kernels.build
+        monkeypatch.setattr(kernels, "build", lambda *args: gate.wait(20) and build(*args))
         yield gate
         gate.set()
 

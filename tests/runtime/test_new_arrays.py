@@ -76,7 +76,7 @@ async def test_use_as_an_output(xp):
     assert await through_a_dict(overwrite) == 5
 
 
-@pytest.mark.backends("simulated", "cuda")
+@pytest.mark.backends("cuda")
 @pytest.mark.parametrize("call", [operator.call, aiogpu.launch])
 async def test_a_raw_kernel(call):
     target, kernel = await old_array(), copy_kernel()

@@ -13,19 +13,18 @@ import pytest
 
 import aiogpu
 from aiogpu import lang
-from aiogpu._runtime import backend as protocol
-from aiogpu._runtime import dependencies
+from aiogpu._runtime import blocks
 from aiogpu.testing import Latch
 from tests.helpers import turns
 
 pytestmark = [
     pytest.mark.usefixtures("installed"),
-    pytest.mark.backends("simulated"),
+    pytest.mark.backends("cuda"),
     pytest.mark.one_loop,
 ]
 
-PACKAGE = str(Path(protocol.__file__).parent.parent)
-POLLING = ("poller.py", "alarm.py", "errands.py", "streams.py", "protocol.py")
+PACKAGE = str(Path(aiogpu.__file__).parent)
+POLLING = ("poller.py", "alarm.py", "host_work.py", "streams.py")
 
 
 async def calls(work):
@@ -72,23 +71,18 @@ async def test_a_large_upload_beside_many_arrays(xp):
     await upload()
     alone = await calls(upload())
     others = [xp.empty(1) for _ in range(500)]
-    await turns()  # the end of this step visits them all
     await upload()
     assert await calls(upload()) < alone + len(others) / 2
 
 
-async def test_finished_launches_are_forgotten(xp):
-    arrays = [xp.empty(4) for _ in range(40)]
-
-    async def job(x):
-        with Latch():
-            aiogpu.download(x)
-            await turns(1)
-
-    for shift in range(40):  # each array meets each stream
-        await asyncio.gather(*map(job, arrays[shift:] + arrays[:shift]))
+async def test_finished_uses_are_forgotten(xp):
+    x = xp.empty(4000)
+    for start in range(0, len(x), 40):
+        for n in range(start, start + 40):
+            x[n : n + 1].fill(0)
+        await aiogpu.synchronize()
     gc.collect()
-    assert sum(type(value) is dependencies.Log for value in gc.get_objects()) < 500
+    assert sum(type(value) is blocks.Usage for value in gc.get_objects()) < 500
 
 
 async def test_tasks_that_run_ahead_on_the_rows_of_one_array(xp):

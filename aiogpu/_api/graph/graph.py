@@ -12,12 +12,15 @@ from aiogpu._api.graph.running import run_captured
 from aiogpu._api.graph.surroundings import Surroundings, same
 from aiogpu._api.graph.trees import flatten, rebuild
 from aiogpu._api.launch import Launch, synchronize
-from aiogpu._asyncio.driver import current_state
+from aiogpu._asyncio.lookup import current_state
 from aiogpu._asyncio.tasks import TaskState
 from aiogpu._compiler.ir import NUMBERS
 from aiogpu._errors import AiogpuError
+from aiogpu._runtime.blocks import Block, Use, any_overlap
 from aiogpu._runtime.capture import CAPTURE, Capture
-from aiogpu._runtime.footprints import Uses, overlap, whole
+from aiogpu._runtime.failures import Outcome
+from aiogpu._runtime.footprints import uses_of, whole
+from aiogpu._runtime.state import State
 from aiogpu._runtime.traced import Traced
 
 P = ParamSpec("P")
@@ -33,12 +36,12 @@ class Call:
     def __init__(self, state: TaskState, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self.leaves: list[Any] = []
         self.shape = flatten((args, kwargs), self.leaves)
-        kinds, pointers, allocations = state.backend.describe(tuple(self.leaves))
+        kinds, addresses, blocks = state.backend.describe(tuple(self.leaves))
         first: dict[int, int] = {}  # an array may be passed more than once
         self.numbers: list[int] = []
         self.objects: list[Any] = []
         for position, leaf in enumerate(self.leaves):
-            if allocations[position] is not None:
+            if blocks[position] is not None:
                 if first.setdefault(id(leaf), position) != position:
                     kinds[position] = first[id(leaf)]
             elif isinstance(leaf, NUMBERS):
@@ -50,8 +53,7 @@ class Call:
         self.signature = (state.backend, state.place.device, self.shape, *kinds)
         # Nothing says which of them plain array code writes, so all count as written.
         footprints = [whole(position, kinds[position], True) for position in first.values()]
-        self.uses: Uses = (footprints, pointers, allocations)
-        self.allocations = allocations
+        self.uses = uses_of(footprints, addresses, blocks)
 
 
 class Captured:
@@ -78,6 +80,25 @@ class Captured:
             else:
                 self._add(lambda leaf, call, new: leaf, leaf)
         self.recording.finish([array for _, array in outputs.values()])
+        self._capture = capture
+        # One replay at a time can use the graph's own memory.
+        self._own: Use = (Block(), None, True)
+
+    def also_uses(self, call: Call) -> bool:
+        """Whether the function reaches an argument's memory by another name."""
+        theirs = {block for block, _, _ in call.uses if block.size >= 0}
+        borrowed = [use for use in call.uses if use[0].size < 0]
+        return any(
+            use[0] in theirs or (use[0].size < 0 and any_overlap([*borrowed, use]))
+            for use in self._capture.uses()
+        )
+
+    def replay(self, state: State, outcome: Outcome, call: Call, numbers: list[Any]) -> None:
+        stream = state.begin([self._own, *call.uses, *self._capture.uses()])
+        try:
+            self.recording.replay(stream, outcome, call.arrays, numbers)
+        finally:
+            state.end()
 
     def _add(self, maker: Callable[..., Any], first: Any) -> None:
         self.makers.append(functools.partial(maker, first))
@@ -101,7 +122,7 @@ class Graph:
             key = self._key(call)
         except TypeError as error:
             raise TypeError(_NOT_AN_ARGUMENT.format(self._name, error)) from None
-        if not state.backend.has_graphs or overlap(call.uses):
+        if not state.backend.has_graphs or any_overlap(call.uses):
             return await self._without_a_graph(args, kwargs)
 
         for _ in range(_ATTEMPTS):
@@ -114,7 +135,7 @@ class Graph:
             key = self._key(call)
         else:
             return await self._without_a_graph(args, kwargs)
-        if not captured.recording.allocations.isdisjoint(call.allocations):
+        if captured.also_uses(call):
             # The function also reaches an argument by another name, which its stand-in would hide.
             return await self._without_a_graph(args, kwargs)
         while captured.last and not captured.last.done():
@@ -122,11 +143,8 @@ class Graph:
 
         state = current_state()
         queued: Launch[Any] = Launch(self._name, state)
-        dependencies = state.pools.runtime.dependencies
-        dependencies.order(state, call.uses)
         numbers = [compute(call.leaves) for compute in captured.slots]
-        captured.recording.replay(state.begin_work(), queued, call.arrays, numbers)
-        dependencies.note(queued.event, call.uses)
+        state.launch(queued, "launch", captured.replay, call, numbers)
         if captured.recording.exclusive:
             captured.last = queued
         result = rebuild(captured.shape, (make(call, queued.value) for make in captured.makers))
@@ -135,7 +153,7 @@ class Graph:
 
     async def _without_a_graph(self, args: Any, kwargs: Any) -> Any:
         state = current_state()
-        capture = Capture(state.pools.runtime, None)
+        capture = Capture(state.runtime, None, state.pools.place)
         result = await run_captured(capture, self._name, self._function(*args, **kwargs))
         _take_apart(result, capture)
         await synchronize()
@@ -179,7 +197,7 @@ class Graph:
         state = current_state()
         recording = state.backend.record(state.place)
         try:
-            capture = Capture(state.pools.runtime, recording)
+            capture = Capture(state.runtime, recording, state.pools.place)
             stand_ins = {id(array): recording.stand_in(array) for array in call.arrays}
             leaves = [stand_ins.get(id(leaf), leaf) for leaf in call.leaves]
             for n in set(call.numbers) - frozen:

@@ -1,4 +1,4 @@
-"""Wraps the backend's calls while a trace is on, so that tracing costs nothing at other times."""
+"""Observes the runtime while a trace is on, and times each stretch of each stream's work."""
 
 import asyncio
 import bisect
@@ -8,13 +8,14 @@ import re
 import threading
 from collections.abc import Callable
 from time import perf_counter
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 from weakref import ref
 
-from aiogpu._patches import Function, Patches
-from aiogpu._runtime.backend import Backend, Event, Stream, current
+from aiogpu._runtime.backend import Backend
+from aiogpu._runtime.observers import Kind, observers
+from aiogpu._runtime.streams import Event, Stream
+from aiogpu._runtime.threads import CallState
 
-Kind = Literal["launch", "transfer", "plain", "wait"]
 _NOT_TEXT = re.compile("[\x00-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]")
 
 
@@ -38,7 +39,7 @@ class _Row:
 
     def __init__(self, number: int) -> None:
         self.number = number
-        self.name = "unnamed"
+        self.name = _text(threading.current_thread().name)
         self.task: Callable[[], Any] = lambda: None  # weakly, or the trace would keep its result
 
     def rename(self, task: Any) -> None:
@@ -61,38 +62,26 @@ class _Entry:
 
 class _Thread(threading.local):
     open: _Entry | None = None
-    launching = False
+    launches = 0  # that are being queued, one inside another
 
 
 class Recorder:
+    """The runtime's tracer, from its construction until `stop`."""
+
     def __init__(self, backend: Backend, limit: int) -> None:
         self.dropped = 0
         self._limit = limit
-        self._stopwatch = stopwatch = backend.stopwatch()
+        self._stopwatch = backend.stopwatch()
         self._began = perf_counter()
-        self._on = True
         self._entries: list[_Entry] = []
         self._spans: dict[_Entry, Span] = {}
         self._rows: dict[ref[Any], _Row] = {}  # by state
         self._numbers = itertools.count()
         self._thread = _Thread()
-        self._patches = patches = Patches()
-        streams = backend.stream_type
-        for name in ("call", "occupy", "upload", "download", "copy"):
-            kind: Kind = "launch" if name in ("call", "occupy") else "transfer"
-            patches.wrap(streams, name, self._launching(kind, 0))
-        patches.wrap(backend, "run", self._launching("launch", 0))
-        for owner, name in stopwatch.launches:
-            patches.wrap(owner, name, self._launching("launch", 1))
-        for owner, name in stopwatch.plain_calls:
-            patches.wrap(owner, name, self._plain)
-        patches.wrap(streams, "wait", self._waiting)
-        for name in ("record", "leave"):  # a hand-off, and the end of a step
-            patches.wrap(streams, name, self._ending_plain_code)
+        observers.tracer = self
 
     def stop(self) -> None:
-        self._on = False
-        self._patches.undo()
+        observers.tracer = None
         self._close()
 
     def spans(self) -> tuple[list[Span], int]:
@@ -113,74 +102,43 @@ class Recorder:
                 spans[entry] = Span(row.number, row.name, kind, name, start, end, entry.resumed)
         return sorted(spans.values(), key=lambda span: span.start), len(entries) - len(spans)
 
-    def _launching(self, kind: Kind, first: int) -> Callable[[Function], Function]:
+    def launching(self, state: object, stream: Stream, kind: Kind, name: str) -> None:
         thread = self._thread
+        thread.launches += 1
+        if thread.launches == 1:
+            self._open(state, stream, kind, name)
 
-        def wrapper(queue: Function) -> Function:
-            def launch(*args: Any) -> Any:
-                if thread.launching:
-                    return queue(*args)
-                self._open(args[first], kind, args[first + 1].name)
-                thread.launching = True
-                try:
-                    return queue(*args)
-                finally:
-                    self._close()
-                    thread.launching = False
+    def launched(self) -> None:
+        self._thread.launches -= 1
+        self.worked()
 
-            return launch
+    def working(self, state: object, stream: Stream) -> None:
+        if not self._thread.launches:
+            self._open(state, stream, "plain", "array code")
 
-        return wrapper
-
-    def _plain(self, function: Function) -> Function:
-        thread = self._thread
-
-        def call(*args: Any, **kwargs: Any) -> Any:
-            if not (thread.launching or thread.open) and current.state is not None:
-                self._open(current.state.claim(), "plain", "array code")
-            return function(*args, **kwargs)
-
-        return call
-
-    def _waiting(self, wait: Function) -> Function:
-        thread = self._thread
-
-        def call(stream: Stream, event: Event) -> None:
-            # A new array's guard makes the stream wait in the middle of other work.
-            paused = thread.open
-            if entry := self._open(stream, "wait", "wait"):
-                entry.cause = event.stream, event.seq
-            launching, thread.launching = thread.launching, True
-            try:
-                wait(stream, event)
-            finally:
-                thread.launching = launching
-                self._close()
-            if paused and (entry := self._open(paused.stream, paused.kind, paused.name)):
-                entry.resumed = True
-
-        return call
-
-    def _ending_plain_code(self, method: Function) -> Function:
-        thread = self._thread
-
-        def call(*args: Any) -> Any:
-            if not thread.launching and thread.open:
-                self._close()
-            return method(*args)
-
-        return call
-
-    def _open(self, stream: Stream, kind: Kind, name: str) -> _Entry | None:
-        thread, state = self._thread, current.state
-        if thread.open:
+    def worked(self) -> None:
+        if not self._thread.launches:
             self._close()
-        if state is None or not self._on:
-            return None
+
+    def wait(self, state: object, stream: Stream, event: Event) -> None:
+        # The tracker may make the stream wait in the middle of other work.
+        paused = self._thread.open
+        if entry := self._open(state, stream, "wait", "wait"):
+            entry.cause = event.stream, event.seq
+        try:
+            stream.wait(event)
+        finally:
+            self._close()
+        if paused and (entry := self._open(state, paused.stream, paused.kind, paused.name)):
+            entry.resumed = True
+
+    def _open(self, state: Any, stream: Stream, kind: Kind, name: str) -> _Entry | None:
+        thread = self._thread
+        self._close()
         if len(self._entries) >= self._limit:
             self.dropped += kind != "plain"
             return None
-        if state.threaded:
+        if type(state) is CallState:
             state = state.owner
         rows, key = self._rows, ref(state)
         row = rows.get(key) or rows.setdefault(key, _Row(next(self._numbers)))
@@ -208,7 +166,7 @@ def _running_task(state: object, row: _Row) -> Any:
     task: Any = asyncio._get_running_loop() and asyncio.current_task()
     if task and getattr(task, "_aiogpu", None) is state:
         row.task = ref(task)
-        task._aiogpu.driver.soon(row.rename, task)  # Python 3.12 names it after an eager step
+        task.get_loop()._aiogpu.soon(row.rename, task)  # Python 3.12 names it after an eager step
     return row.task()
 
 

@@ -11,7 +11,7 @@ from pathlib import Path
 from aiogpu._api.trace import formats
 from aiogpu._api.trace.recorder import Recorder, Span
 from aiogpu._api.trace.summary import concurrency, summarise
-from aiogpu._asyncio.driver import current_state
+from aiogpu._asyncio.lookup import current_state
 from aiogpu._errors import AiogpuError
 from aiogpu._startup import runtime
 

@@ -6,7 +6,7 @@ import cupy
 from cupy.cuda import runtime
 
 from aiogpu._patches import Function
-from aiogpu._runtime.backend import current
+from aiogpu._runtime.current import current
 
 
 class _Ordered:
@@ -21,10 +21,10 @@ def waiting_on_the_device(convert: Function) -> Function:
     """CuPy itself would block until the producer's stream is idle."""
 
     def call(*args: Any, **kwargs: Any) -> Any:
-        if args and current.state is not None and not isinstance(args[0], cupy.ndarray):
+        if args and not isinstance(args[0], cupy.ndarray):
             interface = getattr(args[0], "__cuda_array_interface__", None)
             if interface and interface.get("stream"):
-                stream = current.state.begin_work()
+                stream: Any = (current.state or current.find()).expose(())
                 written = cupy.cuda.Event(disable_timing=True)
                 runtime.eventRecord(written.ptr, interface["stream"])
                 runtime.streamWaitEvent(stream.ptr, written.ptr)

@@ -1,23 +1,25 @@
-"""Every change that aiogpu makes to CuPy outside debug mode, with its reason."""
-
-from __future__ import annotations
+"""Every change that aiogpu makes to CuPy, with its reason."""
 
 import contextlib
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import cupy
-from cupy.cuda import get_current_stream
+from cupy._core import _fusion_kernel, _reduction, _routines_math
 from cupy.random import _bit_generator
 
-from aiogpu._cuda.cupy import foreign, guards, shared_state
-from aiogpu._cuda.cupy.scopes import Visits
+from aiogpu._cuda.context import Context
+from aiogpu._cuda.cupy import fft, foreign, generators, operations
+from aiogpu._cuda.cupy.arrays import add_uses, data_of
+from aiogpu._cuda.cupy.operations import operation
+from aiogpu._cuda.cupy.scopes import Scopes, on_device
 from aiogpu._cuda.graphs.recording import between_captures
+from aiogpu._cuda.memory.allocator import wrap_allocator
 from aiogpu._patches import Function, Patches
-from aiogpu._runtime.backend import current
-
-if TYPE_CHECKING:
-    from aiogpu._cuda.backend import CudaBackend
+from aiogpu._runtime.blocks import Use
+from aiogpu._runtime.current import current
+from aiogpu._runtime.layouts import region_of
+from aiogpu._runtime.observers import observers
 
 
 class Hook(NamedTuple):
@@ -26,25 +28,82 @@ class Hook(NamedTuple):
     wrapper: Callable[[Function], Function]
 
 
-def hooks(backend: CudaBackend, visits: Visits) -> Iterator[Hook]:
+def _out(position: int | None) -> Callable[[Function], Function]:
+    return operation(lambda args, kw: (kw.get("out"), *(args[position:] if position else ())[:1]))
+
+
+def _waiting_first(get: Function) -> Function:
+    """A copy to pageable memory waits inside the driver, where it holds up other threads."""
+
+    def get_(
+        array: Any, stream: Any = None, order: Any = "C", out: Any = None, blocking: Any = True
+    ) -> Any:
+        state = current.state or current.find()
+        uses: list[Use] = []
+        add_uses(uses, (array,), False)
+        if hasattr(out, "ctypes") and out.size and not blocking:
+            uses.append((state.runtime.host, region_of(out), True))
+        with on_device(data_of(array).device_id):
+            ours: Any = state.begin(uses)
+            state.end()
+            if blocking and ours is not None and not ours.captured and ours.busy():
+                observers.about_to_block()
+                if not current.runs_a_loop():
+                    ours.handle.synchronize()
+            state.begin(uses)
+            try:
+                return get(array, stream, order, out, blocking)
+            finally:
+                state.end()
+
+    return get_
+
+
+def hooks(context: Context, scopes: Scopes) -> Iterator[Hook]:
     # A `with` block held across an await must not leak into other tasks.
     stream = cupy.cuda.stream._BaseStream
-    yield Hook(stream, "__enter__", visits.enter)
-    yield Hook(stream, "__exit__", visits.exit)
-    yield Hook(stream, "use", visits.use)
-    if backend.device_count > 1:
-        yield Hook(cupy.cuda.Device, "__enter__", visits.enter_device)
-        yield Hook(cupy.cuda.Device, "__exit__", visits.exit_device)
-        yield Hook(cupy.cuda.Device, "use", visits.use_device)
+    yield Hook(stream, "__enter__", scopes.enter)
+    yield Hook(stream, "__exit__", scopes.exit)
+    yield Hook(stream, "use", scopes.use)
+    if context.backend.device_count > 1:
+        yield Hook(cupy.cuda.Device, "__enter__", scopes.enter_device)
+        yield Hook(cupy.cuda.Device, "__exit__", scopes.exit_device)
+        yield Hook(cupy.cuda.Device, "use", scopes.use_device)
 
-    # A task gets its stream when it makes an array, or at any of these. Most of them also take
-    # an array's address without a lookup that would trip its guard.
-    yield Hook(cupy.cuda.Function, "__call__", guards.check_raw_arguments)
-    yield Hook(cupy.ufunc, "__call__", guards.check_keywords)
+    # Kernels.
+    for kind in (cupy.ufunc, cupy.ElementwiseKernel, cupy.ReductionKernel):
+        yield Hook(kind, "__call__", operations.elementwise)
+    yield Hook(_reduction._SimpleReductionKernel, "__call__", _out(4))
+    raw = operation(lambda args, kw: kw.get("args") or args[3])
+    yield Hook(cupy.cuda.Function, "__call__", raw)
+    yield Hook(_fusion_kernel.FusedKernel, "execute", operation(lambda args, kw: args[1]))
+
+    # Compiled code that passes an array's address to CUDA or a library by itself.
+    yield Hook(cupy.ndarray, "__setitem__", operations.assignment)
+    yield Hook(cupy.ndarray, "get", _waiting_first)
+    for name in ("fill", "set", "sort", "partition"):
+        yield Hook(cupy.ndarray, name, operation(lambda args, kw: args[:1]))
+    for names, position in (
+        ("__matmul__ argsort argpartition copy", None),
+        ("dot max min argmax argmin", 2),
+        ("sum prod mean cumsum cumprod", 3),
+    ):
+        for name in names.split():
+            yield Hook(cupy.ndarray, name, _out(position))
+    for name, position in (
+        ("dot", 2),
+        ("matmul", 2),
+        ("tensordot_core", 2),
+        ("concatenate_method", 2),
+        ("asfortranarray", None),
+        ("array", None),
+    ):
+        yield Hook(cupy._core, name, _out(position))
+    yield Hook(type(cupy.matmul), "__call__", _out(3))
+    yield Hook(_routines_math, "scan_core", _out(4))
+    yield Hook(cupy.ndarray, "__dlpack__", operations.exposing(False))
+
     for owner, names in (
-        (cupy.ElementwiseKernel, "__call__"),
-        (cupy.ReductionKernel, "__call__"),
-        (cupy.ndarray, "fill get set sort __dlpack__"),
         (cupy.cuda.MemoryPointer, "copy_from_async copy_from_device_async memset_async"),
         (cupy.cuda.Event, "record"),
         (cupy.cuda.Graph, "launch"),
@@ -52,40 +111,39 @@ def hooks(backend: CudaBackend, visits: Visits) -> Iterator[Hook]:
         (cupy.cuda.stream, "get_current_stream"),
     ):
         for name in names.split():
-            yield Hook(owner, name, guards.check_arguments)
+            yield Hook(owner, name, operations.on_the_stream)
 
-    # A copy to pageable memory waits inside the driver, where it holds up other threads' calls.
-    def waiting_first(get: Function) -> Function:
-        def get_(array: Any, stream: Any = None, *args: Any, **kwargs: Any) -> Any:
-            if not current.runs_a_loop() and kwargs.get("blocking", True):
-                (stream or get_current_stream()).synchronize()
-            return get(array, stream, *args, **kwargs)
-
-        return get_
-
-    yield Hook(cupy.ndarray, "get", waiting_first)
+    # `stream=` moves the task for one call.
+    for owner, name, position in (
+        (cupy.ndarray, "get", 1),
+        (cupy.ndarray, "set", 2),
+        (cupy.cuda.Graph, "launch", 1),
+        (cupy.cuda.Function, "__call__", 5),
+        (cupy.ElementwiseKernel, "__call__", None),
+        (cupy.ReductionKernel, "__call__", None),
+    ):
+        yield Hook(owner, name, scopes.taking_a_stream(position))
 
     # Another library's array must not block the loop on its way in.
     for name in ("array", "asarray"):
         yield Hook(cupy, name, foreign.waiting_on_the_device)
 
-    # An allocator that the user sets later must defer its frees too.
-    def deferring(install: Function) -> Function:
-        return lambda allocator=None: install(
-            backend.deferred(allocator or cupy.cuda.memory._malloc)
-        )
+    # An allocator that the user sets later must be wrapped too.
+    def wrapping(install: Function) -> Function:
+        default = cupy.cuda.memory._malloc
+        return lambda allocator=None: install(wrap_allocator(context, allocator or default))
 
-    def deferring_locally(install: Function) -> Function:
-        return lambda allocator: install(allocator and backend.deferred(allocator))
+    def wrapping_locally(install: Function) -> Function:
+        return lambda allocator: install(allocator and wrap_allocator(context, allocator))
 
-    yield Hook(cupy.cuda, "set_allocator", deferring)
-    yield Hook(cupy.cuda.memory, "set_allocator", deferring)
-    yield Hook(cupy.cuda.memory, "_set_thread_local_allocator", deferring_locally)
+    yield Hook(cupy.cuda, "set_allocator", wrapping)
+    yield Hook(cupy.cuda.memory, "set_allocator", wrapping)
+    yield Hook(cupy.cuda.memory, "_set_thread_local_allocator", wrapping_locally)
 
     # `del x; pool.free_all_blocks()` should release x.
     def collecting(free: Function) -> Function:
         def free_all_blocks(*args: Any, **kwargs: Any) -> None:
-            backend.reclaimer.collect()
+            context.reclaimer.collect()
             free(*args, **kwargs)
 
         return free_all_blocks
@@ -96,7 +154,8 @@ def hooks(backend: CudaBackend, visits: Visits) -> Iterator[Hook]:
     with contextlib.suppress(ImportError):
         cufft = cupy.cuda.cufft
         for plan in (cufft.Plan1d, cufft.PlanNd, cufft.XtPlanNd):
-            yield Hook(plan, "fft", shared_state.with_own_work_area)
+            yield Hook(plan, "fft", fft.with_own_work_area)
+            yield Hook(plan, "fft", _out(2))
             yield Hook(plan, "__init__", between_captures)
 
     # One task's capture must not make another's calls fail.
@@ -104,18 +163,20 @@ def hooks(backend: CudaBackend, visits: Visits) -> Iterator[Hook]:
     yield Hook(cupy.cuda.runtime, "deviceSynchronize", between_captures)
 
     # Draws that overlap would repeat each other's numbers.
-    yield Hook(_bit_generator._cuRANDGenerator, "__init__", shared_state.in_turn)
-    yield Hook(_bit_generator._cuRANDGenerator, "random_raw", shared_state.in_turn)
+    yield Hook(_bit_generator._cuRANDGenerator, "__init__", generators.drawing)
+    yield Hook(_bit_generator._cuRANDGenerator, "random_raw", generators.drawing)
     for name, value in list(vars(cupy.random.Generator).items()):
         if callable(value) and not name.startswith("_"):
-            yield Hook(cupy.random.Generator, name, shared_state.in_turn)
+            yield Hook(cupy.random.Generator, name, generators.drawing)
 
 
-def install(backend: CudaBackend, visits: Visits, patches: Patches) -> None:
-    for hook in hooks(backend, visits):
+def install(context: Context, scopes: Scopes, patches: Patches) -> None:
+    for hook in hooks(context, scopes):
         patches.wrap(*hook)
-    # Guards need a list of the arrays that each step makes.
-    patches.set(cupy.ndarray, "__new__", guards.watch_births(cupy.ndarray.__new__))
+    # Python code that takes an array's address may do anything with it.
+    for name in ("data", "__cuda_array_interface__"):
+        getter = operations.exposing(True)(vars(cupy.ndarray.__base__)[name].__get__)
+        patches.set(cupy.ndarray, name, property(getter))
     # A RandomState holds `_lock` around each draw. A property also reaches those made earlier.
-    turn = property(shared_state.turn_of, lambda state, lock: vars(state).update(_lock=lock))
-    patches.set(cupy.random.RandomState, "_lock", turn)
+    lock = property(generators.state_of, lambda state, lock: vars(state).update(_lock=lock))
+    patches.set(cupy.random.RandomState, "_lock", lock)

@@ -1,153 +1,157 @@
-"""The user's own `with stream:` and `with Device():` blocks.
+"""The user's own streams and devices: `with stream:`, `stream=` and `with Device():`.
 
-CuPy keeps these per thread, so across an await they would leak into other tasks. In a task they
-move the task instead, as `aiogpu.priority` does, which also keeps its work in order.
+CuPy keeps these for each thread, so across an await they would leak into other tasks. Here they
+move the running task or thread instead, which also keeps its work in order.
 """
 
-from __future__ import annotations
-
-import math
-import threading
-from collections import deque
+import contextlib
+import sys
+from collections.abc import Callable, Iterator
 from contextvars import ContextVar
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from cupy.cuda.runtime import getDevice
+from cupy.cuda.runtime import getDevice, setDevice
 
-from aiogpu._cuda.streams import CudaStream, Guest
+from aiogpu._cuda.context import Context
+from aiogpu._cuda.streams import UserStream
 from aiogpu._patches import Function
-from aiogpu._runtime.backend import Place, current
+from aiogpu._runtime.current import current
+from aiogpu._runtime.placement import close_scope, this_thread
+from aiogpu._runtime.places import Choice, Place
+from aiogpu._runtime.state import State
+from aiogpu._runtime.streams import Stream
+from aiogpu._runtime.threads import ThreadState, Untracked
 
-if TYPE_CHECKING:
-    from aiogpu._cuda.backend import CudaBackend
-
-_devices_left: ContextVar[tuple[int, ...]] = ContextVar("aiogpu.devices_left", default=())
-
-
-class _Outside(threading.local):
-    """The streams that this thread has entered outside any task."""
-
-    def __init__(self) -> None:
-        self.entered: list[Guest | None] = []
-        self.used: Guest | None = None
+_device_scopes: ContextVar[tuple[tuple[Any, Choice], ...]] = ContextVar(
+    "aiogpu.devices", default=()
+)
 
 
-class Visits:
-    def __init__(self, backend: CudaBackend) -> None:
-        self._backend = backend
-        self._reclaimer = backend.reclaimer
-        self._outside = _Outside()
-        self._departed: deque[Guest] = deque()
-        self._departing = threading.Lock()
+class Scopes:
+    def __init__(self, context: Context) -> None:
+        self._context = context
+
+    def user_stream(self, handle: Any) -> UserStream:
+        stream = UserStream(self._context, Place(getDevice(), "normal"), handle)
+        self._context.reclaimer.watch(stream)
+        return stream
 
     def enter(self, enter: Function) -> Function:
         def __enter__(handle: Any) -> Any:
-            if current.state is None or handle.device_id not in (-1, getDevice()):
-                enter(handle)  # raises if the stream is another device's
-                self._outside.entered.append(self._arrive(handle))
-            else:
-                current.state.visit(self._wrap(handle))
-                vars(handle)["_aiogpu_visits"] = vars(handle).get("_aiogpu_visits", 0) + 1
+            state = current.state or current.find()
+            if type(state) is Untracked or handle.device_id not in (-1, getDevice()):
+                return enter(handle)  # raises if the stream is another device's
+            self._enter(state, handle)
+            vars(handle)["_aiogpu_entered"] = vars(handle).get("_aiogpu_entered", 0) + 1
             return handle
 
         return __enter__
 
     def exit(self, exit: Function) -> Function:
         def __exit__(handle: Any, *exc_info: object) -> None:
-            state = current.state
-            outside = self._outside.entered
-            entered_outside = outside and (outside[-1] is None or outside[-1].handle is handle)
-            if vars(handle).get("_aiogpu_visits") and (state is not None or not entered_outside):
-                handle._aiogpu_visits -= 1
-                if state is not None:  # else the collector is closing an abandoned coroutine
-                    self._end_visit()
+            state = current.state or current.find()
+            if type(state) is Untracked:
+                exit(handle, *exc_info)
                 return
-            if state is not None:  # entered before the task had a stream, so it lies beneath ours
-                state.claim().leave()
-            exit(handle, *exc_info)
-            if state is not None:
-                state.stream.enter()
-            if entered_outside:
-                self._depart(outside.pop())
+            hooked = vars(handle).get("_aiogpu_entered")
+            if hooked:
+                handle._aiogpu_entered -= 1
+            # It may be another task's, whose abandoned coroutine the collector is closing.
+            if state.user_streams and state.user_streams[0].handle == handle:
+                self._exit(state)
+            if not hooked:  # it was entered before the backend started, so it lies beneath ours
+                this_thread.leave()
+                exit(handle, *exc_info)
 
         return __exit__
 
     def use(self, use: Function) -> Function:
         def use_(handle: Any) -> Any:
-            if current.state is None or handle.device_id not in (-1, getDevice()):
-                use(handle)
-                self._depart(self._outside.used)
-                self._outside.used = self._arrive(handle)
-            else:
-                self._end_visit()
-                current.state.visit(self._wrap(handle))
+            state = current.state or current.find()
+            if type(state) is Untracked or handle.device_id not in (-1, getDevice()):
+                return use(handle)
+            self._exit(state)
+            self._enter(state, handle)
             return handle
 
         return use_
 
+    def taking_a_stream(self, position: int | None) -> Callable[[Function], Function]:
+        """For a call whose `stream` argument, given by name or at `position`, overrides ours."""
+
+        def wrapper(original: Function) -> Function:
+            def call(*args: Any, **kwargs: Any) -> Any:
+                given = position is not None and len(args) > position
+                handle = args[position] if given else kwargs.get("stream")  # type: ignore[index]
+                if not hasattr(handle, "device_id"):
+                    return original(*args, **kwargs)
+                with on_device(handle.device_id), handle:  # type: ignore[union-attr]
+                    return original(*args, **kwargs)
+
+            return call
+
+        return wrapper
+
     def enter_device(self, enter: Function) -> Function:
         def __enter__(device: Any) -> Any:
-            state = current.state
-            if state is None or state.threaded or not 0 <= device.id < self._backend.device_count:
+            if (state := self._task_state(device)) is None:
                 return enter(device)
-            _devices_left.set((*_devices_left.get(), state.place.device))
-            state.move(state.place._replace(device=device.id))
+            choice = state.open_scope(sys._getframe(1), device=device.id)
+            _device_scopes.set((*_device_scopes.get(), (device, choice)))
             return device
 
         return __enter__
 
     def exit_device(self, exit: Function) -> Function:
-        def __exit__(device: Any, *exc_info: object) -> None:
-            state, left = current.state, _devices_left.get()
-            if state is None or state.threaded or not left:
-                exit(device, *exc_info)
-            else:
-                _devices_left.set(left[:-1])
-                state.move(state.place._replace(device=left[-1]))
+        def __exit__(device: Any, kind: object = None, *exc_info: object) -> None:
+            scopes = _device_scopes.get()
+            ours = [scope for scope in scopes if scope[0] is device]
+            if ours:
+                _device_scopes.set(tuple(scope for scope in scopes if scope is not ours[-1]))
+                close_scope(ours[-1][1], kind)
+            elif kind is not GeneratorExit or self._task_state(device) is None:
+                exit(device, kind, *exc_info)
 
         return __exit__
 
     def use_device(self, use: Function) -> Function:
         def use_(device: Any) -> Any:
-            state = current.state
-            if state is None or state.threaded or not 0 <= device.id < self._backend.device_count:
+            if (state := self._task_state(device)) is None:
                 return use(device)
-            state.move(state.place._replace(device=device.id))
+            state.open_scope(None, device=device.id)
             return device
 
         return use_
 
-    def guest(self, handle: Any) -> Guest:
-        guest = Guest(self._backend, Place(getDevice(), "normal"), handle)
-        self._reclaimer.watch(guest)
-        return guest
+    def _task_state(self, device: Any) -> State | None:
+        """A thread's state follows the thread's device by itself."""
+        state = current.state or current.find()
+        is_valid = 0 <= device.id < self._context.backend.device_count
+        return state if is_valid and not isinstance(state, ThreadState | Untracked) else None
 
-    def _wrap(self, handle: Any) -> CudaStream:
-        now_on: CudaStream = current.state.claim()
-        if now_on.handle is handle:
-            return now_on
-        return self._backend.by_ptr.get(handle.ptr) or self.guest(handle)
+    def _enter(self, state: State, handle: Any) -> None:
+        stream: Stream | None = state.stream
+        if stream is None or stream.handle is not handle:
+            stream = self._context.by_ptr.get(handle.ptr) or self.user_stream(handle)
+        state.enter_user_stream(stream)
+        state.expose(())
 
-    def _end_visit(self) -> None:
-        stream = current.state.end_visit()
-        if type(stream) is Guest and stream not in current.state.visits:
-            # The task's next stream has waited for it, and the user may now destroy it.
-            self._reclaimer.flush(stream)
-            stream.depart()
+    def _exit(self, state: State) -> None:
+        stream = state.exit_user_stream()
+        if type(stream) is UserStream and stream not in state.user_streams:
+            stream.depart()  # the user may now destroy it
+            state.prepare()  # our stream waits for it, and so holds back what it may still use
+            self._context.reclaimer.flush(stream)
+        elif stream is not None:
+            state.prepare()
 
-    def _arrive(self, handle: Any) -> Guest | None:
-        if not handle.ptr:
-            return None  # every task's stream follows the default stream by itself
-        guest = self.guest(handle)
-        guest.left = math.inf
-        return guest
 
-    def _depart(self, guest: Guest | None) -> None:
-        if guest is None:
-            return
-        guest.depart()
-        guest.left = self._reclaimer.now
-        with self._departing:
-            while self._departed and not self._departed[0].busy():
-                self._departed.popleft()
-            self._departed.append(guest)  # the reclaimer knows it for as long as we keep it
+@contextlib.contextmanager
+def on_device(device: int) -> Iterator[None]:
+    """Without a scope: the state follows the thread's device."""
+    before = getDevice()
+    setDevice(before if device < 0 else device)
+    try:
+        yield
+    finally:
+        setDevice(before)

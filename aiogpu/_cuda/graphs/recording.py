@@ -4,29 +4,29 @@ from __future__ import annotations
 
 import contextlib
 import threading
-from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterator
+from typing import Any
 
 import cupy
 import numpy as np
 from cupy.cuda.runtime import CUDARuntimeError
 
-from aiogpu._cuda.cupy import census, guards
-from aiogpu._cuda.graphs import copies as mover
-from aiogpu._cuda.graphs.streams import CaptureStream
-from aiogpu._cuda.host_work import Followup
-from aiogpu._cuda.memory.allocator import Block
-from aiogpu._cuda.memory.reclaim import Reclaimer
+from aiogpu._cuda.context import Context
+from aiogpu._cuda.cupy.arrays import block_of, data_of
+from aiogpu._cuda.graphs import copies
+from aiogpu._cuda.graphs.streams import Captured, CaptureStream
 from aiogpu._cuda.streams import CudaStream
 from aiogpu._patches import Function
-from aiogpu._runtime.backend import Event, HostArray, Outcome, Place, current, is_broadcast
+from aiogpu._runtime.blocks import Block
+from aiogpu._runtime.failures import Outcome
+from aiogpu._runtime.layouts import is_broadcast
+from aiogpu._runtime.places import Place
 from aiogpu._runtime.recording import Recording
-
-if TYPE_CHECKING:
-    from aiogpu._cuda.backend import CudaBackend
 
 _launch_graph = cupy.cuda.Graph.launch  # from before it is hooked
 _under_way: dict[CudaRecording, int] = {}  # and the thread of each
+_FINISHED = Captured()  # for streams that the tracker still names, and that must not keep a graph
+_FINISHED.open.clear()
 
 
 def between_captures(call: Function) -> Function:
@@ -42,20 +42,16 @@ def between_captures(call: Function) -> Function:
     return wrapper
 
 
-class CudaRecording(Recording):
-    def __init__(self, backend: CudaBackend, place: Place) -> None:
-        self.backend = backend
-        self.open = [True]  # emptied at the end; its events share it
-        self.kept: list[object] = []  # a graph keeps nothing alive by itself
-        self.outside: list[Event] = []  # what the next replay has to wait for
-        self.logs: list[tuple[HostArray, Callable[[HostArray], None]]] = []  # of its kernels
-        self.reclaimer = Reclaimer()  # never swept: only a step's own blocks are reused
+class CudaRecording(Recording, Captured):
+    def __init__(self, context: Context, place: Place) -> None:
+        Captured.__init__(self)
+        self.context = context
         self._stand_ins: list[Any] = []
         self._contiguous: list[tuple[int, int, int]] = []  # argument, stand-in's address, bytes
         self._strided: list[int] = []
         self._slots: list[Any] = []
         self._outputs: list[Any] = []
-        self._mover = mover.function()
+        self._copy_kernel = copies.function()
         self._streams: list[CaptureStream] = []
         self._origin = self._make_stream(place)
         self._begin()
@@ -68,7 +64,7 @@ class CudaRecording(Recording):
     def stand_in(self, array: Any) -> Any:
         n, stand_in = len(self._stand_ins), cupy.empty(array.shape, array.dtype, _order(array))
         self._stand_ins.append(stand_in)
-        if pointer := _flat_address(array) and stand_in.data.ptr:
+        if pointer := _flat_address(array) and data_of(stand_in).ptr:
             self._contiguous.append((n, pointer, array.nbytes))
         else:
             self._strided.append(n)
@@ -76,14 +72,19 @@ class CudaRecording(Recording):
 
     def slot(self, dtype: Any) -> Any:
         # Not from a block that an earlier temporary had, since a replay fills it at the start.
-        current.state.stream.spare.clear()
+        for stream in self._streams:
+            stream.spare.clear()
         self._slots.append(cupy.empty((), dtype))
         return self._slots[-1]
 
+    def keep(self, block: Block) -> None:
+        if getattr(block, "reclaimer", None) is not self.reclaimer:
+            self.kept.append(block)
+
     def owns(self, array: Any) -> bool:
-        block = census.block_of(array)
-        theirs = map(census.block_of, self._stand_ins)
-        return block is not None and (block.reclaimer is self.reclaimer or block in theirs)
+        block = block_of(array)
+        theirs = (block_of(stand_in) for stand_in in self._stand_ins if stand_in.size)
+        return getattr(block, "reclaimer", None) is self.reclaimer or block in theirs
 
     def finish(self, outputs: list[Any]) -> None:
         try:
@@ -91,13 +92,10 @@ class CudaRecording(Recording):
         finally:
             self._forget_streams()
         self._outputs = [
-            (a, a.shape, a.dtype, _order(a), _flat_address(a), a.nbytes)
-            for a in map(guards.unwatched, outputs)
+            (a, a.shape, a.dtype, _order(a), _flat_address(a), a.nbytes) for a in outputs
         ]
-        self._stand_ins = [guards.unwatched(array) for array in self._stand_ins]
-        self._slots = [(slot.data.ptr, slot.dtype) for slot in self._slots]
+        self._slots = [(data_of(slot).ptr, slot.dtype) for slot in self._slots]
         self.exclusive = bool(self.logs)
-        self.allocations = frozenset(kept.ptr for kept in self.kept if type(kept) is Block)
 
     def abandon(self) -> None:
         with contextlib.suppress(CUDARuntimeError):  # if the capture was spoilt
@@ -119,21 +117,20 @@ class CudaRecording(Recording):
     def replay(
         self, stream: CudaStream, outcome: Outcome, arrays: list[Any], numbers: list[Any]
     ) -> None:
-        for event in self.outside:
-            if event.stream is not stream:
-                stream.wait(event)
+        while self.outside:
+            stream.wait(self.outside.pop())
         inward: list[int] = []
         outward: list[int] = []
         for (pointer, dtype), number in zip(self._slots, numbers, strict=True):
             for n, word in enumerate(np.array([number], dtype).view(np.uint64).tolist()):
                 inward += (pointer + 8 * n, word, 0)
         for n, pointer, nbytes in self._contiguous:
-            theirs = arrays[n].data.ptr
+            theirs = data_of(arrays[n]).ptr
             inward += (pointer, theirs, nbytes)
             outward += (theirs, pointer, nbytes)
         for n in self._strided:
             cupy.copyto(self._stand_ins[n], arrays[n])
-        mover.move(stream, self._mover, inward)
+        copies.move(stream, self._copy_kernel, inward)
 
         _launch_graph(self._graph, stream.handle)
 
@@ -141,17 +138,16 @@ class CudaRecording(Recording):
         for array, shape, dtype, order, pointer, nbytes in self._outputs:
             results.append(result := cupy.ndarray(shape, dtype, None, None, order))
             if pointer:
-                outward += (result.data.ptr, pointer, nbytes)
+                outward += (data_of(result).ptr, pointer, nbytes)
             else:
                 cupy.copyto(result, array)
         for n in self._strided:
             if not is_broadcast(arrays[n]):
                 cupy.copyto(arrays[n], self._stand_ins[n])
-        mover.move(stream, self._mover, outward)
+        copies.move(stream, self._copy_kernel, outward)
         if self.logs:
-            stream.add_errand(Followup(stream.record(), lambda: self._read_logs(outcome)))
-        self.outside = [stream.record(outcome)]  # one replay at a time can use the stand-ins
-        stream.reclaimer.hold(outcome.event, self)
+            stream.then(lambda: self._read_logs(outcome))
+        stream.hold(self)
 
     def _read_logs(self, outcome: Outcome) -> None:
         for log, read in self.logs:
@@ -163,8 +159,8 @@ class CudaRecording(Recording):
                 outcome.fail(error)
 
     def _make_stream(self, place: Place) -> CaptureStream:
-        self._streams.append(stream := CaptureStream(self, place))
-        self.backend.by_ptr[stream.ptr] = stream
+        self._streams.append(stream := CaptureStream(self.context, self, place))
+        self.context.by_ptr[stream.ptr] = stream
         return stream
 
     def _begin(self) -> None:
@@ -186,14 +182,17 @@ class CudaRecording(Recording):
         return graph
 
     def _forget_streams(self) -> None:
+        self.reclaimer.active = None
         while self._streams:
             stream = self._streams.pop()
-            del self.backend.by_ptr[stream.ptr], stream.recording
+            del self.context.by_ptr[stream.ptr]
+            stream.recording = _FINISHED
+            stream.spare.clear()
 
 
 def _flat_address(array: Any) -> int:
     """Where its elements are, if they are one run of bytes. Otherwise 0."""
-    return array.data.ptr if array.size and array.flags.forc else 0
+    return data_of(array).ptr if array.size and array.flags.forc else 0
 
 
 def _order(array: Any) -> str:

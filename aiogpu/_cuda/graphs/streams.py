@@ -7,17 +7,30 @@ hand-off between them becomes an edge.
 from __future__ import annotations
 
 import math
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable
+from typing import Any
 
 import cupy
 from cupy.cuda.runtime import streamWaitEvent
 
-from aiogpu._cuda.cupy import guards
+from aiogpu._compiler.ir import HostArray
+from aiogpu._cuda.context import Context
+from aiogpu._cuda.memory.reclaim import Reclaimer
 from aiogpu._cuda.streams import PRIORITIES, CudaEvent, CudaStream
-from aiogpu._runtime.backend import Outcome, Place
+from aiogpu._runtime.places import Place
+from aiogpu._runtime.streams import Event
 
-if TYPE_CHECKING:
-    from aiogpu._cuda.graphs.recording import CudaRecording
+
+class Captured:
+    """What the streams of one capture share."""
+
+    def __init__(self) -> None:
+        self.open = [True]  # emptied at the end; its events share it
+        self.kept: list[object] = []  # a graph keeps nothing alive by itself
+        self.outside: list[Event] = []  # what the next replay has to wait for
+        self.logs: list[tuple[HostArray, Callable[[HostArray], None]]] = []  # of its kernels
+        self.reclaimer = Reclaimer()  # never swept: only a stream's own blocks are reused
+        self.reclaimer.sweep_at = math.inf
 
 
 class CapturedEvent(CudaEvent):
@@ -31,35 +44,29 @@ class CapturedEvent(CudaEvent):
     def pending(self) -> bool:
         return bool(self.open)
 
-    def linger(self) -> bool:
+    def spin_until_done(self) -> bool:
         return not self.open
 
 
 class CaptureStream(CudaStream):
     captured = True
 
-    def __init__(self, recording: CudaRecording, place: Place) -> None:
+    def __init__(self, context: Context, recording: Captured, place: Place) -> None:
         # Non-blocking, or any use of the default stream by another task would spoil the capture.
         handle = cupy.cuda.Stream(non_blocking=True, priority=PRIORITIES[place.priority])
-        super().__init__(recording.backend, place, handle)
+        super().__init__(context, place, handle)
         self.recording = recording
         self.reclaimer = recording.reclaimer
-        self.reclaimer.sweep_at = math.inf
-
-    def enter(self) -> None:
-        super().enter()
-        guards.guard_all()  # so that the recording hears of each older array that it uses
 
     def busy(self) -> bool:
         return bool(self.recording.open)
 
-    def record(self, outcome: Outcome | None = None) -> CudaEvent:
+    def record(self) -> CudaEvent:
         event = CapturedEvent()
-        event.ptr, event.errands, event.stream, event.open = 0, {}, self, self.recording.open
-        event.inner = super().record() if event.open else event
+        event.ptr, event.host_progress, event.stream, event.open = 0, {}, self, self.recording.open
+        if event.open:
+            event.inner = super().record()
         event.seq = self.seq
-        if outcome is not None:
-            outcome.event = event
         return event
 
     def wait(self, event: Any) -> None:
@@ -68,5 +75,6 @@ class CaptureStream(CudaStream):
         elif event.open is self.recording.open and event.open:
             streamWaitEvent(self.ptr, event.inner.ptr)
 
-    def hold(self, *objects: object) -> None:
+    def hold(self, *objects: object) -> Event:
         self.recording.kept += objects
+        return self.record()

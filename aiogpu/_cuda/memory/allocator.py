@@ -1,21 +1,22 @@
-"""Wraps CuPy's allocator so that a dropped block is not reused too soon."""
-
-from __future__ import annotations
+"""Wraps CuPy's allocator, so that each allocation is tracked, and is not reused too soon."""
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import cupy
 from cupy.cuda import get_current_stream
 from cupy.cuda.memory import BaseMemory, MemoryPointer
 from cupy.cuda.runtime import getDevice, streamSynchronize
 
-from aiogpu._cuda.streams import Guest, pop_stream, push_stream
-from aiogpu._runtime.backend import Event, current, poll
+from aiogpu._cuda.context import Context
+from aiogpu._cuda.memory.reclaim import Reclaimer
+from aiogpu._cuda.streams import CudaStream, UserStream, pop_stream, push_stream
+from aiogpu._runtime.blocks import Block
+from aiogpu._runtime.current import current
+from aiogpu._runtime.observers import observers
+from aiogpu._runtime.streams import poll
 
-if TYPE_CHECKING:
-    from aiogpu._cuda.backend import CudaBackend
-    from aiogpu._cuda.memory.reclaim import Reclaimer
+Key = tuple[object, int, int]  # the wrapped allocator, the device and the size
 
 _SPARE_SIZES = 256  # different sizes of block that one stream keeps for itself
 
@@ -24,16 +25,14 @@ _SPARE_SIZES = 256  # different sizes of block that one stream keeps for itself
 _wrapped: dict[int, Any] = {}
 
 
-class Block(BaseMemory):  # type: ignore[misc]
-    """One allocation, shared by an array and its views."""
+class Allocation(BaseMemory, Block):  # type: ignore[misc]
+    """What an array's `data.mem` is."""
 
     take_wrapped = _wrapped.pop  # module globals may be gone when the last blocks go
     reclaimer: Reclaimer
-    key: object
+    key: Key
     born: int
-    cradle: object = None  # the `newborn` of the step that made it
-    ready: Event | None = None  # the point at which its first contents are written
-    writers: tuple[Any, ...] = ()  # uploads into it that are not queued yet, with their targets
+    exported = False  # whether its address has left CuPy
 
     @property
     def identity(self) -> Any:
@@ -42,75 +41,75 @@ class Block(BaseMemory):  # type: ignore[misc]
     def __del__(self) -> None:
         reclaimer = self.reclaimer
         memory = self.take_wrapped(id(self))
-        state = current.state
-        if (
-            state is not None
-            and self.born > reclaimer.left
-            and len(reclaimer.running) == 1
-            and self.cradle is state.newborn is not None
-        ):
-            # No other stream has run since its birth, and this one keeps its own work in order.
-            stream = state.stream
+        if self.born > reclaimer.switched and (stream := reclaimer.active) is not None:
+            # No other stream has had work since its birth, and this one keeps its own in order.
             stream.spare.setdefault(self.key, []).append(memory)
             stream.spare_bytes += self.size
         else:
             reclaimer.drop(self.born, self.key, memory)
 
 
-def _in_a_block(
-    memory: Any, key: tuple[Any, int, int], reclaimer: Reclaimer, cradle: object
-) -> Any:
-    block = Block()
+def _allocation(memory: Any, key: Key, reclaimer: Reclaimer, stream: CudaStream | None) -> Any:
+    block = Allocation()
     _wrapped[id(block)] = memory
-    block.reclaimer, block.key, block.cradle = reclaimer, key, cradle
+    block.reclaimer, block.key = reclaimer, key
     block.ptr = memory.ptr
     _, block.device_id, block.size = key
     block.born = reclaimer.now = reclaimer.now + 1
-    return MemoryPointer(block, 0)
+    if stream is not reclaimer.active:  # another thread's work came in between
+        reclaimer.switched = block.born
+        if stream is not None:
+            stream.left = block.born
+    return block
 
 
 class Allocator:
-    def __init__(self, backend: CudaBackend, wrapped: Callable[[int], Any]) -> None:
-        self.backend = backend
-        self.reclaimer = backend.reclaimer
+    def __init__(self, context: Context, wrapped: Callable[[int], Any]) -> None:
+        self.context = context
+        self.reclaimer = context.reclaimer
         self.wrapped = wrapped
         pool = getattr(wrapped, "__self__", None)
         self.pool = pool if hasattr(pool, "used_bytes") else None
         self.stream_ordered = not isinstance(pool, cupy.cuda.MemoryPool)
 
     def malloc(self, size: int) -> Any:
-        key = (self.wrapped, getDevice(), size)
-        state = current.state
-        stream: Any = (
-            None if state is None else state.stream if state.worked else state.begin_work()
-        )
-        if not size or (type(stream) is Guest and stream.capturing()):
+        if not size:
+            return self.wrapped(size)
+        state = current.state or current.find()
+        segment = state.prepare()
+        stream: Any = segment.stream
+        if type(stream) is UserStream and stream.capturing():
             return self.wrapped(size)  # the user's graph will touch it at times that we cannot know
+        key = (self.wrapped, getDevice(), size)
         memory = self._reuse(stream, key) or self._allocate(stream, key, size)
-        if state is None:
-            return _in_a_block(memory, key, self.reclaimer, None)
-        if state.newborn is None:
-            state.newborn = {}
-        return _in_a_block(memory, key, stream.reclaimer, state.newborn)
+        block = _allocation(memory, key, (stream or self).reclaimer, stream)
+        # CuPy fills a new array without passing it through any hook.
+        if state.capture is not None:
+            state.order(segment, [(block, None, True)])
+        elif stream is not None:
+            block.writer = segment
+        return MemoryPointer(block, 0)
 
     @staticmethod
-    def _reuse(stream: Any, key: tuple[Any, int, int]) -> Any:
+    def _reuse(stream: CudaStream | None, key: Key) -> Any:
         if stream is not None and (blocks := stream.spare.get(key)):
-            memory = blocks.pop()
+            try:
+                memory = blocks.pop()
+            except IndexError:  # another thread has just flushed them
+                return None
             stream.spare_bytes -= key[2]
             return memory
         return None
 
-    def _allocate(self, stream: Any, key: tuple[Any, int, int], size: int) -> Any:
+    def _allocate(self, stream: CudaStream | None, key: Key, size: int) -> Any:
         reclaimer = self.reclaimer
         if stream is not None and stream.captured:
             # The graph's own from now on, and freed as any block is when the graph goes.
-            stream.hold(
-                memory := _in_a_block(self._allocate(None, key, size), key, reclaimer, None)
-            )
-            return memory
+            block = _allocation(self._allocate(None, key, size), key, reclaimer, None)
+            stream.hold(block)
+            return MemoryPointer(block, 0)
         if stream is not None and (
-            stream.spare_bytes > reclaimer.SPARE_IN_STEP or len(stream.spare) > _SPARE_SIZES
+            stream.spare_bytes > reclaimer.SPARE_WHILE_ACTIVE or len(stream.spare) > _SPARE_SIZES
         ):
             reclaimer.flush(stream)
         reclaimer.tidy(stream, key, size)
@@ -136,16 +135,16 @@ class Allocator:
             self.reclaimer.let_go()
             return len(self.reclaimer.waiting()) == blocks
 
-        self.backend.about_to_block()
+        observers.about_to_block()
         poll(unchanged)
 
     def _from_wrapped(self, size: int, device: int) -> Any:
-        now_on = get_current_stream()
-        if now_on.ptr and now_on.ptr not in self.backend.by_ptr:
+        handle = get_current_stream()
+        if handle.ptr and handle.ptr not in self.context.by_ptr:
             return self.wrapped(size)  # a stream of the user's keeps its own arena
         # CuPy's pool keeps an arena for each stream. Asking under one stream gives all tasks
         # one arena, apart from the blocks that were made before aiogpu started.
-        home = self.backend.home(device)
+        home = self.context.home(device)
         push_stream(home)
         try:
             memory = self.wrapped(size)
@@ -154,3 +153,9 @@ class Allocator:
         if self.stream_ordered:
             streamSynchronize(home.ptr)
         return memory
+
+
+def wrap_allocator(context: Context, allocator: Callable[[int], Any]) -> Callable[[int], Any]:
+    if isinstance(getattr(allocator, "__self__", None), Allocator):
+        return allocator
+    return Allocator(context, allocator).malloc

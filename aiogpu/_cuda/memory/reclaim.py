@@ -1,22 +1,39 @@
 """Decides when the device can no longer touch a dropped block of memory.
 
-Nothing in CuPy sees every use of an array. So a block waits for every stream that ran while it
-was alive, which needs only the times of its birth and of each stream's last step.
+A block waits for every stream that was given work while it was alive, and not only for those that
+the tracker saw use it. So a use that no hook sees is never a use after free. This needs only the
+times of the block's birth and of each stream's latest operation.
 """
 
 from __future__ import annotations
 
 import bisect
+import contextlib
 import math
 import threading
 from collections import deque
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 from weakref import WeakSet
 
-from aiogpu._runtime.backend import Event, current
+from aiogpu._runtime.places import Place
+from aiogpu._runtime.streams import Event, Stream
 
-if TYPE_CHECKING:
-    from aiogpu._cuda.streams import CudaStream
+
+class ReusingStream(Stream):
+    """What the reclaimer keeps for each stream."""
+
+    def __init__(self, place: Place, reclaimer: Reclaimer) -> None:
+        super().__init__(place)
+        self.reclaimer = reclaimer
+        self.threads = 0  # that are on it, and may be about to queue work
+        self.left: float = -1  # when it last was the active one, on the reclaimer's clock
+        self.swept: float = -1  # that value, when the stream was last found idle
+        self.spare: dict[object, list[Any]] = {}  # dropped blocks that only this stream may take
+        self.spare_bytes = 0
+
+    def activate(self) -> None:
+        if self.reclaimer.active is not self:
+            self.reclaimer.switch_to(self)
 
 
 class Dropped(NamedTuple):
@@ -34,16 +51,16 @@ class Batch:
 
 
 class Reclaimer:
-    SPARE_IN_STEP = 64 << 20  # bytes that a step may keep for itself, past which a miss frees them
-    SPARE_BETWEEN_STEPS = 256 << 10
+    SPARE_WHILE_ACTIVE = 64 << 20  # bytes that a stream may keep, past which a miss frees them
+    _SPARE_WHILE_INACTIVE = 256 << 10
     _SLACK = 1 << 20  # dropped bytes that may wait for a sweep, for every eight streams
     _FEW = 16  # blocks
 
     def __init__(self) -> None:
-        self.now = 0  # ticks at each allocation and at each step's end
-        self.left = 0  # when any stream was last left
-        self.running: list[CudaStream] = []
-        self._streams: WeakSet[CudaStream] = WeakSet()
+        self.now = 0  # ticks at each allocation and at each switch
+        self.active: ReusingStream | None = None  # that of the latest operation
+        self.switched = 0  # when it became so
+        self._streams: WeakSet[ReusingStream] = WeakSet()
         self.dropped: deque[Dropped] = deque()
         self.dropped_bytes = 0
         self.sweep_at: float = self._SLACK  # a sweep asks every stream, so it must free enough
@@ -51,12 +68,24 @@ class Reclaimer:
         self._holds: dict[object, deque[tuple[Event, object]]] = {}
         self._lock = threading.RLock()
 
-    def watch(self, stream: CudaStream) -> None:
+    def watch(self, stream: ReusingStream) -> None:
         with self._lock:
             self._streams.add(stream)
             self.sweep_at = self._SLACK * (1 + len(self._streams) // 8)
 
-    def streams(self) -> list[CudaStream]:
+    def switch_to(self, stream: ReusingStream) -> None:
+        with self._lock:
+            last, self.active = self.active, None
+            self.switched = self.now = self.now + 1
+            if last is not None:
+                last.left = self.switched
+                if last.spare_bytes > self._SPARE_WHILE_INACTIVE:
+                    self.flush(last)
+            if self.dropped_bytes >= self.sweep_at:
+                self.tidy(None, None, 0)  # or the blocks would wait for the coming work too
+            self.active = stream
+
+    def streams(self) -> list[ReusingStream]:
         with self._lock:
             return list(self._streams)
 
@@ -65,15 +94,18 @@ class Reclaimer:
         self.dropped.append(Dropped(born, key, memory))
         self.dropped_bytes += memory.mem.size
 
-    def flush(self, stream: CudaStream) -> None:
+    def flush(self, stream: ReusingStream) -> None:
         """Offer a stream's spare blocks to everyone. Its owner may be taking them meanwhile."""
-        born = self.now if stream in self.running else stream.left
+        born = self.now if stream is self.active else stream.left
         for key, blocks in list(stream.spare.items()):
-            while blocks:
-                self.drop(born, key, blocks.pop())
+            with contextlib.suppress(IndexError):
+                while True:
+                    self.drop(born, key, blocks.pop())
         stream.spare_bytes = 0
-        if current.state is not None and current.state.stream is stream and len(self.running) <= 1:
-            stream.spare = {key: blocks for key, blocks in list(stream.spare.items()) if blocks}
+        if len(stream.spare) > self._FEW and stream is self.active:
+            # A block that another thread adds meanwhile would be lost, so the old lists are kept.
+            self.hold(stream.record(), stream.spare)
+            stream.spare = {}
 
     def hold(self, event: Event, what: object) -> None:
         """Keep `what` alive until `event` is reached."""
@@ -81,7 +113,7 @@ class Reclaimer:
             self._let_go(event.stream)
             self._holds.setdefault(event.stream, deque()).append((event, what))
 
-    def tidy(self, stream: CudaStream | None, key: object, size: int) -> None:
+    def tidy(self, stream: ReusingStream | None, key: object, size: int) -> None:
         """Before an allocation: free what can be, and give `stream` what only it still uses."""
         if self.dropped_bytes + size >= self.sweep_at:
             self.sweep(stream, key)
@@ -95,7 +127,7 @@ class Reclaimer:
         self.sweep()
         self.let_go()
 
-    def let_go(self, *streams: CudaStream) -> None:
+    def let_go(self, *streams: ReusingStream) -> None:
         """Drop what these streams, or all, have finished with."""
         with self._lock:
             for stream in streams or list(self._holds):
@@ -113,7 +145,7 @@ class Reclaimer:
         if not holds:
             self._holds.pop(stream, None)
 
-    def sweep(self, taker: CudaStream | None = None, key: object = None) -> None:
+    def sweep(self, taker: Any = None, key: object = None) -> None:
         """Free each dropped block, or leave it with the streams that it must wait for."""
         with self._lock:
             self.dropped_bytes = 0
@@ -144,19 +176,18 @@ class Reclaimer:
                 if batch:
                     self.hold(stream.record(), batch)
 
-    def _has_room(self, taker: CudaStream, key: object, size: int) -> bool:
+    def _has_room(self, taker: ReusingStream, key: object, size: int) -> bool:
         """Small blocks pile up between sweeps, and every step would pass the whole pile back."""
         return size * self._FEW >= self.sweep_at or len(taker.spare.get(key, ())) < self._FEW
 
-    def _busy_since(self, time: float) -> list[tuple[float, CudaStream]]:
+    def _busy_since(self, time: float) -> list[tuple[float, ReusingStream]]:
         """The busy streams that ran at or after `time`, by when they last did."""
-        running = set(self.running)
         busy = []
         for stream in self.streams():
-            left = math.inf if stream in running else stream.left
+            left = math.inf if stream is self.active else stream.left
             if left >= time and left != stream.swept:
                 if stream.busy():
                     busy.append((left, stream))
-                elif left != math.inf:
+                elif left != math.inf and not stream.threads:
                     stream.swept = left
         return sorted(busy, key=lambda entry: entry[0])

@@ -14,8 +14,8 @@ import cupy
 import numpy as np
 from cupy.cuda import runtime
 
+from aiogpu._compiler.ir import HostArray
 from aiogpu._cuda.transfers.pinned import PinnedPool, address
-from aiogpu._runtime.backend import HostArray
 from aiogpu._runtime.helpers import with_helpers
 
 THREADS = min(os.cpu_count() or 1, 8)
@@ -23,7 +23,7 @@ LARGEST_PIECE = 8 << 20  # bytes
 SMALLEST_PIECE = 4 << 20  # with smaller ones, threads mostly wait for the GIL
 
 
-class Desk:
+class CopyBuffer:
     """What one thread needs for copying: a pinned buffer, and a stream on each device."""
 
     def __init__(self, pool: PinnedPool) -> None:
@@ -51,58 +51,60 @@ class Copiers:
     def __init__(self) -> None:
         self._threads = ThreadPoolExecutor(THREADS, "aiogpu-copier")
         self._pool = PinnedPool(THREADS * LARGEST_PIECE, LARGEST_PIECE, lambda pages: pages.fill(0))
-        self._desks: LifoQueue[Desk] = LifoQueue()
+        self._buffers: LifoQueue[CopyBuffer] = LifoQueue()
         for _ in range(THREADS):
-            self._desks.put(Desk(self._pool))
+            self._buffers.put(CopyBuffer(self._pool))
 
     def touch(self, pages: HostArray) -> None:
-        self._each(pages, lambda desk, offset, piece: piece.fill(0))
+        self._each(pages, lambda staging, offset, piece: piece.fill(0))
 
     def upload(self, host: HostArray, array: Any) -> None:
         pointer, dtype, device = array.data.ptr, array.dtype, array.data.device_id
 
-        def copy(desk: Desk, offset: int, piece: HostArray) -> None:
-            buffer = desk.buffer(piece, dtype)
+        def copy(staging: CopyBuffer, offset: int, piece: HostArray) -> None:
+            runtime.setDevice(device)
+            buffer = staging.buffer(piece, dtype)
             np.copyto(buffer, piece)
-            desk.copy(device, pointer + offset, address(buffer), piece.nbytes)
+            staging.copy(device, pointer + offset, address(buffer), piece.nbytes)
 
         self._each(host, copy)
 
     def download(self, array: Any, host: HostArray) -> None:
         pointer, dtype, device = array.data.ptr, array.dtype, array.data.device_id
 
-        def copy(desk: Desk, offset: int, piece: HostArray) -> None:
-            buffer = desk.buffer(piece, dtype)
-            desk.copy(device, address(buffer), pointer + offset, piece.nbytes)
+        def copy(staging: CopyBuffer, offset: int, piece: HostArray) -> None:
+            runtime.setDevice(device)
+            buffer = staging.buffer(piece, dtype)
+            staging.copy(device, address(buffer), pointer + offset, piece.nbytes)
             np.copyto(piece, buffer)
 
         self._each(host, copy)
 
     def download_to_pinned(self, array: Any, host: HostArray) -> None:
-        with self._desk() as desk:
-            desk.copy(array.data.device_id, address(host), array.data.ptr, host.nbytes)
+        with self._staging() as staging:
+            staging.copy(array.data.device_id, address(host), array.data.ptr, host.nbytes)
 
     def close(self) -> None:
         self._threads.shutdown()
         self._pool.close()
 
     @contextlib.contextmanager
-    def _desk(self) -> Iterator[Desk]:
-        desk = self._desks.get()
+    def _staging(self) -> Iterator[CopyBuffer]:
+        staging = self._buffers.get()
         try:
-            yield desk
+            yield staging
         finally:
-            self._desks.put(desk)
+            self._buffers.put(staging)
 
-    def _each(self, host: HostArray, work: Callable[[Desk, int, HostArray], object]) -> None:
+    def _each(self, host: HostArray, work: Callable[[CopyBuffer, int, HostArray], object]) -> None:
         size = min(max(host.nbytes // THREADS, SMALLEST_PIECE), LARGEST_PIECE)
         todo = list(_pieces(host, 0, size))
         pieces = iter(todo)
 
         def drain() -> None:
             for offset, piece in pieces:
-                with self._desk() as desk:  # a piece at a time, so that transfers take turns
-                    work(desk, offset, piece)
+                with self._staging() as staging:  # a piece at a time, so that transfers take turns
+                    work(staging, offset, piece)
 
         with_helpers(self._threads, min(len(todo), THREADS) - 1, drain)
 

@@ -1,6 +1,7 @@
 """Page-locked host memory, which the device can copy to and from on its own."""
 
 import bisect
+import ctypes
 import math
 import mmap
 import threading
@@ -12,7 +13,7 @@ import numpy as np
 from cupy.cuda.pinned_memory import is_memory_pinned
 from cupy.cuda.runtime import CUDARuntimeError, hostRegister, hostUnregister
 
-from aiogpu._runtime.backend import HostArray
+from aiogpu._compiler.ir import HostArray
 
 _PORTABLE = 1  # cudaHostRegisterPortable: pinned for every device
 _ALIGNMENT = 256
@@ -61,7 +62,7 @@ class Slab:
 class Lease:
     """A range of a slab, which is free again when the lease is dropped."""
 
-    __slots__ = ("address", "_give_back", "_range", "__array_interface__")
+    __slots__ = ("address", "_give_back", "_range")
 
     def __init__(self, pool: "PinnedPool", slab: Slab, start: int, size: int) -> None:
         self.address = slab.address + start
@@ -75,8 +76,9 @@ class Lease:
     def own(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> HostArray:
         """An array that keeps the lease."""
         _, start, end = self._range
-        self.__array_interface__ = self.view((end - start,), np.dtype("B")).__array_interface__
-        return np.ndarray(shape, dtype, np.asarray(self))
+        buffer: Any = (ctypes.c_char * (end - start)).from_address(self.address)
+        buffer.lease = self
+        return np.ndarray(shape, dtype, buffer)
 
     def __del__(self) -> None:
         self._give_back(self._range)

@@ -1,32 +1,37 @@
-"""Copies between host and device. Each takes the first of three ways that fits.
+"""Copies between host and device. Each takes the first of three routes that fits.
 
-1. Pinned memory in the right layout is copied by the stream itself.
-2. A small array goes through a pinned buffer, which the loop's thread fills or empties.
-3. Anything else is an errand for threads.
+1. A small array goes through a pinned buffer, which the loop's thread fills or empties.
+2. Pinned memory in the right layout is copied by the stream itself.
+3. Anything else is work for threads.
 """
 
-from __future__ import annotations
-
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+import contextlib
+from collections.abc import Iterator
+from typing import Any
 
 import cupy
 import numpy as np
 from cupy.cuda import runtime
 
-from aiogpu._cuda.cupy import guards
-from aiogpu._cuda.deferring import defer
-from aiogpu._cuda.host_work import Chore, Followup, Progress, conflicts, unfinished
+from aiogpu._compiler.ir import HostArray
+from aiogpu._cuda.cupy.arrays import add_uses, data_of
+from aiogpu._cuda.cupy.scopes import on_device
+from aiogpu._cuda.deferring import defer, queueing, would_block
+from aiogpu._cuda.host_work import Callback, ThreadWork, conflicts, unfinished
+from aiogpu._cuda.streams import CudaStream
 from aiogpu._cuda.transfers.copiers import Copiers
 from aiogpu._cuda.transfers.pinned import Lease, PinnedPool, address, is_pinned
-from aiogpu._runtime.backend import Event, HostArray, Outcome, current, poll, upload_layout
+from aiogpu._runtime.backend import SMALL, Caller
+from aiogpu._runtime.blocks import Use
+from aiogpu._runtime.failures import Outcome
+from aiogpu._runtime.layouts import upload_layout
+from aiogpu._runtime.observers import observers
+from aiogpu._runtime.streams import Event, poll
 
-if TYPE_CHECKING:
-    from aiogpu._cuda.streams import CudaStream
-
-SMALL = 1 << 20  # bytes: the loop's thread copies this much in about 0.1 ms
 STAGING_LIMIT = 64 << 20
 RESULTS_LIMIT = 1 << 30
+
+_FAILURES = (MemoryError, runtime.CUDARuntimeError)  # of the launch, and not of the call
 
 
 class Transfers:
@@ -37,86 +42,80 @@ class Transfers:
         # to would take longer than the transfer.
         self.results = PinnedPool(RESULTS_LIMIT, 16 << 20, self.copiers.touch)
 
-    def upload(self, stream: CudaStream, outcome: Outcome, host: HostArray, out: Any) -> object:
-        """Queue the copy, and return what must live until it is done."""
+    def upload(
+        self, state: Caller, outcome: Outcome, uses: list[Use], host: HostArray, out: Any, now: bool
+    ) -> None:
+        stream: Any = state.prepare().stream
         dtype, order = upload_layout(host, out)
         source = host.T if order == "F" else host
-        pinned = bool(host.size) and is_pinned(host)
-        in_the_way = conflicts(stream.errands, host, write=False)
         keep: object
-        if not host.size or (pinned and not in_the_way and _is_plain(source)):
-            keep, pointer = source, address(source)
-        elif not (pinned or in_the_way) and (lease := self._stage(stream, host.nbytes)):
+        if not host.size:
+            keep, pointer = None, 0
+        elif now and (lease := self._stage(stream, host.nbytes)):
             keep, pointer = lease, lease.address
             lease.view(source.shape, dtype)[...] = source
+        elif not now and _is_direct(stream, source, write=False):
+            keep, pointer = source, address(source)
         else:
-            # Only the device writes to pinned memory behind the host's back.
-            after = stream.record().block if pinned else _finisher(stream.errands, in_the_way)
-            self._upload_by_threads(stream, outcome, source, out, dtype, order, after)
-            return None
+            self._upload_by_threads(
+                state, outcome, uses, source.copy() if now else source, out, order
+            )
+            return
 
-        array = outcome.value = cupy.empty(host.shape, dtype, order) if out is None else out
-        if out is None or (target := out.T if order == "F" else out).flags.c_contiguous:
-            _copy(stream, array.data.ptr, pointer, host.nbytes)
-        else:
-            landing = cupy.empty(target.shape, dtype)
-            _copy(stream, landing.data.ptr, pointer, host.nbytes)
-            cupy.copyto(target, landing)
-        return keep
+        state.begin(uses)
+        try:
+            array = outcome.value = cupy.empty(host.shape, dtype, order) if out is None else out
+            if out is None or (target := out.T if order == "F" else out).flags.c_contiguous:
+                _copy(stream, data_of(array).ptr, pointer, host.nbytes)
+            else:
+                landing = cupy.empty(target.shape, dtype)
+                _copy(stream, data_of(landing).ptr, pointer, host.nbytes)
+                cupy.copyto(target, landing)
+            stream.hold(keep)
+        except _FAILURES as error:
+            outcome.fail(error)
+        finally:
+            state.end()
 
     def download(
-        self, stream: CudaStream, outcome: Outcome, array: Any, out: HostArray | None
-    ) -> object:
-        """Queue the copy, and return what must live until it is done."""
-        target, outcome.value = out, out
-        if guards.would_block(array):  # as behind a kernel that is still being compiled
-            self._download_later(stream, outcome, array, out)
-            return None
-        if target is not None and target.flags.fnc:
-            array, target = array.T, target.T
-        shape, dtype, nbytes = array.shape, array.dtype, array.nbytes
-        if not nbytes:
-            outcome.value = np.empty(shape, dtype) if out is None else out
-            return None
-        source = array if array.flags.c_contiguous else array.copy()
+        self, state: Caller, outcome: Outcome, uses: list[Use], array: Any, out: HostArray | None
+    ) -> None:
+        stream: Any = state.prepare().stream
+        outcome.value = out
+        if would_block(stream, uses):  # as behind a kernel that is still being compiled
+            with _failing(outcome):
+                copy = cupy.empty(array.shape, array.dtype)
+                add_uses(uses, (copy,), True)
+                defer(state, outcome, uses, queueing(lambda _: cupy.copyto(copy, array), array))
+                self._download_by_threads(stream, outcome, copy, out)
+            return
+        state.begin(uses)
+        try:
+            self._download(stream, outcome, array, out)
+        except _FAILURES as error:
+            outcome.fail(error)
+        finally:
+            state.end()
 
-        if target is None and nbytes > SMALL:
-            stream.reclaimer.let_go()
-            direct = outcome.value = self.results.take(shape, dtype, grow=False)
-        elif target is not None and _is_plain(target) and is_pinned(target):
-            direct = None if conflicts(stream.errands, target, write=True) else target
-        else:
-            direct = None
-        if direct is not None:
-            _copy(stream, address(direct), source.data.ptr, nbytes)
-        elif lease := self._stage(stream, nbytes):
-            if target is None:
-                target = outcome.value = np.empty(shape, dtype)
-            _copy(stream, lease.address, source.data.ptr, nbytes)
-            errand = Followup(stream.record(), lambda: np.copyto(target, lease.view(shape, dtype)))
-            errand.host, errand.writes_host = out, True
-            stream.add_errand(errand)
-        else:
-            self._download_by_threads(stream, outcome, source, source is array, target)
-        return direct
-
-    def copy(self, stream: CudaStream, outcome: Outcome, array: Any, out: Any) -> None:
-        state, source = current.state, array
-        if array.size and array.device.id != stream.place.device:
-            if not array.flags.c_contiguous:
-                state.move(stream.place._replace(device=array.device.id))
-                try:
-                    array = array.copy()
-                finally:
-                    state.move(stream.place)
-            source = cupy.empty(array.shape, array.dtype)
-            _copy(stream, source.data.ptr, array.data.ptr, array.nbytes)
-            if out is None:
-                outcome.value = source
+    def copy(self, state: Caller, outcome: Outcome, uses: list[Use], array: Any, out: Any) -> None:
+        device = data_of(array).device_id
+        with _failing(outcome):
+            if not array.size or device == state.place.device:
+                outcome.value = cupy.empty(array.shape, array.dtype) if out is None else out
+                cupy.copyto(outcome.value, array)
                 return
-        outcome.value = cupy.empty(array.shape, array.dtype) if out is None else out
-        if array.size:
-            cupy.copyto(outcome.value, source)
+            with on_device(device):
+                array = cupy.ascontiguousarray(array).reshape(array.shape)
+            landing = cupy.empty(array.shape, array.dtype)
+            add_uses(uses, (array,), False)
+            stream: Any = state.begin(uses)
+            try:
+                _copy(stream, data_of(landing).ptr, data_of(array).ptr, array.nbytes)
+                if out is not None:
+                    cupy.copyto(out, landing)
+                outcome.value = landing if out is None else out
+            finally:
+                state.end()
 
     def close(self) -> None:
         self.copiers.close()
@@ -134,73 +133,83 @@ class Transfers:
 
     def _upload_by_threads(
         self,
-        stream: CudaStream,
+        state: Caller,
         outcome: Outcome,
+        uses: list[Use],
         source: HostArray,
         out: Any,
-        dtype: np.dtype[Any],
         order: str,
-        wait_for_source: Callable[[], None],
     ) -> None:
-        # The thread gets a view that no guard will be put on.
-        target = None if out is None else guards.unwatched(out.T if order == "F" else out)
+        stream: Any = state.prepare().stream
+        target = out if out is None or order == "C" else out.T
         # The threads' streams cannot write to `out` while earlier work may be using it.
-        in_place = target is not None and target.flags.c_contiguous and not stream.busy()
+        idle = target is not None and target.flags.c_contiguous and not stream.busy()
+        # Only the device writes to pinned memory behind the host's back.
+        written = stream.record() if is_pinned(source) else None
+        earlier = stream.host_progress if conflicts(stream.host_progress, source, False) else {}
         outcome.value = out
 
-        def copy() -> Event | None:
-            wait_for_source()
-            runtime.setDevice(stream.place.device)
-            landing: Any = target if in_place else cupy.empty(source.shape, dtype)
+        def copy(twin: CudaStream, waits: list[Event]) -> Event | None:
+            poll(lambda: (written and written.pending()) or unfinished(earlier))
+            in_place = idle and not any(event.pending() for event in waits)
+            dtype = source.dtype.newbyteorder("=")
+            landing = target if in_place else cupy.empty(source.shape, dtype)
             self.copiers.upload(source, landing)
             if target is None:
                 outcome.value = landing.T if order == "F" else landing
             if target is None or in_place:
                 return None
-            alias = stream.alias()
-            alias.enter()
-            try:
-                cupy.copyto(target, landing)
-            finally:
-                alias.leave()
-            alias.hold(target, landing)
-            return alias.record()
+            return queueing(lambda _: cupy.copyto(target, landing), (target, landing))(twin, waits)
 
-        chore = Chore(outcome, copy)
-        chore.host = source
-        stream.add_errand(chore, writes_device=out is not None)
-        if out is not None and not guards.guard_target(out, chore) and (queued := chore.join()):
-            stream.wait(queued)
+        work = ThreadWork(outcome)
+        work.host = source
+        defer(state, outcome, uses, copy, work)
 
-    def _download_later(
+    def _download(
         self, stream: CudaStream, outcome: Outcome, array: Any, out: HostArray | None
     ) -> None:
-        source = guards.unwatched(array)
-        copy = guards.unwatched(cupy.empty(source.shape, source.dtype))
-        defer(stream, outcome, lambda _: cupy.copyto(copy, source), (array,), bool)
-        self._download_by_threads(stream, outcome, copy, False, out)
+        target = out
+        if target is not None and target.flags.fnc:
+            array, target = array.T, target.T
+        shape, dtype, nbytes = array.shape, array.dtype, array.nbytes
+        if not nbytes:
+            outcome.value = np.empty(shape, dtype) if out is None else out
+            return
+        source = array if array.flags.c_contiguous else array.copy()
+
+        if target is None and nbytes > SMALL:
+            stream.reclaimer.let_go()
+            direct = outcome.value = self.results.take(shape, dtype, grow=False)
+        else:
+            direct = target if target is not None and _is_direct(stream, target, True) else None
+        if direct is not None:
+            _copy(stream, address(direct), data_of(source).ptr, nbytes)
+            stream.hold(direct)
+        elif lease := self._stage(stream, nbytes):
+            into = np.empty(shape, dtype) if target is None else target
+            outcome.value = into if out is None else out
+            _copy(stream, lease.address, data_of(source).ptr, nbytes)
+            work = Callback(stream.record(), lambda: np.copyto(into, lease.view(shape, dtype)))
+            work.host, work.writes_host = out, True
+            stream.add_host_work(work)
+        else:
+            try:
+                # Later work may change the array before the threads get to it.
+                snapshot = source.copy() if source is array else source
+            except MemoryError:
+                observers.about_to_block()
+                self._download_by_threads(stream, outcome, source, target).join()
+            else:
+                self._download_by_threads(stream, outcome, snapshot, target)
 
     def _download_by_threads(
-        self,
-        stream: CudaStream,
-        outcome: Outcome,
-        source: Any,
-        is_users: bool,
-        target: HostArray | None,
-    ) -> None:
-        must_block = False
-        if is_users:
-            try:
-                source = source.copy()  # later work may change the array before the threads get it
-            except MemoryError:
-                must_block = True
-        source = guards.unwatched(source)
+        self, stream: CudaStream, outcome: Outcome, source: Any, target: HostArray | None
+    ) -> ThreadWork:
         written = stream.record()
 
         def copy() -> None:
             written.block()
-            stream.backend.check()
-            runtime.setDevice(stream.place.device)
+            stream.context.backend.check()
             into = target
             if into is None and source.nbytes > SMALL:
                 outcome.value = pinned = self.results.take(source.shape, source.dtype, grow=True)
@@ -210,20 +219,24 @@ class Transfers:
                 into = outcome.value = np.empty(source.shape, source.dtype)
             return self.copiers.download(source, into)
 
-        chore = Chore(outcome, copy)
-        chore.host, chore.writes_host = target, True
-        stream.add_errand(chore)
-        if must_block:
-            stream.backend.about_to_block()
-            chore.join()
+        work = ThreadWork(outcome).of(copy)
+        work.host, work.writes_host = target, True
+        stream.add_host_work(work)
+        return work
 
 
-def _is_plain(host: HostArray) -> bool:
-    return host.flags.c_contiguous and host.dtype.isnative
+@contextlib.contextmanager
+def _failing(outcome: Outcome) -> Iterator[None]:
+    try:
+        yield
+    except _FAILURES as error:
+        outcome.fail(error)
 
 
-def _finisher(errands: Progress, needed: bool) -> Callable[[], None]:
-    return lambda: poll(lambda: needed and unfinished(errands))
+def _is_direct(stream: CudaStream, host: HostArray, write: bool) -> bool:
+    """Whether the stream itself can copy to or from this memory."""
+    is_plain = host.flags.c_contiguous and host.dtype.isnative
+    return is_plain and is_pinned(host) and not conflicts(stream.host_progress, host, write)
 
 
 def _copy(stream: CudaStream, target: int, source: int, nbytes: int) -> None:

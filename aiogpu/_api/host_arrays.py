@@ -1,0 +1,88 @@
+"""Keeps a large host array read-only while an upload has yet to read it."""
+
+import contextlib
+import threading
+from collections import Counter
+from collections.abc import Iterator
+
+import numpy as np
+
+from aiogpu._compiler.ir import HostArray
+
+_holds: Counter[int] = Counter()  # by the id of each array that we made read-only
+_lock = threading.RLock()
+
+
+class ReadOnly:
+    """Holds an array, and the one that it is a view of, until `release`."""
+
+    def __init__(self, host: HostArray) -> None:
+        with _lock:
+            self._held = [array for array in _chain(host) if is_writable(array)]
+            for array in self._held:
+                _holds[id(array)] += 1
+                array.flags.writeable = False
+        self._nbytes = host.nbytes
+
+    def release(self, only_larger: bool = False) -> None:
+        """With `only_larger`, release the arrays that have other elements than the upload's."""
+        with _lock:
+            for array in list(self._held):
+                if not only_larger or array.nbytes > self._nbytes:
+                    self._held = [other for other in self._held if other is not array]
+                    _holds[id(array)] -= 1
+                    if not _holds[id(array)]:
+                        del _holds[id(array)]
+                        with _unlocked(array):
+                            array.flags.writeable = True
+
+
+def can_be_held(host: HostArray) -> bool:
+    """NumPy cannot make an array writable again if its memory's owner has no buffer protocol."""
+    try:
+        for array in _chain(host):
+            if array.flags.writeable:
+                with _lock, _unlocked(array):
+                    array.flags.writeable = True
+    except ValueError:
+        return False
+    return True
+
+
+def is_writable(host: HostArray) -> bool:
+    """Whether it would be, without our holds."""
+    return host.flags.writeable or id(host) in _holds
+
+
+def writable_view(host: HostArray) -> HostArray | None:
+    """For a download, which the stream puts after the uploads that hold this memory."""
+    if host.flags.writeable:
+        return host.view()  # a later upload may hold the array itself
+    with _lock:
+        if not any(id(array) in _holds for array in _chain(host)):
+            return None
+        view = host.view()
+        with _unlocked(view):
+            view.flags.writeable = True
+        return view
+
+
+@contextlib.contextmanager
+def _unlocked(view: HostArray) -> Iterator[None]:
+    """NumPy makes a view writable only while its base is."""
+    bases = [base for base in _chain(view)[1:] if id(base) in _holds]
+    for base in reversed(bases):
+        base.flags.writeable = True
+    try:
+        yield
+    finally:
+        for base in bases:
+            base.flags.writeable = False
+
+
+def _chain(array: object) -> list[HostArray]:
+    chain = []
+    while isinstance(array, np.ndarray):
+        chain.append(array)
+        array = array.base
+    return chain

@@ -1,0 +1,67 @@
+"""Finds the state of the running code."""
+
+import asyncio
+import sys
+
+from aiogpu._asyncio.driver import Driver
+from aiogpu._asyncio.tasks import TaskState
+from aiogpu._errors import AiogpuError
+from aiogpu._runtime.current import Current, current
+from aiogpu._runtime.state import State
+from aiogpu._runtime.threads import thread_state
+from aiogpu._startup import runtime
+
+
+def current_state() -> TaskState:
+    """The running task's or callback's, at the place that it has asked for. It needs a loop."""
+    state = current.state
+    if type(state) is not TaskState or asyncio.current_task() is not state.driver.task:
+        state = _driver().running_state()
+    if state.runtime.active is not state:
+        state.enter()
+    return state
+
+
+def any_state() -> State:
+    """The same, or the thread's where no loop is running."""
+    if asyncio._get_running_loop() is not None:
+        return current_state()
+    state = current.state or thread_state(runtime())
+    state.enter()
+    return state
+
+
+def _driver() -> Driver:
+    runtime()  # refuses in a forked child
+    loop = asyncio._get_running_loop()
+    if loop is None:
+        other = " It does not support trio." if _is_under_trio() else ""
+        raise AiogpuError(
+            f"aiogpu needs a running asyncio loop in this thread.{other} Call it from a "
+            "coroutine that you start with `aiogpu.run(main())`; in a thread, use plain array code"
+        )
+    driver: Driver = getattr(loop, "_aiogpu", None) or Driver(loop)
+    return driver
+
+
+def _is_under_trio() -> bool:
+    try:
+        return bool(sys.modules["trio"].lowlevel.current_trio_token())
+    except (KeyError, RuntimeError):
+        return False
+
+
+def _find() -> State:
+    """Plain array code counts as a first call too, and works on loops that we cannot hook."""
+    loop = asyncio._get_running_loop()
+    if loop is not None:
+        try:
+            driver: Driver = getattr(loop, "_aiogpu", None) or Driver(loop)
+            return driver.running_state()
+        except AiogpuError:
+            pass
+    return thread_state(runtime())
+
+
+Current.find = staticmethod(_find)  # type: ignore[method-assign]
+Current.runs_a_loop = staticmethod(asyncio._get_running_loop)  # type: ignore[method-assign]

@@ -1,0 +1,41 @@
+"""What all of the CUDA backend's streams share."""
+
+from typing import Any
+
+import cupy
+from cupy.cuda import runtime
+
+from aiogpu._cuda import faults
+from aiogpu._cuda.host_work import ThreadWork
+from aiogpu._cuda.memory.reclaim import Reclaimer
+from aiogpu._runtime.backend import Backend
+from aiogpu._runtime.streams import Stream
+
+
+class Context:
+    def __init__(self, backend: Backend) -> None:
+        self.backend = backend
+        self.by_ptr: dict[int, Stream] = {}  # our own streams
+        self.spare_events: list[list[int]] = [[] for _ in range(backend.device_count)]
+        self.reclaimer = Reclaimer()
+        self.unqueued: set[ThreadWork] = set()  # device work that threads have yet to queue
+        self._homes: dict[int, Any] = {}
+
+    def home(self, device: int) -> Any:
+        """The stream under which the current device's memory is allocated. It does no work."""
+        if device not in self._homes:
+            self._homes.setdefault(device, cupy.cuda.Stream(non_blocking=True))
+        return self._homes[device]
+
+    def set_device(self, device: int) -> None:
+        try:
+            runtime.setDevice(device)
+        except runtime.CUDARuntimeError as error:
+            self.fail(error.status)
+
+    def fail(self, status: int) -> bool:
+        """Note a fault. Returns False: nothing is pending any more."""
+        if self.backend.fault is None:
+            self.backend.fault = faults.describe(status, self.reclaimer.streams())
+            faults.exit_quietly()
+        return False

@@ -1,0 +1,44 @@
+"""Finds the block of memory that an array only borrows, as through DLPack, by its address."""
+
+import bisect
+import threading
+from collections import deque
+from weakref import KeyedRef
+
+from aiogpu._cuda.memory.allocator import Allocation
+from aiogpu._runtime.blocks import Block
+
+FOREIGN = Block()
+"""All device memory that our allocator did not hand out. Its uses are always of regions."""
+
+# Only a block whose address has left CuPy can come back under another name.
+_starts: list[int] = []
+_exported: dict[int, "KeyedRef[int, Allocation]"] = {}
+_freed: deque["KeyedRef[int, Allocation]"] = deque()
+_lock = threading.RLock()
+
+
+def export(block: Allocation) -> None:
+    with _lock:
+        _forget_freed()
+        block.exported = True
+        if block.ptr not in _exported:
+            bisect.insort(_starts, block.ptr)
+        _exported[block.ptr] = KeyedRef(block, _freed.append, block.ptr)
+
+
+def block_at(address: int) -> Block:
+    with _lock:
+        _forget_freed()
+        if after := bisect.bisect_right(_starts, address):
+            block: Allocation | None = _exported[_starts[after - 1]]()
+            if block is not None and address < block.ptr + block.size:
+                return block
+    return FOREIGN
+
+
+def _forget_freed() -> None:
+    while _freed:
+        reference = _freed.popleft()
+        if _exported.get(reference.key) is reference:
+            del _exported[reference.key], _starts[bisect.bisect_left(_starts, reference.key)]

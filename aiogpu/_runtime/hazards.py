@@ -1,0 +1,145 @@
+"""The tracker: gives many streams the values of one, by ordering the uses of each block.
+
+A read waits for the last write. A write waits for that too, and for the reads since. Every
+operation on either backend comes through `order` before it is queued.
+"""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Iterable
+
+from aiogpu._runtime.blocks import (
+    Block,
+    Latest,
+    Owner,
+    Parts,
+    Segment,
+    Usage,
+    Use,
+    conflicts,
+    unfinished,
+)
+from aiogpu._runtime.layouts import Region
+from aiogpu._runtime.streams import Event, Stream
+
+lock = threading.RLock()
+"""Guards every block's usage. Nothing blocks while it is held."""
+
+_PRUNE_EVERY = 256  # readers of one block. Users' own streams come and go without bound
+
+
+class Busy(Exception):
+    """Another thread has ordered a conflicting operation, and has yet to queue it."""
+
+    def __init__(self, owner: Owner) -> None:
+        self.owner = owner
+
+
+def order(segment: Segment, uses: Iterable[Use], waits: list[Event]) -> None:
+    """Note an operation's uses under `segment`, and add the events that it must wait for."""
+    stream = segment.stream
+    for block, region, write in uses:
+        writer = block.writer
+        if writer is not None and writer is not segment:
+            if writer.stream is not stream:
+                block.writer = _follow(writer, stream, waits)
+            if writer.failure is not None and not write:
+                _inherit_failure(segment, writer)
+        if write and block.readers:
+            _follow_all(block.readers, stream, waits)
+        if block.parts is not None:
+            _follow_parts(block, block.parts, region, write, segment, waits)
+
+        usage: Usage = block
+        if region is not None:
+            parts = block.parts = block.parts or Parts()
+            usage = parts.usage(region)
+            (parts.writers if write else parts.readers)[stream] = segment
+        elif write:
+            block.parts = None
+        if write:
+            usage.writer, usage.readers = segment, None
+        elif (readers := usage.readers) is None:
+            usage.readers = {stream: segment}
+        else:
+            if stream not in readers and len(readers) % _PRUNE_EVERY == 0:
+                readers = usage.readers = unfinished(readers)
+            readers[stream] = segment
+
+
+def in_the_way(uses: Iterable[Use]) -> list[Segment]:
+    """The segments that these uses would follow. It notes nothing."""
+    with lock:
+        return [segment for use in uses for segment in conflicts(*use)]
+
+
+def _follow_parts(
+    block: Block,
+    parts: Parts,
+    region: Region | None,
+    write: bool,
+    segment: Segment,
+    waits: list[Event],
+) -> None:
+    stream, writers = segment.stream, parts.writers
+    others = len(writers) > (stream in writers)
+    others = others or (write and len(parts.readers) > (stream in parts.readers))
+    if not others and not (stream in writers and writers[stream].failure):
+        return
+    usages = None if region is None else parts.overlapping(region)
+    if usages is None:
+        if not write:
+            for writer in writers.values():
+                _inherit_failure(segment, writer)
+        _follow_all(writers, stream, waits)
+        if write:
+            _follow_all(parts.readers, stream, waits)
+        if not writers and not parts.readers:
+            block.parts = None
+        return
+    for usage in usages:
+        if (last := usage.writer) is not None:
+            if last.stream is not stream:
+                usage.writer = _follow(last, stream, waits)
+            if not write:
+                _inherit_failure(segment, last)
+        if write and usage.readers:
+            _follow_all(usage.readers, stream, waits)
+
+
+def _follow_all(latest: Latest, stream: Stream, waits: list[Event]) -> None:
+    if len(latest) > (stream in latest):
+        for other, earlier in list(latest.items()):
+            if other is not stream and _follow(earlier, stream, waits) is None:
+                del latest[other]
+
+
+def _follow(earlier: Segment, stream: Stream, waits: list[Event]) -> Segment | None:
+    """Wait for another stream's segment, and return what is still to be remembered of it."""
+    if earlier.follower is stream:
+        return earlier
+    if (owner := earlier.owner) is not None:
+        # It is still open, so it is another thread's. All that it has queued will do.
+        if owner.depth and not owner.blocked:
+            raise Busy(owner)
+        failure = earlier.failure
+        earlier = Segment(earlier.stream, None, earlier.stream.record())
+        earlier.failure = failure
+    event = earlier.event
+    assert event is not None
+    if not event.pending():
+        return None if earlier.failure is None else earlier
+    earlier.follower = stream
+    waits.append(event)
+    return earlier
+
+
+def _inherit_failure(segment: Segment, writer: Segment) -> None:
+    """What is computed from garbage is garbage."""
+    if (
+        (failure := writer.failure) is not None
+        and segment.failure is None
+        and writer is not segment
+    ):
+        failure.spoil(segment)

@@ -1,0 +1,71 @@
+"""Questions about where an array's elements lie, which need none of their values."""
+
+import functools
+from types import SimpleNamespace
+from typing import Any, Literal, TypeAlias
+
+import numpy as np
+
+from aiogpu._compiler.ir import HostArray
+
+Region: TypeAlias = tuple[int, tuple[int, ...], tuple[int, ...], int]
+"""Some elements in memory: the address of the first, their shape, strides and size."""
+
+_EFFORT: Any = 10_000  # NumPy's measure. Two regions that take more count as overlapping
+
+
+def is_basic_index(key: object) -> bool:
+    """Whether indexing with `key` makes a view, and so touches no element."""
+    return type(key) in (int, slice) or all(
+        part is None or part is ... or type(part) in (int, slice) or isinstance(part, np.integer)
+        for part in (key if isinstance(key, tuple) else (key,))
+    )
+
+
+def is_broadcast(array: Any) -> bool:
+    """Whether several of its elements lie at one address."""
+    axes = zip(array.shape, array.strides, strict=True)
+    return all(array.shape) and any(size > 1 and not stride for size, stride in axes)
+
+
+def upload_layout(host: HostArray, out: Any) -> tuple[np.dtype[Any], Literal["C", "F"]]:
+    """The dtype and order that `host` takes on the device."""
+    flags = (host if out is None else out).flags
+    return host.dtype.newbyteorder("="), "F" if flags.f_contiguous > flags.c_contiguous else "C"
+
+
+def addresses(start: int, shape: Any, strides: Any, itemsize: int) -> HostArray:
+    """A NumPy array over some addresses, for asking what overlaps. Never read it."""
+    interface = {"shape": shape, "strides": strides, "typestr": f"|V{itemsize}", "version": 3}
+    return np.asarray(SimpleNamespace(__array_interface__={"data": (start, True), **interface}))
+
+
+def region_of(host: HostArray) -> Region:
+    return host.ctypes.data, host.shape, host.strides, host.itemsize
+
+
+def bounds(region: Region) -> tuple[int, int]:
+    """Its lowest address, and the one past its highest."""
+    low, shape, strides, itemsize = region
+    high = low + itemsize
+    for size, stride in zip(shape, strides, strict=True):
+        if stride < 0:
+            low += (size - 1) * stride
+        else:
+            high += (size - 1) * stride
+    return low, high
+
+
+def overlap(a: Region, b: Region) -> bool:
+    """Whether two regions share a byte."""
+    return _overlap_at(b[0] - a[0], a[1:], b[1:])
+
+
+@functools.lru_cache(4096)
+def _overlap_at(distance: int, a: Any, b: Any) -> bool:
+    start = 1 << 62
+    try:
+        first, second = addresses(start, *a), addresses(start + distance, *b)
+        return bool(np.shares_memory(first, second, max_work=_EFFORT))
+    except np.exceptions.TooHardError:
+        return True

@@ -1,0 +1,40 @@
+"""What tracing and debug mode subscribe to. While nobody does, each costs one test."""
+
+from collections.abc import Callable
+from typing import Literal, Protocol, TypeAlias
+
+from aiogpu._runtime.streams import Event, Stream
+
+Kind: TypeAlias = Literal["launch", "transfer", "plain", "wait"]
+
+
+class Tracer(Protocol):
+    """Each call is made on the thread that queues the work."""
+
+    def launching(self, state: object, stream: Stream, kind: Kind, name: str) -> None: ...
+
+    def launched(self) -> None:
+        """Called before the launch's event is recorded."""
+
+    def working(self, state: object, stream: Stream) -> None:
+        """Plain array code may follow."""
+
+    def worked(self) -> None:
+        """Called before that code's event is recorded."""
+
+    def wait(self, state: object, stream: Stream, event: Event) -> None:
+        """Make the stream wait for the event, and note that."""
+
+
+class Observers:
+    def __init__(self) -> None:
+        self.tracer: Tracer | None = None
+        self.blocking: list[Callable[[], None]] = []
+
+    def about_to_block(self) -> None:
+        """A backend calls this before it makes the calling thread wait for the device."""
+        for observer in self.blocking:
+            observer()
+
+
+observers = Observers()
