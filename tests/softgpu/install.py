@@ -7,7 +7,6 @@ import os
 import shutil
 import subprocess
 import sys
-from concurrent.futures import ThreadPoolExecutor
 from importlib import metadata
 from pathlib import Path
 
@@ -16,6 +15,8 @@ import platformdirs
 HERE = Path(__file__).resolve().parent
 CACHE = platformdirs.user_cache_path("softgpu")
 PACKAGES = ["cupy-cuda13x", "nvidia-cuda-nvrtc", "nvidia-cuda-runtime", "nvidia-cuda-crt"]
+# A fortified longjmp refuses to change stacks, which is what device/grid.cpp uses it for.
+OPTIONS = ["-std=c++20", "-O2", "-Wall", "-fPIC", "-pthread", "-U_FORTIFY_SOURCE"]
 DRIVER = "libcuda.so.1"
 LIBRARIES = [
     "libcublas.so.13",
@@ -46,8 +47,8 @@ def why_not():
 
 def install():
     """Call this before CuPy is imported."""
-    library = CACHE / f"library-{_digest('src/*', 'kernel.h', 'install.py')}"
-    kernels = CACHE / f"kernels-{_digest('ptx.py', 'kernel.h')}"
+    library = CACHE / f"library-{_digest('*/*.cpp', '*/*.h', 'exports.map', 'install.py')}"
+    kernels = CACHE / f"kernels-{_digest('translator/*.py', 'translator/*.h')}"
     _build_once(library)
     kernels.mkdir(exist_ok=True)
     for name, path in (("LD_LIBRARY_PATH", library), ("PYTHONPATH", HERE / "site")):
@@ -60,7 +61,7 @@ def install():
         CUPY_COMPILE_WITH_PTX="1",
         SOFTGPU_KERNELS=str(kernels),
         SOFTGPU_PYTHON=sys.executable,
-        SOFTGPU_TRANSLATOR=str(HERE / "ptx.py"),
+        SOFTGPU_TRANSLATOR=str(HERE / "translator"),
     )
     # This process has already read both search paths, so it is given their contents by hand.
     for name in (DRIVER, *LIBRARIES):
@@ -68,9 +69,12 @@ def install():
     importlib.import_module("tests.softgpu.site.sitecustomize")
 
 
+def _files(*patterns):
+    return sorted(path for pattern in patterns for path in HERE.glob(pattern))
+
+
 def _digest(*patterns):
-    paths = sorted(path for pattern in patterns for path in HERE.glob(pattern))
-    return hashlib.sha1(b"".join(map(Path.read_bytes, paths))).hexdigest()[:12]
+    return hashlib.sha1(b"".join(map(Path.read_bytes, _files(*patterns)))).hexdigest()[:12]
 
 
 def _build_once(folder):
@@ -87,19 +91,13 @@ def _build_once(folder):
 def _build(folder):
     """The driver has every call. Each other library is empty, and depends on the driver."""
 
-    def compiler(*arguments):
-        subprocess.run(["g++", *arguments], cwd=folder, check=True)
-
     def link(name, *inputs):
-        options = f"-Wl,-Bsymbolic,--no-as-needed,--version-script=versions,-soname,{name}"
-        compiler("-shared", "-pthread", options, *inputs, "-o", name)
+        linker = f"-Wl,-Bsymbolic,--no-as-needed,--version-script={HERE}/exports.map,-soname,{name}"
+        subprocess.run(["g++", "-shared", linker, *inputs, "-o", name], cwd=folder, check=True)
 
+    # One unit compiles faster than many, since it reads the standard headers once.
+    (folder / "all.cpp").write_text("".join(f'#include "{path}"\n' for path in _files("*/*.cpp")))
     headers = metadata.distribution("nvidia-cuda-runtime").locate_file("nvidia/cu13/include")
-    options = ["-c", "-std=c++20", "-O2", "-w", "-fPIC", "-isystem", headers]
-    sources = sorted(HERE.glob("src/*.cpp"))
-    with ThreadPoolExecutor(os.cpu_count()) as pool:
-        list(pool.map(lambda source: compiler(*options, source), sources))
-    (folder / "versions").write_text("libcufft.so.12 { global: cufft*; };")  # CuPy links to these
-    link(DRIVER, *(f"{source.stem}.o" for source in sources))
+    link(DRIVER, *OPTIONS, "-isystem", headers, "all.cpp")
     for name in LIBRARIES:
         link(name, DRIVER)
