@@ -2,6 +2,7 @@
 
 import asyncio
 import functools
+import gc
 import logging
 import os
 import sys
@@ -11,9 +12,8 @@ import pytest
 
 import aiogpu
 from aiogpu import _startup
-from aiogpu._cpu.backend import CpuBackend
 from aiogpu._runtime.runtime import Runtime
-from tests import simulated
+from tests import softgpu
 from tests.helpers import load_kernels
 from tests.softgpu.install import why_not
 
@@ -51,7 +51,7 @@ def pytest_generate_tests(metafunc):
 @functools.cache
 def why_no_gpu():
     try:
-        _startup._cuda(_startup.driver_version()).close()
+        _startup.start("cuda").close()
     except aiogpu.AiogpuError as error:
         return f"needs a GPU, but {error}" + (f", and {why_not()}" if why_not() else "")
 
@@ -72,15 +72,11 @@ def kernel_cache(request, tmp_path_factory):
 
 @pytest.fixture
 def backend(request, monkeypatch):
-    """A fresh backend. The test fails if the simulated device saw a race."""
+    """A fresh backend."""
     marker = request.node.get_closest_marker("devices")
     devices = marker.args[0] if marker else 1
     monkeypatch.setenv("AIOGPU_CPU_DEVICES", str(devices))
-    made = {
-        "cpu": CpuBackend,
-        "simulated": lambda: simulated.backend(devices=devices),
-        "cuda": lambda: _startup._cuda(_startup.driver_version()),
-    }[request.param]()
+    made = _startup.start(request.param)
     _startup.replace(Runtime(made))
     try:
         if made.device_count < devices:
@@ -90,13 +86,22 @@ def backend(request, monkeypatch):
         yield made
     finally:
         _startup.replace(None)
-    assert request.param != "simulated" or made.gpu.violations == []
 
 
 @pytest.fixture
 async def installed(backend):
     """Hooks the loop before the test's own task is made."""
     aiogpu.install()
+
+
+@pytest.fixture
+def set_fault(backend):
+    """Call it to give softgpu a sticky error, which lasts until the test ends."""
+    gc.collect()
+    gc.disable()  # CuPy's own destructors raise after a fault
+    yield softgpu.set_fault
+    softgpu.set_fault(0)
+    gc.enable()
 
 
 @pytest.fixture

@@ -31,7 +31,7 @@ def load_kernels(xp):
     async def spin():
         await delay(0)
 
-    if aiogpu.backend() == "cuda" and hasattr(xp, "__version__"):
+    if aiogpu.backend() == "cuda":
         aiogpu.run(spin())
 
 

@@ -61,9 +61,9 @@ def build(plan: ir.Plan, device: int) -> None:
     """Compile and load, blocking. CuPy keeps the result on disk."""
     prepared = plan.prepared = plan.prepared or Prepared(plan)
     program, key = plan.program, (device, prepared.flat)
+    setDevice(device)  # this thread goes on to launch, which needs a context
     with _building:
         if key not in program.built:
-            setDevice(device)
             code = codegen.source(program, prepared.flat)
             program.built[key] = cupy.RawKernel(code, program.name).kernel
     prepared.find(plan, device)

@@ -279,7 +279,7 @@ async def test_other_tasks_run_on_during_a_capture(xp):
     assert await read(result) == 1
 
 
-@pytest.mark.backends("simulated", "cuda")
+@pytest.mark.backends("cuda")
 async def test_a_function_that_always_interrupts_its_capture_runs_once_without_one(xp):
     @aiogpu.graph
     async def impatient(x):

@@ -4,6 +4,8 @@ import asyncio
 import gc
 import json
 import weakref
+from types import SimpleNamespace
+from unittest import mock
 from xml.etree import ElementTree
 
 import numpy as np
@@ -14,6 +16,7 @@ from aiogpu import lang
 from aiogpu._api.trace import formats, summary
 from aiogpu._api.trace.recorder import Span
 from aiogpu.testing import Latch, delay
+from tests import softgpu
 from tests.helpers import SLOW, fill_slowly, old_array, read, turns
 
 pytestmark = pytest.mark.usefixtures("installed")
@@ -112,27 +115,36 @@ async def test_it_keeps_no_result_and_follows_a_change_of_name(xp):
     assert [span.task for span in trace.spans] == ["renamed"] * 2
 
 
-@pytest.mark.backends("simulated")
-async def test_nvtx_ranges_and_the_drivers_events(backend, xp):
+@pytest.mark.softgpu
+@pytest.mark.backends("cuda")
+async def test_nvtx_ranges_and_the_drivers_events(xp, monkeypatch):
+    nvtx = mock.Mock(wraps=SimpleNamespace(**vars(xp.cuda.nvtx)))
+    for name in ("RangePush", "RangePop"):
+        monkeypatch.setattr(xp.cuda.nvtx, name, getattr(nvtx, name))
+    gc.collect()
+    before = softgpu.timed_events()
+
     async def worker():
         await turns(1)
         await aiogpu.launch(xp.add, xp.zeros(4), 1.0)
 
     with aiogpu.trace() as trace:
         await asyncio.create_task(worker(), name="a\0b")
-    assert backend.gpu.ranges == ["a\ufffdb: array code", None, "a\ufffdb: add", None]
-    assert any(event.timed for event in backend.gpu.events.values())
+    push, pop = mock.call.RangePush, mock.call.RangePop()
+    assert nvtx.mock_calls == [push("a\ufffdb: array code"), pop, push("a\ufffdb: cupy_add"), pop]
+    assert softgpu.timed_events() > before
     del trace
     gc.collect()
-    assert not any(event.timed for event in backend.gpu.events.values())
+    assert softgpu.timed_events() == before
 
 
-@pytest.mark.backends("simulated")
-async def test_a_fault_reaches_the_task_and_leaves_the_trace_readable(backend):
+@pytest.mark.softgpu
+@pytest.mark.backends("cuda")
+async def test_a_fault_reaches_the_task_and_leaves_the_trace_readable(set_fault):
     async def worker():
         await delay(0)
         assert len(trace.spans) == 1
-        backend.gpu.status = 700
+        set_fault()
         await aiogpu.launch(int)
 
     with aiogpu.trace() as trace, pytest.raises(aiogpu.DeviceError):

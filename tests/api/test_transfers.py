@@ -9,6 +9,7 @@ import pytest
 import aiogpu
 from aiogpu import download, empty_pinned, launch, synchronize, upload
 from aiogpu.testing import Latch, delay
+from tests import softgpu
 from tests.helpers import SLOW, cancel, fill_slowly, old_array, promptly, read, small_job, turns
 
 pytestmark = pytest.mark.usefixtures("installed")
@@ -208,7 +209,25 @@ async def test_results_do_not_share_memory():
     assert [set(np.unique(array)) for array in kept] == [{0}, {1}, {2}, {3}]
 
 
-@pytest.mark.backends("simulated", "cuda")
+@pytest.mark.softgpu
+@pytest.mark.backends("cuda")
+@pytest.mark.parametrize("size", [4, 30_000, LARGE])
+async def test_copies_use_pinned_memory_and_never_the_default_stream(size):
+    """Pageable memory would block the loop, and the default stream would hold up every task."""
+
+    async def round_trip(step):
+        x = await upload(np.ones(size)[::step])
+        x += 1.0
+        await aiogpu.launch(x.fill, 3.0)
+        assert (await download(x) == 3).all()
+        assert (await download(x, out=np.empty(size)[::step]) == 3).all()
+
+    before = softgpu.pageable_copies(), softgpu.default_stream_calls()
+    await asyncio.gather(round_trip(1), round_trip(2))
+    assert (softgpu.pageable_copies(), softgpu.default_stream_calls()) == before
+
+
+@pytest.mark.backends("cuda")
 class TestPinnedMemoryIsBounded:
     async def test_by_downloads_that_are_kept(self, backend):
         pool = backend.transfers.results

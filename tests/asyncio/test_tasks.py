@@ -172,7 +172,7 @@ class TestScopes:
         assert aiogpu.current_stream() is normal
         assert await read(x) == 2
 
-    @pytest.mark.backends("simulated", "cuda")
+    @pytest.mark.backends("cuda")
     async def test_children_inherit_priority_and_siblings_do_not(self, xp):
         async def level():
             await turns()

@@ -22,9 +22,10 @@ PIPELINES = {
     "special": lambda sp, x: sp.special.erf(x),
     "stats": lambda sp, x: sp.stats.zscore(x),
 }
+MARKS = {"linalg": pytest.mark.hardware("most of cuSOLVER")}
 
 
-@pytest.mark.parametrize("name", PIPELINES)
+@pytest.mark.parametrize("name", [pytest.param(n, marks=MARKS.get(n, ())) for n in PIPELINES])
 async def test_matches_scipy(name, xp):
     host = np.random.default_rng(0).random((16, 16))
     result = await aiogpu.launch(PIPELINES[name], aiogpu.scipy, await aiogpu.upload(host))

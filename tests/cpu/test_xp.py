@@ -16,15 +16,19 @@ x + 1; 2 ** x; -x; x @ x.T; x > 5; (x > 2) & (x < 9); divmod(x, 5)[1]; abs(x - 6
 x[1]; x[1, 2]; x[:, None, ::-1]; x[x > 4]; x[[0, 2]]; x[np.array([1, 0])]; x[xp.asarray([2, 1]), 1]
 x.sum(); x.mean(axis=0); x.max(); x.argmin(); x.T; x.real; x.reshape(2, -1); x.T.ravel()
 x.astype("i"); xp.sin(x); xp.add.reduce(x); xp.where(x > 3, x, 0); xp.concatenate([x, x])
-xp.split(x, 2, 1)[1]; xp.fft.rfft(x); xp.linalg.norm(x); xp.linalg.svd(x)[1]
-xp.linalg.slogdet(x[:, :3] + xp.eye(3))[1]; xp.arange(5); xp.linspace(0, 1, 3); xp.zeros_like(x)
+xp.split(x, 2, 1)[1]; xp.fft.rfft(x); xp.linalg.norm(x)
+xp.arange(5); xp.linspace(0, 1, 3); xp.zeros_like(x)
 xp.full((2,), 3, xp.int8); xp.asarray([[1, 2]]); xp.einsum("ij,kj", x, x); xp.nonzero(x)[1]
 xp.meshgrid(x[0], x[1])[0]; xp.mgrid[:2, :3]; np.sum(x); np.sin(x); xp.cumsum(x); xp.sort(-x)
 xp.array([x, x]); copy.deepcopy(x); pickle.loads(pickle.dumps(x))
 """
+SOLVERS = pytest.param(
+    "xp.linalg.svd(x)[1]; xp.linalg.slogdet(x[:, :3] + xp.eye(3))[1]",
+    marks=pytest.mark.hardware("most of cuSOLVER"),
+)
 
 
-@pytest.mark.parametrize("line", EXPRESSIONS.strip().splitlines())
+@pytest.mark.parametrize("line", [*EXPRESSIONS.strip().splitlines(), SOLVERS])
 def test_matches_numpy(xp, line):
     host = np.arange(12.0).reshape(3, 4)
     names = {"np": np, "copy": copy, "pickle": pickle}

@@ -11,12 +11,15 @@ from aiogpu.testing import Latch
 from tests.helpers import old_array, promptly, python, turns
 
 
-@pytest.mark.backends("simulated")
-def test_reaches_every_waiter_and_later_calls(backend, loop_factory):
+# CuPy's destructor raises for a stream that could not be made.
+@pytest.mark.filterwarnings("ignore:.*Stream.__del__:pytest.PytestUnraisableExceptionWarning")
+@pytest.mark.softgpu
+@pytest.mark.backends("cuda")
+def test_reaches_every_waiter_and_later_calls(set_fault, loop_factory):
     reached_the_end = []
 
     async def main():
-        await fault_with_waiters(backend)
+        await fault_with_waiters(set_fault)
         reached_the_end.append(True)
 
     with pytest.raises(DeviceError):
@@ -24,7 +27,7 @@ def test_reaches_every_waiter_and_later_calls(backend, loop_factory):
     assert reached_the_end
 
 
-async def fault_with_waiters(backend):
+async def fault_with_waiters(set_fault):
     x = await old_array(1 << 18)
     finished = aiogpu.launch(int, 3)
     await finished
@@ -45,7 +48,7 @@ async def fault_with_waiters(backend):
     ]
     tasks = [asyncio.create_task(stalled(wait)) for wait in waits]
     await turns()
-    backend.gpu.status = 700
+    set_fault()
     errors = await promptly(asyncio.gather(*tasks, return_exceptions=True))
 
     assert [type(error) for error in errors] == [DeviceError] * len(waits)

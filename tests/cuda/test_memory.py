@@ -12,7 +12,7 @@ from aiogpu.testing import Latch, delay
 from tests.helpers import SLOW, cancel, old_array, promptly, read, turns
 
 pytestmark = pytest.mark.usefixtures("installed")
-only_cuda = pytest.mark.backends("simulated", "cuda")
+only_cuda = pytest.mark.backends("cuda")
 
 SIZE = 1 << 18  # float64 elements
 BYTES = 8 * SIZE

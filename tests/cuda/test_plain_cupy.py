@@ -7,9 +7,10 @@ import pytest
 
 import aiogpu
 from aiogpu.testing import Latch, delay
+from tests import softgpu
 from tests.helpers import SLOW, fill_slowly, old_array, promptly, read, turns
 
-pytestmark = [pytest.mark.usefixtures("installed"), pytest.mark.backends("simulated", "cuda")]
+pytestmark = [pytest.mark.usefixtures("installed"), pytest.mark.backends("cuda")]
 
 
 async def test_back_on_its_own_stream_after_get_and_with(xp):
@@ -92,8 +93,8 @@ async def test_a_task_that_only_works_in_place_overlaps_and_finishes():
 
 
 @pytest.mark.parametrize("size", [65536, 100003])
-async def test_ffts_of_one_shape_overlap(xp, backend, size):
-    size = size if backend.name == "cuda" and not hasattr(backend, "gpu") else 64
+async def test_ffts_of_one_shape_overlap(xp, size):
+    size = size // 1024 if softgpu.active() else size  # a GPU shows a race only if it is long
     signals = np.random.default_rng(0).random((8, size)).astype(complex)
     inputs = [await aiogpu.upload(signal) for signal in signals]
     await aiogpu.download(xp.fft.fft(inputs[0]))

@@ -1,4 +1,4 @@
-"""What only a real GPU can show: CuPy's whole range of operations, graphs and PyTorch."""
+"""CuPy's whole range of operations, graphs and PyTorch."""
 
 import asyncio
 
@@ -7,6 +7,7 @@ import pytest
 
 import aiogpu
 from aiogpu.testing import Latch, delay
+from tests import softgpu
 from tests.helpers import SLOW, old_array, promptly, python, read, turns
 
 pytestmark = [pytest.mark.usefixtures("installed"), pytest.mark.backends("cuda")]
@@ -16,7 +17,7 @@ x + 1; o * x; o < x; -x; cp.sin(x); x.sum(); cp.sum(x, 0); cp.mean(x); cp.var(x)
 x @ o; o @ x; cp.matmul(o, x); x.dot(o); o.dot(x); cp.dot(o, x); cp.einsum("ij,jk", o, x)
 cp.tensordot(o, x); cp.inner(o, x); cp.outer(o[0], x); cp.kron(o[:2, :2], x); cp.trace(x)
 cp.fft.fft(x); cp.fft.rfft2(x); fft.fft2(x); ndimage.gaussian_filter(x, 1); cp.linalg.norm(x)
-cp.linalg.solve(o + 64 * cp.eye(64), x); cp.linalg.svd(x, compute_uv=False); cp.linalg.qr(x)[1]
+1 - x; x[::2] + 0; x.view() + 0; x.reshape(16, -1) + 0; cp.linalg.cholesky(x + 128 * cp.eye(64))
 x.copy(); cp.copy(x); cp.array(x); cp.array([o, x]); cp.asarray(x, "f"); x.astype("f"); x.T + 1
 cp.asfortranarray(x); cp.ascontiguousarray(x) + 0; cp.ascontiguousarray(x, "f"); copy.deepcopy(x)
 x[2:] + 1; x[rows]; cp.take(x, rows); cp.reshape(x, -1) + 0; cp.ravel(x) + 0; cp.transpose(x) + 0
@@ -38,9 +39,19 @@ cp.bincount(i); cp.searchsorted(cp.arange(64), i); cp.choose(i, o); o[mask]; cp.
 (o.take(cp.arange(64), 0, out=x), x)[1]; (cp.cumsum(o, 0, out=x), x)[1]; (o.dot(o, out=x), x)[1]
 (cp.concatenate([o[:32], o[32:]], out=x), x)[1]; (cp.copyto(x, o), x)[1]; (o.argmax(0, out=i), i)[1]
 """
+SOLVERS = """
+cp.linalg.solve(o + 64 * cp.eye(64), x); cp.linalg.svd(x, compute_uv=False); cp.linalg.qr(x)[1]
+"""
 
 
-async def test_every_operation_waits_for_a_new_array(xp):
+@pytest.mark.one_loop
+@pytest.mark.timeout(400)  # it compiles over a hundred kernels
+@pytest.mark.parametrize(
+    "operations",
+    [OPERATIONS, pytest.param(SOLVERS, marks=pytest.mark.hardware("most of cuSOLVER"))],
+    ids=["arrays", "solvers"],
+)
+async def test_every_operation_waits_for_a_new_array(xp, operations):
     import copy
 
     from cupyx.scipy import fft, ndimage
@@ -64,7 +75,7 @@ async def test_every_operation_waits_for_a_new_array(xp):
         "fused": xp.fuse(kernel_name="fused")(lambda a, b: a * b + 1),
     }
     wrong = []
-    for operation in (part.strip() for line in OPERATIONS.splitlines() for part in line.split(";")):
+    for operation in (part.strip() for line in operations.splitlines() for part in line.split(";")):
         if not operation:
             continue
         inputs = {"x": xp.random.rand(64, 64) + 1, "i": xp.random.permutation(64)}
@@ -153,7 +164,8 @@ async def test_a_new_process_makes_streams_beside_a_long_kernel():
 async def test_a_plan_of_the_users_is_safe_to_share_and_to_keep(xp):
     from cupyx.scipy import fft, fftpack
 
-    signals = np.random.default_rng(0).random((8, 300, 1009)).astype(complex)
+    shape = (8, 6, 17) if softgpu.active() else (8, 300, 1009)
+    signals = np.random.default_rng(0).random(shape).astype(complex)
     inputs = [xp.asarray(signal) for signal in signals]
     plan = fftpack.get_fft_plan(inputs[0], axes=(0, 1))
 
@@ -189,12 +201,15 @@ async def test_the_user_can_capture_a_graph(xp):
     assert await read(x) == 4
 
 
-async def test_managed_memory_and_the_drivers_pool(xp):
-    pools = xp.cuda.MemoryPool(xp.cuda.malloc_managed), xp.cuda.MemoryAsyncPool()
-    for pool in pools:
-        with xp.cuda.using_allocator(pool.malloc):
-            x = xp.full(1 << 20, 2.0)
-        assert await read(x + x) == 4
+@pytest.mark.parametrize(
+    "kind", ["managed", pytest.param("async", marks=pytest.mark.hardware("stream-ordered pools"))]
+)
+async def test_managed_memory_and_the_drivers_pool(xp, kind):
+    cuda = xp.cuda
+    pool = cuda.MemoryPool(cuda.malloc_managed) if kind == "managed" else cuda.MemoryAsyncPool()
+    with cuda.using_allocator(pool.malloc):
+        x = xp.full(1 << 20, 2.0)
+    assert await read(x + x) == 4
 
 
 async def test_arrays_go_both_ways_with_no_wait_on_the_host(xp):

@@ -68,11 +68,9 @@ def test_messages_cancellation_and_mistakes(name, ranks):
     assert output(name, ranks, "devices", "messages", "cancellation", "mistakes", "large") == ""
 
 
-def test_the_cuda_backend_stages_messages_without_a_race():
-    programs = "fields", "regions", "messages", "cancellation", "large"
-    result = on_ranks("cpu", 3, "-m", "tests.simulated", "tests.halo.on_ranks", *programs)
-    assert result.returncode == 0, result.stderr
-    assert result.stdout == output("cpu", 1, "fields", "regions")
+@pytest.mark.gpu
+def test_staged_messages_on_cuda_give_the_cpus_fields():
+    assert output("cuda", 3, "fields", "regions") == output("cpu", 1, "fields", "regions")
 
 
 @each_backend

@@ -27,8 +27,9 @@ def pytest_report_header():
 def pytest_runtest_setup(item):
     if item.get_closest_marker("softgpu") and not softgpu.active():
         pytest.skip("needs softgpu's controls" if driver_version() else why_not())
-    if item.get_closest_marker("hardware") and softgpu.active():
-        pytest.skip(f"softgpu does not have {item.get_closest_marker('hardware').args[0]}")
+    lacking = item.get_closest_marker("hardware")
+    if lacking and item.get_closest_marker("gpu") and softgpu.active():
+        pytest.skip(f"softgpu does not have {lacking.args[0]}")
 
 
 @pytest.hookimpl(wrapper=True)
