@@ -4,6 +4,7 @@ import ctypes
 import hashlib
 import importlib
 import os
+import platform
 import shutil
 import subprocess
 import sys
@@ -37,12 +38,17 @@ def why_not():
     if not shutil.which("g++"):
         return "softgpu needs g++"
     try:
-        cupy, *_ = [metadata.version(name) for name in PACKAGES]
+        for name in PACKAGES:
+            metadata.version(name)
     except metadata.PackageNotFoundError as error:
         return f"softgpu needs {error.name}: pip install -e '.[test]'"
-    if tuple(map(int, cupy.split(".")[:2])) < (14, 3):
-        return f"softgpu needs CuPy 14.3 or later, not {cupy}"
+    if _cupy_version() < (14, 3) and platform.machine() != "x86_64":
+        return "softgpu needs CuPy 14.3 or later on this processor"
     return None
+
+
+def _cupy_version():
+    return tuple(map(int, metadata.version("cupy-cuda13x").split(".")[:2]))
 
 
 def install():
@@ -56,7 +62,7 @@ def install():
     os.environ.setdefault("SOFTGPU_DEVICES", "2")
     os.environ.update(
         CUDA_CACHE_DISABLE="1",
-        CUPY_ACCELERATORS="nvmath",
+        CUPY_ACCELERATORS="nvmath" if _cupy_version() >= (14, 3) else "",  # anything but CUB
         CUPY_CACHE_DIR=str(CACHE / "cupy"),
         CUPY_COMPILE_WITH_PTX="1",
         SOFTGPU_KERNELS=str(kernels),
