@@ -15,6 +15,7 @@ import aiogpu
 from aiogpu import lang
 from aiogpu._api.trace import formats, summary
 from aiogpu._api.trace.recorder import Span
+from aiogpu._runtime.observers import observers
 from aiogpu.testing import Latch, delay
 from tests import softgpu
 from tests.helpers import SLOW, fill_slowly, old_array, read, turns
@@ -182,13 +183,13 @@ async def test_looking_never_waits_and_memory_is_bounded(xp):
 
 async def test_it_leaves_nothing_behind(backend, xp):
     def hooks():
-        owners = (backend, backend.stream_type, xp.ndarray)
+        owners = (backend, xp.ndarray)
         return [{k: v for k, v in vars(owner).items() if callable(v)} for owner in owners]
 
     before = hooks()
     with pytest.raises(aiogpu.AiogpuError, match="another trace"), aiogpu.trace(), aiogpu.trace():
         pass
-    assert hooks() == before
+    assert hooks() == before and observers.tracer is None
     with aiogpu.trace() as trace:
         assert "No finished device work" in trace._repr_html_()
 

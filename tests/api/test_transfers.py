@@ -240,7 +240,7 @@ class TestPinnedMemoryIsBounded:
         assert pool.reserved == pool.limit
         assert [array.min() + array.max() for array in kept] == list(range(0, 16, 2))
         kept.clear()
-        backend.reclaimer.collect()
+        aiogpu.memory()  # frees what was dropped
         assert pool.lease(pool.limit, grow=False) is not None
 
     async def test_behind_a_stalled_stream(self, backend):

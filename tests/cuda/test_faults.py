@@ -21,6 +21,7 @@ def test_reaches_every_waiter_and_later_calls(set_fault, loop_factory):
     async def main():
         await fault_with_waiters(set_fault)
         reached_the_end.append(True)
+        await aiogpu.synchronize()
 
     with pytest.raises(DeviceError):
         aiogpu.run(main(), loop_factory=loop_factory)

@@ -31,15 +31,16 @@ async def test_back_on_its_own_stream_after_get_and_with(xp):
 async def test_with_blocks_that_are_left_out_of_order(xp):
     async def job(pause):
         with xp.cuda.Stream(non_blocking=True) as stream:
+            theirs.append(stream)
             for _ in range(pause):
                 await turns(1)
                 assert xp.cuda.get_current_stream() is stream
         return xp.cuda.get_current_stream() is not stream
 
-    seen = []
-    asyncio.get_running_loop().call_later(0, lambda: seen.append(xp.cuda.get_current_stream().ptr))
+    seen, theirs = [], []
+    asyncio.get_running_loop().call_later(0, lambda: seen.append(xp.cuda.get_current_stream()))
     assert await asyncio.gather(job(5), job(9), job(2)) == [True] * 3
-    assert seen == [0]
+    assert len(seen) == 1 and seen[0] not in theirs
 
 
 @pytest.mark.parametrize("non_blocking", [False, True])
