@@ -1,4 +1,4 @@
-"""Runs one suite on every backend and every kind of loop."""
+"""Runs one suite on every backend, and on every kind of loop where that matters."""
 
 import asyncio
 import functools
@@ -20,6 +20,7 @@ from tests.softgpu.install import why_not
 pytest_plugins = ["tests.softgpu.plugin"]
 
 BACKENDS = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
+ABOUT_LOOPS = {"asyncio", "integrations"}  # folders whose tests always run on each kind of loop
 
 
 def eager_loop():
@@ -37,8 +38,23 @@ if sys.version_info >= (3, 12):
     LOOPS["eager"] = eager_loop
 
 
+def pytest_addoption(parser):
+    parser.addoption("--all-loops", action="store_true", help="run every test on each kind of loop")
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_auto_num_workers(config):
+    """Only the whole suite gains from workers, and on a real GPU they would take turns."""
+    whole = config.args_source != config.ArgsSource.ARGS and not config.option.keyword
+    return 2 if whole and (softgpu.active() or not _startup.driver_version()) else 0
+
+
 def pytest_asyncio_loop_factories(config, item):
-    return {"asyncio": LOOPS["asyncio"]} if item.get_closest_marker("one_loop") else LOOPS
+    about_loops = item.path.parent.name in ABOUT_LOOPS or item.get_closest_marker("every_loop")
+    wanted = about_loops or config.option.all_loops
+    if wanted and not item.get_closest_marker("one_loop"):
+        return LOOPS
+    return {"asyncio": LOOPS["asyncio"]}
 
 
 def pytest_generate_tests(metafunc):
@@ -50,6 +66,8 @@ def pytest_generate_tests(metafunc):
 
 @functools.cache
 def why_no_gpu():
+    if softgpu.active():
+        return None  # a backend that does not start on it must fail its tests
     try:
         _startup.start("cuda").close()
     except aiogpu.AiogpuError as error:

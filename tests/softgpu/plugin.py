@@ -1,6 +1,7 @@
 """Puts softgpu under pytest where there is no NVIDIA driver, and fails a test that races."""
 
 import contextlib
+from importlib import metadata
 
 import pytest
 
@@ -17,11 +18,13 @@ def pytest_configure(config):
         install()
     stack = contextlib.ExitStack()
     config.add_cleanup(stack.close)
-    config.stash[NEW_RACES] = stack.enter_context(race_log()) if softgpu.active() else str
+    config.stash[NEW_RACES] = stack.enter_context(race_log())
 
 
 def pytest_report_header():
-    return f"CUDA driver: {'softgpu' if softgpu.active() else driver_version() or why_not()}"
+    if softgpu.active():
+        return f"CUDA: softgpu, under CuPy {metadata.version('cupy-cuda13x')}"
+    return f"CUDA: {'the NVIDIA driver' if driver_version() else f'none, since {why_not()}'}"
 
 
 def pytest_runtest_setup(item):

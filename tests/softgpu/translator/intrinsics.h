@@ -15,7 +15,6 @@ typedef int16_t s16;
 typedef int32_t s32;
 typedef int64_t s64;
 typedef __int128 s128;
-typedef _Float16 f16;
 typedef float f32;
 typedef double f64;
 
@@ -27,9 +26,12 @@ typedef double f64;
     } F##_bits;                                                           \
     static inline F as_##F(u64 x) { return (F##_bits){.bits = x}.value; } \
     static inline u64 of_##F(F x) { return (F##_bits){.value = x}.bits; }
-CASTS(f16, u16)
 CASTS(f32, u32)
 CASTS(f64, u64)
+#ifdef __FLT16_MAX__  // from GCC 12 on
+typedef _Float16 f16;
+CASTS(f16, u16)
+#endif
 
 // The compiler must not move arithmetic across a change of rounding mode, so operands are read
 // afresh after it.
