@@ -7,7 +7,6 @@ import time
 
 import aiogpu
 from aiogpu import _startup
-from aiogpu._asyncio import handoffs
 
 now = time.perf_counter
 ROUNDS = 5
@@ -19,10 +18,8 @@ else:
 
 
 def plain(main):
-    """Run a peer, with every hook of aiogpu's taken out of CuPy and asyncio."""
+    """Run a peer, with every hook of aiogpu's taken out of CuPy."""
     _startup.replace(None)
-    handoffs.install().undo()
-    handoffs.install.cache_clear()
     with asyncio.Runner(loop_factory=new_event_loop) as runner:
         return runner.run(main())
 

@@ -64,7 +64,9 @@ class Driver:
             state = self.state_of(task)
         if state is not None:
             current.state = state
-            state.resume()
+            state.awaiting = None
+            if state.pinned or state.user_streams or state.thread_locals or state.several_devices:
+                state.resume()
         elif outer is not None:  # a loop that is run from inside a step, as by nest_asyncio
             current.state = None
         try:
@@ -74,7 +76,8 @@ class Driver:
             state = getattr(task, "_aiogpu", None)
             if state is not None:
                 current.state = None
-                state.leave()
+                if state.entered:
+                    state.leave()
             if task.done():
                 _end(task, state)
                 del task, callback, args  # on Python 3.12, its traceback holds this frame

@@ -2,6 +2,7 @@
 
 import asyncio
 import sys
+from asyncio import current_task
 
 from aiogpu._asyncio.driver import Driver
 from aiogpu._asyncio.tasks import TaskState
@@ -11,11 +12,13 @@ from aiogpu._runtime.state import State
 from aiogpu._runtime.threads import thread_state
 from aiogpu._startup import runtime
 
+_EAGER = sys.version_info >= (3, 12)  # whether a task may take a step inside another's
+
 
 def current_state() -> TaskState:
     """The running task's or callback's, at the place that it has asked for. It needs a loop."""
     state = current.state
-    if type(state) is not TaskState or asyncio.current_task() is not state.driver.task:
+    if type(state) is not TaskState or (_EAGER and current_task() is not state.driver.task):
         state = _driver().running_state()
     if state.runtime.active is not state:
         state.enter()

@@ -35,7 +35,6 @@ class TaskState(State):
 
     def resume(self) -> None:
         """Begin a step. Most states enter later, at the step's first operation."""
-        self.awaiting = None
         try:
             if self.pinned or self.user_streams:
                 self.expose(())

@@ -73,6 +73,11 @@ class Block(Usage):
     size = -1
     """In bytes. A view of this size counts as the whole."""
     parts: Parts | None = None
+    mark: Segment | None = None
+    """The segment that has used all of it, if no other has used it since.
+
+    That segment's further reads need no ordering, nor do its writes if it is also the writer.
+    """
 
 
 class Parts:

@@ -40,24 +40,28 @@ def order(segment: Segment, uses: Iterable[Use], waits: list[Event]) -> None:
     """Note an operation's uses under `segment`, and add the events that it must wait for."""
     stream = segment.stream
     for block, region, write in uses:
+        if block.mark is not segment:
+            block.mark = None
         writer = block.writer
         if writer is not None and writer is not segment:
             if writer.stream is not stream:
                 block.writer = _follow(writer, stream, waits)
             if writer.failure is not None and not write:
                 _inherit_failure(segment, writer)
-        if write and block.readers:
-            _follow_all(block.readers, stream, waits)
+        if write and (readers := block.readers) and len(readers) > (stream in readers):
+            _follow_all(readers, stream, waits)
         if block.parts is not None:
             _follow_parts(block, block.parts, region, write, segment, waits)
 
         usage: Usage = block
-        if region is not None:
+        if region is None:
+            block.mark = segment
+            if write and block.parts is not None:
+                block.parts = None
+        else:
             parts = block.parts = block.parts or Parts()
             usage = parts.usage(region)
             (parts.writers if write else parts.readers)[stream] = segment
-        elif write:
-            block.parts = None
         if write:
             usage.writer, usage.readers = segment, None
         elif (readers := usage.readers) is None:
@@ -109,10 +113,9 @@ def _follow_parts(
 
 
 def _follow_all(latest: Latest, stream: Stream, waits: list[Event]) -> None:
-    if len(latest) > (stream in latest):
-        for other, earlier in list(latest.items()):
-            if other is not stream and _follow(earlier, stream, waits) is None:
-                del latest[other]
+    for other, earlier in list(latest.items()):
+        if other is not stream and _follow(earlier, stream, waits) is None:
+            del latest[other]
 
 
 def _follow(earlier: Segment, stream: Stream, waits: list[Event]) -> Segment | None:

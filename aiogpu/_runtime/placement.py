@@ -7,7 +7,7 @@ from types import FrameType
 from typing import Any, Protocol
 
 from aiogpu._runtime.observers import observers
-from aiogpu._runtime.places import Choice, Place, asked_for
+from aiogpu._runtime.places import PLACE, Choice, Place, asked_for, in_generators
 from aiogpu._runtime.pool import Lease, Pool, Pools
 from aiogpu._runtime.streams import Event, Events, Stream, merge
 
@@ -53,7 +53,7 @@ class Placement:
         self.runtime = pools.runtime
         self.backend = backend = pools.runtime.backend
         self.several_devices = backend.device_count > 1
-        self.asked = pools.place  # by its scopes
+        self.asked: Place | None = None  # by its scopes
         self.place = pools.place  # which differs after a bare `cudaSetDevice`
         self.stream: Stream | None = None
         self.leases: dict[Pool, Lease] = {}
@@ -71,12 +71,15 @@ class Placement:
                 other.leave()
             this_thread.entered = self
             self.entered = True
-            self._enter_device()
+            if self.several_devices:
+                self._enter_device()
             if self.stream is not None:
                 self.stream.enter()
-            for setting in self.thread_locals:
-                setting.enter()
-        self.locate()
+            if self.thread_locals:
+                for setting in self.thread_locals:
+                    setting.enter()
+        if self.several_devices or in_generators or PLACE.get() is not self.asked:
+            self.locate()
 
     def leave(self) -> None:
         if not self.entered:
@@ -85,18 +88,20 @@ class Placement:
         this_thread.entered = None
         if self.runtime.active is self:
             self.runtime.active = None
-        for setting in reversed(self.thread_locals):
-            setting.leave()
+        if self.thread_locals:
+            for setting in reversed(self.thread_locals):
+                setting.leave()
         if self.stream is not None:
             self.stream.leave()
-        self._leave_device()
+        if self.several_devices:
+            self._leave_device()
 
     def locate(self) -> None:
         """Go where the running code has asked to be. The state is entered."""
-        place = asked_for(self.pools.place)
-        if place != self.asked:
-            self.asked = place
-            self.move(place)
+        asked = asked_for(self.pools.place) if in_generators else PLACE.get()
+        if asked != self.asked:
+            self.asked = asked
+            self.move(asked or self.pools.place)
         elif self.several_devices:
             self._follow_device()
 
@@ -180,11 +185,11 @@ class Placement:
             self.stream, self.sharing = None, False
 
     def _enter_device(self) -> None:
-        if self.several_devices:
+        if self.backend.current_device() != self.place.device:
             self.backend.set_device(self.place.device)
 
     def _leave_device(self) -> None:
-        if self.several_devices:
+        if self.place.device != self.pools.place.device:
             self.backend.set_device(self.pools.place.device)
 
     def _follow_device(self) -> None:

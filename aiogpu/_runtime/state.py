@@ -51,10 +51,13 @@ class State(Placement):
 
     def prepare(self) -> Segment:
         """Put this thread on the state's stream, and return the open segment."""
-        if self.runtime.active is not self or (
+        runtime = self.runtime
+        if runtime.active is not self or (
             self.several_devices and self.backend.current_device() != self.place.device
         ):
-            self._activate()
+            self.claim().activate()
+            # While a generator has a scope open, the place depends on who makes each call.
+            runtime.active = None if in_generators else self
         segment = self.segment
         if segment is None:
             segment = self.segment = Segment(self.stream, self)  # type: ignore[arg-type]
@@ -68,14 +71,19 @@ class State(Placement):
         Queue the work and call `end`. Other threads that use the same memory wait in between,
         so run no code of the user's there. Operations may nest.
         """
-        segment = self.prepare()
-        self.depth += 1
-        try:
-            for event in self.order(segment, uses):
-                self.wait(event)
-        except BaseException:
-            self.end()
-            raise
+        segment = self.segment
+        if segment is None or self.runtime.active is not self or self.several_devices:
+            segment = self.prepare()
+        self.depth += 1  # before the marks are read: another thread clears one, then reads this
+        for block, _, write in uses:
+            if block.mark is not segment or (write and block.writer is not segment):
+                try:
+                    for event in self.order(segment, uses):
+                        self.wait(event)
+                except BaseException:
+                    self.end()
+                    raise
+                break
         return segment.stream
 
     def end(self) -> None:
@@ -120,21 +128,21 @@ class State(Placement):
         if self.segment is not None:
             self.close()
         exposed = self.exposure is not None
-        if self.runtime.active is not self:
-            self._activate()
-        stream: Stream = self.stream  # type: ignore[assignment]
         if (tracer := observers.tracer) is not None:
-            tracer.launching(self, stream, kind, outcome.name)
-        outcome.segment = self.segment = self.segment or Segment(stream, self)
+            tracer.launching(self, self.claim(), kind, outcome.name)
         try:
+            outcome.segment = self.prepare()
             queue(self, outcome, *args)
         finally:
             if tracer is not None:
                 tracer.launched()
-            stream = self.stream or self.claim()
-            event = outcome.event = stream.record()
-            stream.launches.append((event.seq, outcome.name))
-            self._close_at(event, not exposed)
+            if (stream := self.stream) is not None:
+                event = outcome.event = stream.record()
+                stream.launches.append((event.seq, outcome.name))
+                self._close_at(event, not exposed)
+        if stream is None:  # the function ended by leaving a scope
+            outcome.event = self.claim().record()
+            self._close_at(outcome.event, not exposed)
 
     def close(self, exposure: bool = False) -> None:
         """Record the event of the open segment, and on request that of the exposure."""
@@ -145,7 +153,7 @@ class State(Placement):
 
     def leave(self) -> None:
         if self.segment is not None or self.exposure is not None:
-            self.close(exposure=True)
+            self.close(True)
         Placement.leave(self)
 
     def own_work(self) -> Event | None:
@@ -180,11 +188,6 @@ class State(Placement):
             return events[0]  # tasks that only wait must not use up the streams
         self.close()
         return self.claim().record()
-
-    def _activate(self) -> None:
-        self.claim().activate()
-        # While a generator has a scope open, the place depends on who makes each call.
-        self.runtime.active = None if in_generators else self
 
     def _close_at(self, event: Event, exposure: bool) -> None:
         self.last = event

@@ -31,7 +31,7 @@ class ThreadState(State):
             self._follow_device()
 
     def _enter_device(self) -> None:
-        if self.several_devices and self.backend.current_device() != self.place.device:
+        if self.backend.current_device() != self.place.device:
             self.stream = None  # it is not entered, so `locate` must not leave it
             self.acquire(self.frontier())
 

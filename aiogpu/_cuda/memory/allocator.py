@@ -1,5 +1,6 @@
 """Wraps CuPy's allocator, so that each allocation is tracked, and is not reused too soon."""
 
+import contextlib
 from collections.abc import Callable
 from typing import Any
 
@@ -43,7 +44,7 @@ class Allocation(BaseMemory, Block):  # type: ignore[misc]
         memory = self.take_wrapped(id(self))
         if self.born > reclaimer.switched and (stream := reclaimer.active) is not None:
             # No other stream has had work since its birth, and this one keeps its own in order.
-            stream.spare.setdefault(self.key, []).append(memory)
+            stream.spare[self.key].append(memory)
             stream.spare_bytes += self.size
         else:
             reclaimer.drop(self.born, self.key, memory)
@@ -59,7 +60,7 @@ def _allocation(memory: Any, key: Key, reclaimer: Reclaimer, stream: CudaStream 
     if stream is not reclaimer.active:  # another thread's work came in between
         reclaimer.switched = block.born
         if stream is not None:
-            stream.left = block.born
+            stream.left = max(stream.left, block.born)
     return block
 
 
@@ -73,39 +74,35 @@ class Allocator:
         self.stream_ordered = not isinstance(pool, cupy.cuda.MemoryPool)
 
     def malloc(self, size: int) -> Any:
-        if not size:
-            return self.wrapped(size)
         state = current.state or current.find()
-        segment = state.prepare()
+        segment = state.segment
+        if not state.depth or segment is None or state.several_devices:
+            segment = state.prepare()
         stream: Any = segment.stream
-        if type(stream) is UserStream and stream.capturing():
+        if not size or (type(stream) is UserStream and stream.capturing()):
             return self.wrapped(size)  # the user's graph will touch it at times that we cannot know
-        key = (self.wrapped, getDevice(), size)
-        memory = self._reuse(stream, key) or self._allocate(stream, key, size)
-        block = _allocation(memory, key, (stream or self).reclaimer, stream)
+        if stream is None:  # one of our own threads
+            key = (self.wrapped, getDevice(), size)
+            return MemoryPointer(_allocation(self._allocate(None, key), key, self.reclaimer, None), 0)
+        key = (self.wrapped, stream.place[0], size)
+        try:
+            memory = stream.spare[key].pop()
+            stream.spare_bytes -= size
+        except IndexError:
+            memory = self._allocate(stream, key)
+        block = _allocation(memory, key, stream.reclaimer, stream)
         # CuPy fills a new array without passing it through any hook.
-        if state.capture is not None:
+        if state.capture is None:
+            block.writer = block.mark = segment
+        else:
             state.order(segment, [(block, None, True)])
-        elif stream is not None:
-            block.writer = segment
         return MemoryPointer(block, 0)
 
-    @staticmethod
-    def _reuse(stream: CudaStream | None, key: Key) -> Any:
-        if stream is not None and (blocks := stream.spare.get(key)):
-            try:
-                memory = blocks.pop()
-            except IndexError:  # another thread has just flushed them
-                return None
-            stream.spare_bytes -= key[2]
-            return memory
-        return None
-
-    def _allocate(self, stream: CudaStream | None, key: Key, size: int) -> Any:
-        reclaimer = self.reclaimer
+    def _allocate(self, stream: CudaStream | None, key: Key) -> Any:
+        reclaimer, size = self.reclaimer, key[2]
         if stream is not None and stream.captured:
             # The graph's own from now on, and freed as any block is when the graph goes.
-            block = _allocation(self._allocate(None, key, size), key, reclaimer, None)
+            block = _allocation(self._allocate(None, key), key, reclaimer, None)
             stream.hold(block)
             return MemoryPointer(block, 0)
         if stream is not None and (
@@ -113,8 +110,11 @@ class Allocator:
         ):
             reclaimer.flush(stream)
         reclaimer.tidy(stream, key, size)
-        if memory := self._reuse(stream, key):
-            return memory
+        if stream is not None and stream.spare.get(key):
+            with contextlib.suppress(IndexError):  # another thread may flush them first
+                memory = stream.spare[key].pop()
+                stream.spare_bytes -= size
+                return memory
         try:
             return self._from_wrapped(size, key[1])
         except MemoryError:

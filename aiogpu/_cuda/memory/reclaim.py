@@ -11,8 +11,8 @@ import bisect
 import contextlib
 import math
 import threading
-from collections import deque
-from typing import Any, NamedTuple
+from collections import defaultdict, deque
+from typing import Any, TypeAlias
 from weakref import WeakSet
 
 from aiogpu._runtime.places import Place
@@ -28,18 +28,31 @@ class ReusingStream(Stream):
         self.threads = 0  # that are on it, and may be about to queue work
         self.left: float = -1  # when it last was the active one, on the reclaimer's clock
         self.swept: float = -1  # that value, when the stream was last found idle
-        self.spare: dict[object, list[Any]] = {}  # dropped blocks that only this stream may take
+        # Dropped blocks that only this stream may take.
+        self.spare: defaultdict[object, list[Any]] = defaultdict(list)
         self.spare_bytes = 0
 
     def activate(self) -> None:
-        if self.reclaimer.active is not self:
-            self.reclaimer.switch_to(self)
+        reclaimer = self.reclaimer
+        if (last := reclaimer.active) is self:
+            return
+        reclaimer.active = None
+        reclaimer.switched = reclaimer.now = reclaimer.now + 1
+        if last is not None:
+            last.left = reclaimer.switched
+            if last.spare_bytes > reclaimer.SPARE_WHILE_INACTIVE:
+                reclaimer.flush(last)
+        if reclaimer.dropped_bytes >= reclaimer.sweep_at:
+            reclaimer.tidy(None, None, 0)  # or the blocks would wait for the coming work too
+        self.left = math.inf
+        reclaimer.active = self
 
 
-class Dropped(NamedTuple):
-    born: float
-    key: object  # blocks with equal keys can stand in for each other
-    memory: Any  # the MemoryPointer; letting go of it returns the block to CuPy's pool
+Dropped: TypeAlias = tuple[float, object, Any]
+"""When a block was born, the key of those that can stand in for it, and its `MemoryPointer`.
+
+Letting go of the pointer returns the block to CuPy's pool.
+"""
 
 
 class Batch:
@@ -52,7 +65,7 @@ class Batch:
 
 class Reclaimer:
     SPARE_WHILE_ACTIVE = 64 << 20  # bytes that a stream may keep, past which a miss frees them
-    _SPARE_WHILE_INACTIVE = 256 << 10
+    SPARE_WHILE_INACTIVE = 256 << 10
     _SLACK = 1 << 20  # dropped bytes that may wait for a sweep, for every eight streams
     _FEW = 16  # blocks
 
@@ -73,30 +86,18 @@ class Reclaimer:
             self._streams.add(stream)
             self.sweep_at = self._SLACK * (1 + len(self._streams) // 8)
 
-    def switch_to(self, stream: ReusingStream) -> None:
-        with self._lock:
-            last, self.active = self.active, None
-            self.switched = self.now = self.now + 1
-            if last is not None:
-                last.left = self.switched
-                if last.spare_bytes > self._SPARE_WHILE_INACTIVE:
-                    self.flush(last)
-            if self.dropped_bytes >= self.sweep_at:
-                self.tidy(None, None, 0)  # or the blocks would wait for the coming work too
-            self.active = stream
-
     def streams(self) -> list[ReusingStream]:
         with self._lock:
             return list(self._streams)
 
     def drop(self, born: float, key: object, memory: Any) -> None:
         """Safe from any thread, and inside the garbage collector."""
-        self.dropped.append(Dropped(born, key, memory))
+        self.dropped.append((born, key, memory))
         self.dropped_bytes += memory.mem.size
 
     def flush(self, stream: ReusingStream) -> None:
         """Offer a stream's spare blocks to everyone. Its owner may be taking them meanwhile."""
-        born = self.now if stream is self.active else stream.left
+        born = min(self.now, stream.left)
         for key, blocks in list(stream.spare.items()):
             with contextlib.suppress(IndexError):
                 while True:
@@ -105,7 +106,7 @@ class Reclaimer:
         if len(stream.spare) > self._FEW and stream is self.active:
             # A block that another thread adds meanwhile would be lost, so the old lists are kept.
             self.hold(stream.record(), stream.spare)
-            stream.spare = {}
+            stream.spare = defaultdict(list)
 
     def hold(self, event: Event, what: object) -> None:
         """Keep `what` alive until `event` is reached."""
@@ -152,7 +153,7 @@ class Reclaimer:
             dropped = [self.dropped.popleft() for _ in range(len(self.dropped))]
             if not dropped:
                 return
-            busy = self._busy_since(min(block.born for block in dropped))
+            busy = self._busy_since(min(born for born, _, _ in dropped))
             times = [left for left, _ in busy]
             # A block in group i waits for busy[i:], and the last group waits for nothing.
             groups: list[list[Any]] = [[] for _ in range(len(busy) + 1)]
@@ -164,7 +165,7 @@ class Reclaimer:
                     and busy[first][1] is taker
                     and self._has_room(taker, key, memory.mem.size)
                 ):
-                    taker.spare.setdefault(key, []).append(memory)
+                    taker.spare[key].append(memory)
                     taker.spare_bytes += memory.mem.size
                 else:
                     groups[first].append(memory)
@@ -184,7 +185,7 @@ class Reclaimer:
         """The busy streams that ran at or after `time`, by when they last did."""
         busy = []
         for stream in self.streams():
-            left = math.inf if stream is self.active else stream.left
+            left = stream.left
             if left >= time and left != stream.swept:
                 if stream.busy():
                     busy.append((left, stream))
