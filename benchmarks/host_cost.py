@@ -206,7 +206,9 @@ def measure(make, count):
         with cp.cuda.Stream() as stream:
             return await best(make(stream), count)
 
-    return [min(times) for times in zip(*((ours(mine), plain(peer)) for _ in range(2)), strict=True)]
+    return [
+        min(times) for times in zip(*((ours(mine), plain(peer)) for _ in range(2)), strict=True)
+    ]
 
 
 if __name__ == "__main__":

@@ -10,8 +10,10 @@ from typing import Any, Generic, Self, TypeVar
 from aiogpu._api.arguments import possible_outputs
 from aiogpu._asyncio.lookup import current_state
 from aiogpu._asyncio.poller import Call
+from aiogpu._asyncio.tasks import TaskState
 from aiogpu._asyncio.waiter import Waiter
 from aiogpu._errors import AiogpuError, DeviceError
+from aiogpu._runtime.current import current
 from aiogpu._runtime.failures import Outcome
 from aiogpu._runtime.footprints import uses_of_arrays
 from aiogpu._runtime.state import State
@@ -49,7 +51,9 @@ class Launch(Outcome, Generic[T]):
         self.value = self._error = None
 
     def __await__(self) -> Generator[Any, None, T]:
-        state, event = current_state(), self.event
+        state, event = current.state, self.event
+        if type(state) is not TaskState:
+            state = current_state()
         if event.stream.captured:
             state.acquire((event,))
         elif not state.driver.poller.spin_until_done(event):

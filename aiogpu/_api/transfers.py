@@ -1,7 +1,7 @@
 """Copies between the host and the device."""
 
 import operator
-from collections.abc import Generator, Iterable
+from collections.abc import Generator, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,7 +14,7 @@ from aiogpu._asyncio.poller import Call
 from aiogpu._asyncio.tasks import TaskState
 from aiogpu._compiler.ir import HostArray, Layout
 from aiogpu._runtime import hazards
-from aiogpu._runtime.backend import SMALL
+from aiogpu._runtime.backend import SMALL, Later
 from aiogpu._runtime.blocks import Segment, Use
 from aiogpu._runtime.capture import refuse_in_a_graph
 from aiogpu._runtime.failures import Outcome
@@ -49,27 +49,32 @@ class _Download(Launch[HostArray]):
 
     __slots__ = ("sources", "out")
 
-    sources: list[Segment]
+    sources: Sequence[Segment]
     out: HostArray | None
 
     def queue(self, state: State, _: Outcome, uses: list[Use], array: Any, out: Any) -> None:
-        if out is not None:
-            _use_host(state, out, write=True)
+        _use_host(state, out, write=True)
         state.backend.download(state, self, uses, array, out)
 
     def _outcome(self) -> BaseException | None:
         if self.out is not None:
             self.value = self.out
+        elif type(self.value) is Later:
+            self.value = self.value()
         for source in self.sources:
-            if self._error is None and (failed := source.failure or self._earlier_kernel(source)):
-                self._take_over(failed.see())
-        self.sources = []
-        return super()._outcome()
+            if source.failure is not None or self._failures.unseen:
+                self._take_over_from(source)
+        self.sources = ()
+        return Launch._outcome(self)
+
+    def _take_over_from(self, source: Segment) -> None:
+        if self._error is None and (failed := source.failure or self._earlier_kernel(source)):
+            self._take_over(failed.see())
 
     def _earlier_kernel(self, source: Segment) -> Outcome | None:
         """A kernel's failure shows only later, when others may have read its output already."""
         end = source.event
-        if not self._failures.unseen or end is None:
+        if end is None:
             return None
         return self._failures.oldest(
             lambda failed: (
@@ -156,7 +161,8 @@ def download(array: Any, out: HostArray | None = None) -> Launch[HostArray]:
     uses = _uses(state, "download", array, out)
     queued = _Download("download", state)
     queued.sources, queued.out = hazards.in_the_way(uses), out
-    state.launch(queued, "transfer", queued.queue, uses, array, target)
+    queue = state.backend.download if target is None else queued.queue
+    state.launch(queued, "transfer", queue, uses, array, target)
     return queued
 
 
@@ -206,8 +212,9 @@ def _uses(state: TaskState, call: str, array: Any, host: Any) -> list[Use]:
     """Check that an upload's or a download's two sides match, and say what it uses."""
     up = call == "upload"
     (kind,), addresses, blocks = state.backend.describe((array,))
-    layout = Layout(*kind)
-    _check_device(state, layout, call)
+    if host is not None or kind[3] != state.place.device:
+        layout = Layout(*kind)
+        _check_device(state, layout, call)
     if host is not None:
         _check_out(host if up else layout, layout if up else host, call)
     return uses_of([whole(0, kind, up)], addresses, blocks)

@@ -16,6 +16,7 @@ from types import MethodType
 from typing import Any
 
 from aiogpu._asyncio.debugging import BlockingReporter
+from aiogpu._asyncio.handles import StepHandle, ready_queue
 from aiogpu._asyncio.poller import Poller
 from aiogpu._asyncio.tasks import Task, TaskState, finishing
 from aiogpu._asyncio.wakeups import Carrying, only_makes_room
@@ -41,6 +42,7 @@ class Driver:
         self.pools = Pools(self.runtime)
         self.poller = Poller(loop)
         self.soon: Function = loop.call_soon
+        self._ready = ready_queue(loop)
         self.task: Any = None  # whose step is running, if we saw it begin
         self.carried: Events = ()  # what the running callback follows
         # Steps and callbacks that called us, though we did not see them begin. None is a callback.
@@ -84,26 +86,29 @@ class Driver:
 
     def call_soon(self, callback: Any, *args: Any, context: Context | None = None) -> Any:
         task = getattr(callback, "__self__", None)
-        if task is not None and task is self.task:
-            return self.soon(MethodType(self.step, task), callback, *args, context=context)
         step = self.step
-        events = self._work_to_pass_on()
-        if events and only_makes_room():
-            events = ()
-        if args and isinstance(ended := args[0], _AnyTask) and ended.done():
-            state = getattr(ended, "_aiogpu", None)
-            if state and not hasattr(ended, "_aiogpu_coro") and (verdict := state.hold_back(ended)):
-                verdict.add_done_callback(partial(self._join, callback, ended, context))
-                return None
-            if getattr(ended, "_aiogpu_outran_cancel", False) and ended.cancelling():
-                step = self._step_and_cancel_again
-        if isinstance(task, _AnyTask):
+        if task is None or task is not self.task:
+            events = self._work_to_pass_on() if current.state or self.adopted else self.carried
+            if events and only_makes_room():
+                events = ()
+            if args and isinstance(args[0], _AnyTask) and (ended := _state_if_done(args[0])):
+                if verdict := ended.hold_back(args[0]):
+                    verdict.add_done_callback(partial(self._join, callback, args[0], context))
+                    return None
+                if ended.outran_cancel and args[0].cancelling():
+                    step = self._step_and_cancel_again
+            if not isinstance(task, _AnyTask):
+                if events and callable(callback):
+                    callback = Carrying(self._carry, events, callback)
+                handle = self.soon(callback, *args, context=context)
+                return _hide_our_frame(handle) if self.loop.get_debug() else handle
             if events:
                 self.state_of(task, context).acquire(events)
+        # Only asyncio itself passes a context with a task's method, and it keeps no handle.
+        if context is None or self._ready is None or self.loop._debug:  # type: ignore[attr-defined]
             return self.soon(MethodType(step, task), callback, *args, context=context)
-        if events and callable(callback):
-            callback = Carrying(self._carry, events, callback)
-        return _hide_our_frame(self.soon(callback, *args, context=context))
+        self._ready.append(StepHandle(context.run, step, task, callback, *args))
+        return None
 
     def state_of(self, task: Any, context: Context | None = None) -> TaskState:
         """`context` is the task's, unless that is the running one."""
@@ -190,10 +195,11 @@ class Driver:
 
         So this task gets the result first, and then its cancellation, unless it takes that back.
         """
-        task._aiogpu_outran_cancel = True  # for its own joiners, if it returns in this step
+        state = self.state_of(task)
+        state.outran_cancel = True  # for its own joiners, if it returns in this step
         self.step(task, callback, *args)
         if not task.done():
-            task._aiogpu_outran_cancel = False
+            state.outran_cancel = False
             if task.cancelling():
                 task.uncancel()
                 task.cancel()
@@ -215,7 +221,7 @@ class Driver:
                 if factory is not None and options.get("eager_start") is None:
                     options["eager_start"] = True
                 task = Task.__new__(Task)
-                task._aiogpu_coro = coro
+                task._aiogpu, task._aiogpu_coro = None, coro
                 if options.get("eager_start"):
                     self._start(partial(task.__init__, wrapper, loop=loop, **options), task)
                 else:
@@ -230,7 +236,7 @@ class Driver:
                 capture.tasks.insert(older, task)
             if not running and (earlier := self._threads_work()):
                 self.state_of(task, context).acquire(earlier)
-            return _hide_our_frame(task)
+            return task if not loop.get_debug() else _hide_our_frame(task)
 
         return create
 
@@ -306,12 +312,17 @@ class Driver:
             patches.wrap(loop, "get_task_factory", self._showing_factory)
 
 
+def _state_if_done(task: Any) -> TaskState | None:
+    return getattr(task, "_aiogpu", None) if task.done() else None
+
+
 def _end(task: Any, state: TaskState | None) -> None:
     if state is not None and not state.finished:
         state.finish()
-    coro: Any = getattr(task, "_aiogpu_coro", None)
-    if getattr(coro, "cr_frame", None) and inspect.getcoroutinestate(coro) == "CORO_CREATED":
-        coro.close()  # the task was cancelled before it began
+    if task is not None and task.cancelled():
+        coro: Any = getattr(task, "_aiogpu_coro", None)
+        if inspect.iscoroutine(coro) and inspect.getcoroutinestate(coro) == inspect.CORO_CREATED:
+            coro.close()  # or Python would warn that it was never awaited
 
 
 def _hide_our_frame(made: Any) -> Any:

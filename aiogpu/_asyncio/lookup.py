@@ -8,6 +8,7 @@ from aiogpu._asyncio.driver import Driver
 from aiogpu._asyncio.tasks import TaskState
 from aiogpu._errors import AiogpuError
 from aiogpu._runtime.current import Current, current
+from aiogpu._runtime.places import PLACE, in_generators
 from aiogpu._runtime.state import State
 from aiogpu._runtime.threads import thread_state
 from aiogpu._startup import runtime
@@ -20,7 +21,7 @@ def current_state() -> TaskState:
     state = current.state
     if type(state) is not TaskState or (_EAGER and current_task() is not state.driver.task):
         state = _driver().running_state()
-    if state.runtime.active is not state:
+    if state.several_devices or in_generators or PLACE.get() is not state.asked:
         state.enter()
     return state
 

@@ -20,7 +20,7 @@ T = TypeVar("T")
 class TaskState(State):
     """Made when a task first does array work, calls aiogpu, or inherits work to wait for."""
 
-    __slots__ = ("driver", "pinned", "finished", "verdict")
+    __slots__ = ("driver", "pinned", "finished", "outran_cancel", "verdict")
 
     def __init__(self, driver: Steps, capture: Capture | None = None) -> None:
         if capture is None or capture.pools is None:
@@ -31,6 +31,7 @@ class TaskState(State):
         # Whether its stream may get work that no hook sees. None of a graph's may miss the graph.
         self.pinned = self.capture is not None
         self.finished = False
+        self.outran_cancel = False  # whether it was cancelled too late, and returned all the same
         self.verdict: asyncio.Future[None] | None = None  # see `hold_back`
 
     def resume(self) -> None:
@@ -62,10 +63,12 @@ class TaskState(State):
                 del error  # the traceback holds this frame
 
     def hold_back(self, task: Any) -> asyncio.Future[None] | None:
-        """For a task whose coroutine we could not wrap, which has returned.
+        """A task has ended. Returns a future, if its joiners are to be told only after that.
 
-        Its joiners are to be told only when this future is done.
+        This is how a task whose coroutine we could not wrap finishes its work.
         """
+        if hasattr(task, "_aiogpu_coro"):
+            return None
         if not (self.finished or self.verdict or task.cancelled() or task._exception):
             event = self.own_work() or (self.everything() if self.failures.unseen else None)
             if event:
@@ -107,7 +110,7 @@ async def finishing(
                 if is_main:  # Ctrl-C
                     raise
                 # The coroutine has returned, and its result may be a queue's item or a lock.
-                asyncio.current_task()._aiogpu_outran_cancel = True  # type: ignore[union-attr]
+                state.outran_cancel = True
                 event = None
         state.check(event)
     elif state is not None:
@@ -118,9 +121,10 @@ async def finishing(
 class Task(asyncio.Task[Any]):
     """A task that shows the user's coroutine in place of `finishing`."""
 
-    _aiogpu: TaskState | None = None
+    __slots__ = ("_aiogpu", "_aiogpu_coro")  # a dict for each would slow the collector down
+
+    _aiogpu: TaskState | None
     _aiogpu_coro: Any
-    _aiogpu_outran_cancel = False
 
     def get_coro(self) -> Any:
         coro = self._aiogpu_coro

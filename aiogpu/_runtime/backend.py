@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, ClassVar, Literal, NamedTuple, Protocol
 
 import numpy as np
@@ -32,6 +33,10 @@ class Memory(NamedTuple):
     def __repr__(self) -> str:
         parts = (f"{n / 2**20:,.1f} MiB {name}" for name, n in self._asdict().items())
         return f"<Memory: {', '.join(parts).replace('_', ' ')}>"
+
+
+class Later(partial[HostArray]):
+    """A download's value that is made by calling this, when somebody first asks for it."""
 
 
 class Caller(Protocol):

@@ -50,9 +50,12 @@ class Segment:
         self.follower: Stream | None = None  # the last to wait for it, which need not do so again
         self.failure: Failure | None = None  # an error that makes what it wrote garbage
 
+    def pending(self) -> bool:
+        return self.event is None or self.event.pending()
+
     def is_over(self) -> bool:
         """Whether it can be forgotten. An error is noted before its event counts as reached."""
-        return self.event is not None and not self.event.pending() and self.failure is None
+        return not self.pending() and self.failure is None
 
 
 class Usage:

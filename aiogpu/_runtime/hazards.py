@@ -74,8 +74,14 @@ def order(segment: Segment, uses: Iterable[Use], waits: list[Event]) -> None:
 
 def in_the_way(uses: Iterable[Use]) -> list[Segment]:
     """The segments that these uses would follow. It notes nothing."""
-    with lock:
-        return [segment for use in uses for segment in conflicts(*use)]
+    found: list[Segment] = []
+    for block, region, write in uses:
+        if write or block.parts is not None:
+            with lock:
+                found += conflicts(block, region, write)
+        elif (writer := block.writer) is not None:
+            found.append(writer)
+    return found
 
 
 def _follow_parts(

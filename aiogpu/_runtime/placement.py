@@ -84,6 +84,7 @@ class Placement:
     def leave(self) -> None:
         if not self.entered:
             return
+        self.close(True)
         self.entered = False
         this_thread.entered = None
         if self.runtime.active is self:
@@ -196,6 +197,9 @@ class Placement:
         """CuPy and other libraries set the device behind our back, as to copy from it."""
         if (device := self.backend.current_device()) != self.place.device:
             self.move(self.place._replace(device=device))
+
+    def close(self, exposure: bool = False) -> None:
+        raise NotImplementedError
 
     def _enter_stream(self, stream: Stream) -> None:
         raise NotImplementedError

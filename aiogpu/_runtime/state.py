@@ -151,11 +151,6 @@ class State(Placement):
                 observers.tracer.worked()
             self._close_at((self.stream or self.claim()).record(), exposure)
 
-    def leave(self) -> None:
-        if self.segment is not None or self.exposure is not None:
-            self.close(True)
-        Placement.leave(self)
-
     def own_work(self) -> Event | None:
         """The point after the state's own work.
 

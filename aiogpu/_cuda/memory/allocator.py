@@ -83,7 +83,9 @@ class Allocator:
             return self.wrapped(size)  # the user's graph will touch it at times that we cannot know
         if stream is None:  # one of our own threads
             key = (self.wrapped, getDevice(), size)
-            return MemoryPointer(_allocation(self._allocate(None, key), key, self.reclaimer, None), 0)
+            return MemoryPointer(
+                _allocation(self._allocate(None, key), key, self.reclaimer, None), 0
+            )
         key = (self.wrapped, stream.place[0], size)
         try:
             memory = stream.spare[key].pop()

@@ -15,6 +15,7 @@ from collections import defaultdict, deque
 from typing import Any, TypeAlias
 from weakref import WeakSet
 
+from aiogpu._runtime.blocks import Segment
 from aiogpu._runtime.places import Place
 from aiogpu._runtime.streams import Event, Stream
 
@@ -78,7 +79,7 @@ class Reclaimer:
         self.dropped_bytes = 0
         self.sweep_at: float = self._SLACK  # a sweep asks every stream, so it must free enough
         self._batches: WeakSet[Batch] = WeakSet()
-        self._holds: dict[object, deque[tuple[Event, object]]] = {}
+        self._holds: dict[object, deque[tuple[Event | Segment, object]]] = {}
         self._lock = threading.RLock()
 
     def watch(self, stream: ReusingStream) -> None:
@@ -108,11 +109,13 @@ class Reclaimer:
             self.hold(stream.record(), stream.spare)
             stream.spare = defaultdict(list)
 
-    def hold(self, event: Event, what: object) -> None:
+    def hold(self, event: Event | Segment, what: object) -> None:
         """Keep `what` alive until `event` is reached."""
         with self._lock:
-            self._let_go(event.stream)
-            self._holds.setdefault(event.stream, deque()).append((event, what))
+            holds = self._holds.get(event.stream) or self._holds.setdefault(event.stream, deque())
+            holds.append((event, what))
+            while len(holds) > 1 and not holds[0][0].pending():
+                holds.popleft()
 
     def tidy(self, stream: ReusingStream | None, key: object, size: int) -> None:
         """Before an allocation: free what can be, and give `stream` what only it still uses."""

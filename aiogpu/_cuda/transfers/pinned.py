@@ -64,7 +64,8 @@ class Lease:
 
     __slots__ = ("address", "_give_back", "_range")
 
-    def __init__(self, pool: "PinnedPool", slab: Slab, start: int, size: int) -> None:
+    def __init__(self, pool: "PinnedPool", found: tuple[Slab, int], size: int) -> None:
+        slab, start = found
         self.address = slab.address + start
         self._give_back = pool.returned.append
         self._range = (slab, start, start + size)
@@ -99,7 +100,7 @@ class PinnedPool:
     def lease(self, nbytes: int, *, grow: bool) -> Lease | None:
         size = -(-nbytes // _ALIGNMENT) * _ALIGNMENT
         found = self._find(size) or (self._grow(size) if grow else None)
-        return None if found is None else Lease(self, *found, size)
+        return None if found is None else Lease(self, found, size)
 
     def take(self, shape: tuple[int, ...], dtype: np.dtype[Any], *, grow: bool) -> HostArray | None:
         """A pinned array that owns its lease, if there is room for one."""
@@ -113,7 +114,9 @@ class PinnedPool:
     def _find(self, size: int) -> tuple[Slab, int] | None:
         with self._lock:
             while self.returned:
-                slab, start, end = self.returned.popleft()
+                slab, start, end = self.returned.pop()
+                if end - start == size:  # as is usual, and the likeliest to be in the cache
+                    return slab, start
                 slab.give(start, end)
             for slab in self._slabs:
                 if (offset := slab.take(size)) is not None:

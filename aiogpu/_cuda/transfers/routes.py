@@ -21,7 +21,7 @@ from aiogpu._cuda.host_work import Callback, ThreadWork, conflicts, unfinished
 from aiogpu._cuda.streams import CudaStream
 from aiogpu._cuda.transfers.copiers import Copiers
 from aiogpu._cuda.transfers.pinned import Lease, PinnedPool, address, is_pinned
-from aiogpu._runtime.backend import SMALL, Caller
+from aiogpu._runtime.backend import SMALL, Caller, Later
 from aiogpu._runtime.blocks import Use
 from aiogpu._runtime.failures import Outcome
 from aiogpu._runtime.layouts import upload_layout
@@ -64,14 +64,16 @@ class Transfers:
 
         state.begin(uses)
         try:
-            array = outcome.value = cupy.empty(host.shape, dtype, order) if out is None else out
+            array = outcome.value = (
+                cupy.ndarray(host.shape, dtype, None, None, order) if out is None else out
+            )
             if out is None or (target := out.T if order == "F" else out).flags.c_contiguous:
                 _copy(stream, data_of(array).ptr, pointer, host.nbytes)
             else:
                 landing = cupy.empty(target.shape, dtype)
                 _copy(stream, data_of(landing).ptr, pointer, host.nbytes)
                 cupy.copyto(target, landing)
-            stream.hold(keep)
+            stream.reclaimer.hold(outcome.segment, keep)
         except _FAILURES as error:
             outcome.fail(error)
         finally:
@@ -125,7 +127,6 @@ class Transfers:
     def _stage(self, stream: CudaStream, nbytes: int) -> Lease | None:
         if nbytes > SMALL:
             return None
-        stream.reclaimer.let_go(stream)  # the last buffer is the likeliest to be in the cache
         if lease := self.staging.lease(nbytes, grow=False):
             return lease
         stream.reclaimer.let_go()
@@ -184,12 +185,14 @@ class Transfers:
             direct = target if target is not None and _is_direct(stream, target, True) else None
         if direct is not None:
             _copy(stream, address(direct), data_of(source).ptr, nbytes)
-            stream.hold(direct)
+            stream.reclaimer.hold(outcome.segment, direct)
         elif lease := self._stage(stream, nbytes):
-            into = np.empty(shape, dtype) if target is None else target
-            outcome.value = into if out is None else out
             _copy(stream, lease.address, data_of(source).ptr, nbytes)
-            work = Callback(stream.record(), lambda: np.copyto(into, lease.view(shape, dtype)))
+            if target is None:
+                outcome.value = Later(lambda: lease.view(shape, dtype).copy())
+                stream.reclaimer.hold(outcome.segment, lease)
+                return
+            work = Callback(stream.record(), lambda: np.copyto(target, lease.view(shape, dtype)))
             work.host, work.writes_host = out, True
             stream.add_host_work(work)
         else:
