@@ -1,5 +1,6 @@
 """Puts the CUDA backend together."""
 
+import contextlib
 import importlib
 import os
 from collections.abc import Callable
@@ -12,7 +13,7 @@ from cupy.cuda import get_current_stream, runtime
 
 from aiogpu._compiler.ir import HostArray
 from aiogpu._cuda import kernels, pytorch
-from aiogpu._cuda.context import Context
+from aiogpu._cuda.context import Context, new_handle
 from aiogpu._cuda.cupy import arrays, hooks
 from aiogpu._cuda.cupy.scopes import Scopes, on_device
 from aiogpu._cuda.graphs.recording import CudaRecording
@@ -35,8 +36,9 @@ def _make_room_for_streams() -> None:
 
     It keeps the room when streams are destroyed, so pay that now, before there are any kernels.
     """
-    streams = [cupy.cuda.Stream() for _ in range(_ROOM)]
-    streams.clear()
+    with contextlib.suppress(MemoryError):
+        streams = [new_handle() for _ in range(_ROOM)]
+        streams.clear()
 
 
 class CudaBackend(Backend):
@@ -72,10 +74,15 @@ class CudaBackend(Backend):
                 if not any(stream.place.device == place.device for stream in self.streams):
                     _make_room_for_streams()
                 # A blocking stream, so that code on the default stream is in order with it.
-                handle = cupy.cuda.Stream(priority=PRIORITIES[place.priority])
+                try:
+                    handle = new_handle(priority=PRIORITIES[place.priority])
+                except MemoryError:
+                    cupy.get_default_memory_pool().free_all_blocks()  # as an allocation would
+                    handle = new_handle(priority=PRIORITIES[place.priority])
         except runtime.CUDARuntimeError as error:
             # Steps must go on, to let tasks see the error. Nothing will run on this stream.
-            context.fail(error.status)
+            if context.fail(error.status):
+                raise
             return CudaStream(context, place, cupy.cuda.Stream.null)
         stream = context.by_ptr[handle.ptr] = CudaStream(context, place, handle)
         self.streams.append(stream)

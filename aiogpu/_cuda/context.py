@@ -24,7 +24,7 @@ class Context:
     def home(self, device: int) -> Any:
         """The stream under which the current device's memory is allocated. It does no work."""
         if device not in self._homes:
-            self._homes.setdefault(device, cupy.cuda.Stream(non_blocking=True))
+            self._homes.setdefault(device, new_handle(non_blocking=True))
         return self._homes[device]
 
     def set_device(self, device: int) -> None:
@@ -34,8 +34,23 @@ class Context:
             self.fail(error.status)
 
     def fail(self, status: int) -> bool:
-        """Note a fault. Returns False: nothing is pending any more."""
+        """Note a call's error. Returns whether it may pass, so that asking again makes sense."""
+        if status in faults.PASSING:
+            return True
         if self.backend.fault is None:
             self.backend.fault = faults.describe(status, self.reclaimer.streams())
             faults.exit_quietly()
         return False
+
+
+def new_handle(**options: Any) -> Any:
+    """A `cupy.cuda.Stream` on the current device, or `MemoryError`."""
+    handle = cupy.cuda.Stream.__new__(cupy.cuda.Stream)
+    handle.ptr, handle._foreign_stream_ref = 0, None  # its destructor needs these, if it fails
+    try:
+        handle.__init__(**options)
+    except runtime.CUDARuntimeError as error:
+        if error.status == faults.OUT_OF_MEMORY:
+            raise MemoryError("the device has no memory left for a stream") from None
+        raise
+    return handle

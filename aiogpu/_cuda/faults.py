@@ -9,6 +9,10 @@ from cupy.cuda.runtime import CUDARuntimeError
 
 from aiogpu._runtime.streams import Stream
 
+OUT_OF_MEMORY = 2
+PASSING = {OUT_OF_MEMORY, *range(900, 909)}
+"""Statuses that leave the context usable: the others here are about somebody's graph capture."""
+
 _NAMED = 8  # launches in one message
 
 

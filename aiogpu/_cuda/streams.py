@@ -27,7 +27,7 @@ from aiogpu._cuda.host_work import Callback, HostQueue, HostWork, Progress, Thre
 from aiogpu._cuda.memory.reclaim import ReusingStream
 from aiogpu._runtime.observers import observers
 from aiogpu._runtime.places import Place
-from aiogpu._runtime.streams import Event, Stream
+from aiogpu._runtime.streams import Event, Stream, poll
 from aiogpu._runtime.threads import stop_tracking
 
 NOT_READY = 600  # cudaErrorNotReady. Any other status but 0 is a fault, which `Event.done` hides
@@ -143,7 +143,9 @@ class CudaStream(ReusingStream):
                 event.ptr = self._new_event()
             eventRecord(event.ptr, self.ptr)
         except CUDARuntimeError as error:
-            self.context.fail(error.status)
+            if self.context.fail(error.status):  # no event, so only waiting here keeps the order
+                poll(self.busy)
+                self.reached = max(self.reached, event.seq)
         return event
 
     def wait(self, event: Any) -> None:
@@ -158,7 +160,8 @@ class CudaStream(ReusingStream):
             if event.ptr:
                 streamWaitEvent(self.ptr, event.ptr)
         except CUDARuntimeError as error:
-            self.context.fail(error.status)
+            if self.context.fail(error.status):
+                event.block()
 
     def then(self, callback: Callable[[], object]) -> None:
         self.add_host_work(Callback(self.record(), callback))

@@ -159,7 +159,8 @@ class State(Placement):
         """
         self.close()
         if self.segment is not None or self.exposure is not None:
-            return self.claim().record()
+            stream = self.claim()
+            return stream.record() if stream.busy() else self.last
         return self.last
 
     def frontier(self) -> Events:

@@ -8,7 +8,8 @@ import pytest
 import aiogpu
 from aiogpu import DeviceError
 from aiogpu.testing import Latch
-from tests.helpers import old_array, promptly, python, turns
+from tests import softgpu
+from tests.helpers import fill_slowly, old_array, promptly, python, read, small_job, turns
 
 
 # CuPy's destructor raises for a stream that could not be made.
@@ -97,3 +98,23 @@ def test_a_real_fault_and_a_quiet_exit():
     assert "aiogpu.DeviceError" in result.stderr
     assert "crash" in result.stderr.splitlines()[-1]
     assert result.returncode == 1
+
+
+@pytest.mark.softgpu
+@pytest.mark.backends("cuda")
+@pytest.mark.usefixtures("installed")
+class TestErrorsThatPass:
+    async def test_no_memory_for_a_stream(self):
+        with softgpu.failing("cudaStreamCreateWithPriority"), pytest.raises(MemoryError):
+            with aiogpu.priority("high"):
+                await asyncio.create_task(small_job())
+        with aiogpu.priority("high"):
+            await small_job()
+
+    async def test_no_memory_for_an_event(self, backend):
+        x = await old_array()
+        with softgpu.failing("cudaEventCreateWithFlags"):
+            backend.context.spare_events[0].clear()
+            fill_slowly(x)
+            assert await asyncio.create_task(read(x)) == 1
+        await small_job()

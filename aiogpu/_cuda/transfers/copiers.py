@@ -10,11 +10,11 @@ from concurrent.futures import ThreadPoolExecutor
 from queue import LifoQueue
 from typing import Any
 
-import cupy
 import numpy as np
 from cupy.cuda import runtime
 
 from aiogpu._compiler.ir import HostArray
+from aiogpu._cuda.context import new_handle
 from aiogpu._cuda.transfers.pinned import PinnedPool, address
 from aiogpu._runtime.helpers import with_helpers
 
@@ -40,7 +40,7 @@ class CopyBuffer:
 
     def copy(self, device: int, target: int, source: int, nbytes: int) -> None:
         runtime.setDevice(device)
-        stream = self._streams.get(device) or self._streams.setdefault(device, cupy.cuda.Stream())
+        stream = self._streams.get(device) or self._streams.setdefault(device, new_handle())
         runtime.memcpyAsync(target, source, nbytes, runtime.memcpyDefault, stream.ptr)
         runtime.streamSynchronize(stream.ptr)
 
