@@ -25,7 +25,7 @@ from aiogpu._patches import Function, Patches
 from aiogpu._runtime.capture import CAPTURE
 from aiogpu._runtime.current import current
 from aiogpu._runtime.placement import this_thread
-from aiogpu._runtime.places import PLACE
+from aiogpu._runtime.places import PLACE, context_for_child, in_generators
 from aiogpu._runtime.pool import Pools
 from aiogpu._runtime.streams import Events
 from aiogpu._runtime.threads import existing_thread_state
@@ -213,6 +213,8 @@ class Driver:
             running = loop.is_running()
             wrapper: Any = finishing(coro, its_state, not running)
             context = options.get("context")
+            if in_generators and context is None:
+                context = options["context"] = context_for_child(self.pools.place)
             capture = CAPTURE.get() if context is None else context.get(CAPTURE)
             older = len(capture.tasks) if capture else 0  # an eager step may make younger ones
             factory = loop.get_task_factory()

@@ -8,7 +8,7 @@ kept with the generator's frame, and holds only while that frame is on the stack
 import contextlib
 import inspect
 import sys
-from contextvars import ContextVar
+from contextvars import Context, ContextVar, copy_context
 from types import FrameType
 from typing import Any, NamedTuple
 
@@ -39,6 +39,13 @@ def asked_for(default: Place) -> Place:
             for choice in in_generators.get(frame, ()):
                 place = place._replace(**choice)
     return place
+
+
+def context_for_child(default: Place) -> Context:
+    """A copy of the running context, which also has the choices of the running generators."""
+    context, place = copy_context(), asked_for(default)
+    context.run(PLACE.set, None if place == default else place)
+    return context
 
 
 class Choice:

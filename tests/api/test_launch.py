@@ -283,3 +283,21 @@ class TestErrors:
         with pytest.raises(error, match=hint):
             call()
         assert [stream.seq for stream in backend.streams] == before
+
+
+async def test_the_pending_launches_of_a_wait_can_be_told_to_cancel():
+    with Latch() as latch:
+        _, pending = await asyncio.wait([latch], timeout=0)
+        assert [queued.cancel() for queued in pending] == [False]
+    assert await latch is None
+
+
+async def test_wait_blocks_a_thread_and_is_refused_on_a_loop():
+    with Latch():
+        queued = launch(int, 3)
+        with pytest.raises(aiogpu.AiogpuError, match="await launch"):
+            queued.wait()
+        waiting = asyncio.ensure_future(asyncio.to_thread(queued.wait))
+        await asyncio.sleep(0.01)
+        assert not waiting.done()
+    assert await waiting == 3

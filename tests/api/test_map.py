@@ -127,3 +127,20 @@ async def test_progress(capsys):
 async def test_bad_input(args, options, error):
     with pytest.raises(error, match=r"map\(\)"):
         aiogpu.map(*args, **options)
+
+
+async def test_a_function_that_raises_stop_async_iteration_is_an_error():
+    async def fn(item):
+        raise StopAsyncIteration
+
+    with pytest.raises(RuntimeError, match="raised StopAsyncIteration"):
+        [result async for result in aiogpu.map(fn, range(3))]
+
+
+async def test_two_consumers_get_each_item_once():
+    async def consume():
+        return [result async for result in results]
+
+    results = aiogpu.map(lambda n: asyncio.sleep(0.001 * (n % 2), n), range(20), limit=3)
+    first, second = await asyncio.gather(consume(), consume())
+    assert first and second and sorted(first + second) == list(range(20))

@@ -105,10 +105,9 @@ def test_a_real_fault_and_a_quiet_exit():
 @pytest.mark.usefixtures("installed")
 class TestErrorsThatPass:
     async def test_no_memory_for_a_stream(self):
-        with softgpu.failing("cudaStreamCreateWithPriority"), pytest.raises(MemoryError):
-            with aiogpu.priority("high"):
-                await asyncio.create_task(small_job())
         with aiogpu.priority("high"):
+            with softgpu.failing("cudaStreamCreateWithPriority"), pytest.raises(MemoryError):
+                await asyncio.create_task(small_job())
             await small_job()
 
     async def test_no_memory_for_an_event(self, backend):

@@ -21,7 +21,7 @@ from aiogpu.testing import delay
 from tests import softgpu
 from tests.asyncio.channels import CHANNELS, JOINS
 
-SEEDS = range(int(os.environ.get("AIOGPU_TEST_SEEDS", "25")))
+SEEDS = range(int(os.environ.get("AIOGPU_TEST_SEEDS", "60")))
 SIZE = 16
 VIEWS = [..., slice(8), slice(8, None), slice(None, None, 2), slice(4, 12)]
 
@@ -137,10 +137,11 @@ class Program:
 
     async def main(self):
         # Cancelling a task abandons the children that it was waiting for, and some of them fail.
+        # It also cancels futures that a timer is about to set.
         loop = asyncio.get_running_loop()
         loop.set_exception_handler(
             lambda _, context: (
-                isinstance(context.get("exception"), KeyError)
+                isinstance(context.get("exception"), (KeyError, asyncio.InvalidStateError))
                 or loop.default_exception_handler(context)
             )
         )

@@ -99,3 +99,44 @@ async def test_tasks_that_run_ahead_on_the_rows_of_one_array(xp):
 
     await interleaved(2)
     assert await calls(interleaved(400)) < 15 * await calls(interleaved(40))
+
+
+async def lines(work):
+    """Like `calls`, but it also sees the turns of a loop."""
+    count = 0
+
+    def note(frame, event, _):
+        nonlocal count
+        count += 1
+        file = frame.f_code.co_filename
+        return note if file.startswith(PACKAGE) and not file.endswith(POLLING) else None
+
+    sys.settrace(note)
+    try:
+        await work
+    finally:
+        sys.settrace(None)
+    return count
+
+
+async def test_one_failure_in_a_wide_map():
+    async def fn(n):
+        await asyncio.sleep(0 if n == 0 else 60)
+        raise KeyError
+
+    async def fail_among(count):
+        with pytest.raises(KeyError):
+            await anext(aiogpu.map(fn, range(count), limit=count))
+
+    assert await lines(fail_among(500)) < 12 * await lines(fail_among(50))
+
+
+async def test_draining_failed_launches():
+    async def drain(count):
+        for _ in range(count):
+            aiogpu.testing.fail(KeyError)
+        for _ in range(count):
+            with pytest.raises(KeyError):
+                await aiogpu.synchronize()
+
+    assert await lines(drain(300)) < 14 * await lines(drain(30))
