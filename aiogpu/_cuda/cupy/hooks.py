@@ -9,7 +9,7 @@ from cupy._core import _fusion_kernel, _reduction, _routines_math
 from cupy.random import _bit_generator
 
 from aiogpu._cuda.context import Context
-from aiogpu._cuda.cupy import fft, foreign, generators, operations
+from aiogpu._cuda.cupy import fft, foreign, generators, handles, operations
 from aiogpu._cuda.cupy.arrays import add_uses, data_of
 from aiogpu._cuda.cupy.operations import operation
 from aiogpu._cuda.cupy.scopes import Scopes, on_device
@@ -157,6 +157,8 @@ def hooks(context: Context, scopes: Scopes) -> Iterator[Hook]:
             yield Hook(plan, "fft", fft.with_own_work_area)
             yield Hook(plan, "fft", _out(2))
             yield Hook(plan, "__init__", between_captures)
+
+    yield Hook(cupy.cuda.Device, "_get_handle", handles.for_each_stream)
 
     # One task's capture must not make another's calls fail.
     yield Hook(cupy.cuda.Device, "synchronize", between_captures)
