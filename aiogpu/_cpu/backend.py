@@ -1,29 +1,43 @@
 """Puts the CPU backend together."""
 
+from __future__ import annotations
+
+import atexit
+import contextlib
 import os
-from typing import Any
+import threading
+import weakref
+from collections.abc import Callable
+from types import MethodType
+from typing import Any, cast
 
 import numpy as np
 
 from aiogpu._compiler.ir import HostArray, Plan
-from aiogpu._cpu import arrays, kernels
-from aiogpu._cpu.arrays import ndarray
+from aiogpu._cpu import jobs, kernels, memory
+from aiogpu._cpu.arrays import address, ndarray, own
+from aiogpu._cpu.jobs import BRIEF, NOT_NOW
+from aiogpu._cpu.memory import Block, running
 from aiogpu._cpu.namespace import Namespace, scipy_module
-from aiogpu._cpu.ordering import Block, running
+from aiogpu._cpu.operations import LATER
+from aiogpu._cpu.proxies import Function
 from aiogpu._cpu.stopwatch import CpuStopwatch
 from aiogpu._cpu.streams import CpuStream
 from aiogpu._cpu.workers import Workers
 from aiogpu._errors import AiogpuError
-from aiogpu._runtime.backend import Backend, Memory
-from aiogpu._runtime.footprints import uses_of_arrays
+from aiogpu._runtime.backend import Backend, Caller, Memory
+from aiogpu._runtime.blocks import Use
+from aiogpu._runtime.failures import Outcome
 from aiogpu._runtime.layouts import upload_layout
 from aiogpu._runtime.places import Place
+from aiogpu._runtime.state import State
 from aiogpu._runtime.streams import unfinished
+
+_backends: weakref.WeakSet[CpuBackend] = weakref.WeakSet()
 
 
 class CpuBackend(Backend):
     name = "cpu"
-    xp = Namespace()
 
     def __init__(self) -> None:
         super().__init__()
@@ -31,7 +45,11 @@ class CpuBackend(Backend):
         if not count.isdecimal() or not int(count):
             raise AiogpuError(f"AIOGPU_CPU_DEVICES is {count!r}; set it to a number from 1 up")
         self.device_count = int(count)
+        self.xp = Namespace()
         self.workers = Workers()
+        self.pid = os.getpid()
+        running.device = 0
+        _backends.add(self)
 
     def new_stream(self, place: Place) -> CpuStream:
         stream = CpuStream(self.workers, place)
@@ -48,64 +66,126 @@ class CpuBackend(Backend):
         return np.empty(shape, dtype)
 
     def memory(self) -> Memory:
-        # A queued launch holds its arguments, so nothing that is dropped is still in use.
-        in_use = Block.in_use[running.device]
+        # A queued job holds its arrays, so nothing that is dropped is still in use.
+        in_use = memory.in_use[running.device]
         return Memory(in_use, 0, in_use)
 
     def describe(self, args: tuple[Any, ...]) -> tuple[list[Any], list[Any], list[Any]]:
-        rows = [
-            (
-                (arg._data.dtype, arg._data.shape, arg._data.strides, arg._block.device),
-                arg._data.ctypes.data,
-                arg._block,
-            )
-            if type(arg) is ndarray
-            else (type(arg), arg, None)
-            for arg in args
-        ]
-        return [row[0] for row in rows], [row[1] for row in rows], [row[2] for row in rows]
+        kinds: list[Any] = []
+        values: list[Any] = []
+        blocks: list[Any] = []
+        for arg in args:
+            if type(arg) is ndarray:
+                layout, block = arg._layout, arg._block
+                kinds.append((layout.dtype, layout.shape, layout.strides, block.device))
+                values.append(address(arg))
+                blocks.append(block)
+            else:
+                kinds.append(type(arg))
+                values.append(arg)
+                blocks.append(None)
+        return kinds, values, blocks
+
+    def block_at(self, address: int) -> Block | None:
+        """The block of an array whose memory has left through DLPack, given a real address."""
+        return memory.block_at(address)
 
     def build(self, plan: Plan, device: int) -> None:
         kernels.build(plan)
 
-    def _queue(self, state: Any, outcome: Any, uses: Any, fn: Any, *args: Any) -> None:
-        state.begin(uses).then(lambda: outcome.compute(fn, args, {}))
-        state.end()
+    def call(
+        self,
+        state: Caller,
+        outcome: Outcome,
+        fn: Callable[..., Any],
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+    ) -> None:
+        if type(fn) is MethodType and isinstance(fn.__func__, Function):
+            fn, args = fn.__func__, (fn.__self__, *args)
+        outer, running.outcome = running.outcome, outcome
+        try:
+            if not isinstance(fn, Function):
+                outcome.compute(fn, args, kwargs)
+            elif (value := fn.start(args, kwargs, outcome)) is not LATER:
+                outcome.value = value
+        except Exception as error:
+            outcome.fail(error)
+        finally:
+            running.outcome = outer
 
-    def run(self, state: Any, outcome: Any, uses: Any, plan: Any, args: Any, values: Any) -> None:
-        self._queue(state, outcome, uses, kernels.run, plan, args)
+    def call_later(
+        self, state: Caller, outcome: Outcome, uses: list[Use], fn: Callable[[], Any]
+    ) -> None:
+        """Call host code, such as a PyTorch module, in a thread and in the stream's order."""
+        _submit(state, outcome, uses, lambda: outcome.compute(fn, (), {}), False)
 
-    def call(self, state: Any, outcome: Any, fn: Any, args: Any, kwargs: Any) -> None:
-        given = [*args, *kwargs.values(), getattr(fn, "__self__", None)]
-        given += [cell.cell_contents for cell in getattr(fn, "__closure__", None) or ()]
-        uses = uses_of_arrays(self, given, True)
-        self._queue(state, outcome, uses, lambda: fn(*args, **kwargs))
+    def call_in_thread(
+        self, state: Caller, fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Any:
+        result = fn(*args, **kwargs)
+        # What it queued behind other work may yet fail, and this thread is the one that may wait.
+        failures = cast(State, state).failures
+        if failures.launched:
+            state.prepare().stream.record().block()
+            if (error := failures.take()) is not None:
+                raise error
+        return result
 
-    def call_in_thread(self, state: Any, fn: Any, args: Any, kwargs: Any) -> Any:
-        return fn(*args, **kwargs)
+    def run(
+        self,
+        state: Caller,
+        outcome: Outcome,
+        uses: list[Use],
+        plan: Plan,
+        args: tuple[Any, ...],
+        values: list[Any],
+    ) -> None:
+        def run() -> None:
+            outcome.compute(kernels.run, (plan, args), {})
 
-    def upload(self, state: Any, outcome: Any, uses: Any, host: Any, out: Any, now: Any) -> None:
-        source = host.copy("K") if now else host
+        _submit(state, outcome, uses, run, kernels.is_brief(plan))
 
-        def copy() -> Any:
+    def upload(
+        self, state: Caller, outcome: Outcome, uses: list[Use], host: HostArray, out: Any, now: bool
+    ) -> None:
+        def copy() -> None:
             if out is None:
-                return arrays.wrap(source.astype(*upload_layout(source, None)))
-            np.copyto(out._data, source)
-            return out
+                outcome.value = own(host.astype(*upload_layout(host, None)), running.device)
+            else:
+                np.copyto(out._data, host)
+                outcome.value = out
 
-        self._queue(state, outcome, uses, copy)
+        if now and out is None:
+            state.prepare()
+            copy()
+        elif not now:
+            _submit(state, outcome, uses, copy, False, host.nbytes)
+        elif jobs.try_now(cast(State, state), uses, copy, True) is NOT_NOW:
+            host = host.copy("K")
+            _submit(state, outcome, uses, copy, False, host.nbytes)
 
-    def download(self, state: Any, outcome: Any, uses: Any, array: Any, out: Any) -> None:
-        self._queue(state, outcome, uses, lambda: array.get(out=out))
-
-    def copy(self, state: Any, outcome: Any, uses: Any, array: Any, out: Any) -> None:
-        def copy() -> Any:
+    def download(
+        self, state: Caller, outcome: Outcome, uses: list[Use], array: Any, out: HostArray | None
+    ) -> None:
+        def copy() -> None:
             if out is None:
-                return arrays.wrap(array.get())
-            np.copyto(out._data, array._data)
-            return out
+                outcome.value = array._data.copy()
+            else:
+                np.copyto(out, array._data, "equiv")
+                outcome.value = out
 
-        self._queue(state, outcome, uses, copy)
+        _submit(state, outcome, uses, copy, array.size <= BRIEF)
+
+    def copy(self, state: Caller, outcome: Outcome, uses: list[Use], array: Any, out: Any) -> None:
+        def copy() -> None:
+            if out is None:
+                outcome.value = own(array._data.copy(), running.device)
+            else:
+                np.copyto(out._data, array._data)
+                outcome.value = out
+
+        _submit(state, outcome, uses, copy, array.size <= BRIEF)
 
     def about(self) -> list[str]:
         return [f"{self.device_count} device(s) on {os.cpu_count()} cores"]
@@ -117,6 +197,43 @@ class CpuBackend(Backend):
         return scipy_module(name)
 
     def close(self) -> None:
+        self.drain()
+        self.workers.close()
+
+    def drain(self) -> None:
+        """Finish all work, but for delays and latches."""
+        for stream in list(self.streams):
+            cast(CpuStream, stream).release()
         for event in unfinished(self.streams):
             event.block()
-        self.workers.close()
+
+
+def _submit(
+    caller: Caller,
+    outcome: Outcome,
+    uses: list[Use],
+    work: Callable[[], None],
+    brief: bool,
+    host_bytes: int = 0,
+) -> None:
+    """Make `work` all of a launch."""
+    state = cast(State, caller)
+    if not brief or jobs.try_now(state, uses, work, True) is NOT_NOW:
+        outer, running.outcome = running.outcome, outcome
+        try:
+            jobs.queue(state, outcome.name, uses, work, (), host_bytes)
+        finally:
+            running.outcome = outer
+
+
+def _drain_at_exit() -> None:
+    """Python ends a daemon thread where it next takes the GIL, which aborts within C++ code."""
+    for backend in list(_backends):
+        if backend.pid == os.getpid():
+            backend.drain()
+
+
+# The first runs while threads can still be started, and the second after the user's have ended.
+with contextlib.suppress(RuntimeError):  # the main thread has ended already
+    threading._register_atexit(_drain_at_exit)  # type: ignore[attr-defined]
+atexit.register(_drain_at_exit)

@@ -1,84 +1,67 @@
 """`xp` on the CPU: NumPy's functions, taking and returning device arrays."""
 
+from __future__ import annotations
+
 import functools
 import importlib
-from types import ModuleType
 from typing import Any
 
 import numpy as np
 
-from aiogpu._cpu.arrays import apply, ndarray
-
-_FROM_HOST = {"array", "asanyarray", "asarray", "from_dlpack", "frombuffer", "save", "savez"}
-_MAKES_ARRAYS = (np.random.Generator, np.random.RandomState, np.vectorize)
-_INDEX_TRICKS = (np.c_, np.r_, np.mgrid, np.ogrid)
-
-
-class Proxy:
-    """Stands for a NumPy module, function or object."""
-
-    def __init__(self, target: Any, takes_host: bool = False) -> None:
-        self.__wrapped__ = target
-        self._takes_host = takes_host
-
-    def __getattr__(self, name: str) -> Any:
-        if name == "__wrapped__":  # while being copied
-            raise AttributeError(name)
-        value = getattr(self.__wrapped__, name)
-        if name.startswith("_"):
-            return value
-        if (
-            isinstance(value, ModuleType)
-            or any(value is special for special in (*_MAKES_ARRAYS, *_INDEX_TRICKS))
-            or (callable(value) and not isinstance(value, type))
-        ):
-            value = Proxy(value, self._takes_host or name in _FROM_HOST or name == "testing")
-            setattr(self, name, value)
-        return value
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        result = apply(self.__wrapped__, args, kwargs, takes_host=self._takes_host)
-        return Proxy(result) if isinstance(result, _MAKES_ARRAYS) else result
-
-    def __getitem__(self, key: Any) -> Any:
-        return apply(self.__wrapped__.__getitem__, (key,), {})
-
-    def __dir__(self) -> list[str]:
-        return dir(self.__wrapped__)
-
-    def __repr__(self) -> str:
-        return f"<aiogpu.xp for {self.__wrapped__!r}>"
+from aiogpu._cpu import methods
+from aiogpu._cpu.arrays import ndarray, view_of
+from aiogpu._cpu.operations import borrow
+from aiogpu._cpu.proxies import Module, Object, function_for
+from aiogpu._runtime.current import current
 
 
-class Namespace(Proxy):
+class Namespace(Module):
     ndarray = ndarray
+    flatiter = methods.flatiter
 
     def __init__(self) -> None:
         super().__init__(np)
 
     @functools.cached_property
-    def fft(self) -> Proxy:
+    def fft(self) -> Module:
         """SciPy's transforms. NumPy's hold the GIL for an array of few rows, and stop the loop."""
         import scipy.fft
 
-        module = Proxy(np.fft)
+        module = Module(np.fft)
         for name in np.fft.__all__:
             if not name.endswith(("freq", "shift")):
                 transform = _either(getattr(np.fft, name), getattr(scipy.fft, name))
-                setattr(module, name, Proxy(transform))
+                setattr(module, name, function_for(transform, "numpy.fft"))
+        return module
+
+    @functools.cached_property
+    def random(self) -> Module:
+        """Its functions share a generator, as CuPy's do. Host code would race for NumPy's own."""
+        module, generator = Module(np.random), Object(np.random.RandomState())
+        aliases = {"ranf": "random_sample", "sample": "random_sample"}
+        for name in np.random.__all__:
+            if hasattr(np.random.RandomState, method := aliases.get(name, name)):
+                setattr(module, name, getattr(generator, method))
+        module.get_random_state = lambda: generator  # type: ignore[attr-defined]
         return module
 
     @staticmethod
-    def asnumpy(array: Any) -> Any:
+    def asnumpy(a: Any, stream: None = None, order: Any = "C", out: Any = None) -> Any:
         """Copy to the host, blocking until the array is ready."""
-        return array.get() if isinstance(array, ndarray) else np.asarray(array)
+        return a.get(stream, order, out) if type(a) is ndarray else np.asarray(a, order=order)
 
-    def asarray(self, array: Any, *args: Any, **kwargs: Any) -> Any:
-        if isinstance(array, ndarray) and not args and not kwargs:
-            return array
-        if not isinstance(array, ndarray | list | tuple):
-            array = np.asarray(array)  # so that memory shared with it is seen, and copied
-        return apply(np.asarray, (array, *args), kwargs, takes_host=True)
+    def get_array_module(self, *args: Any) -> Any:
+        """`xp` if any of the arguments is a device array, and otherwise NumPy."""
+        return self if any(type(arg) is ndarray for arg in args) else np
+
+    def from_dlpack(self, x: Any, /, *, device: Any = None, copy: bool | None = None) -> Any:
+        """An array over another library's memory. NumPy's arrays are the host's, and are copied."""
+        if copy or isinstance(x, np.ndarray):
+            return self.array(x if type(x) is ndarray else np.from_dlpack(x))
+        if type(x) is ndarray:
+            return view_of(x, x._data)
+        (current.state or current.find()).prepare()
+        return borrow(np.from_dlpack(x))
 
 
 def _either(numpys: Any, scipys: Any) -> Any:
@@ -91,5 +74,5 @@ def _either(numpys: Any, scipys: Any) -> Any:
 
 
 @functools.cache
-def scipy_module(name: str) -> Proxy:
-    return Proxy(importlib.import_module(f"scipy.{name}"))
+def scipy_module(name: str) -> Module:
+    return Module(importlib.import_module(f"scipy.{name}"))

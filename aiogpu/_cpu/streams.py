@@ -8,13 +8,17 @@ import os
 import threading
 from collections import deque
 from collections.abc import Callable
-from typing import Any
 
-from aiogpu._cpu.ordering import running
+from aiogpu._cpu.memory import running
 from aiogpu._cpu.workers import Workers
 from aiogpu._errors import AiogpuError
+from aiogpu._runtime.observers import observers
 from aiogpu._runtime.places import Place
 from aiogpu._runtime.streams import Event, Stream
+
+_MOST_JOBS = 1024  # about what a GPU's queue holds
+_MOST_BYTES = 256 << 20  # of the memory that a queue's jobs brought with them
+_FEW_JOBS = 16  # that may bring any amount, so that a function of a few huge arrays never blocks
 
 _tickets = itertools.count()
 
@@ -58,8 +62,11 @@ class CpuStream(Stream):
         self.pid = os.getpid()
         self.lock = threading.Lock()
         self.watchers: list[tuple[int, int, Callable[[], object]]] = []
-        self._queue: deque[Any] = deque()
-        self._active = False
+        self._queue: deque[Callable[[], object] | Event | None] = deque()
+        self._active = False  # whether a thread has it, or it waits for one or for an event
+        self._held: deque[tuple[int, int]] = deque()  # a job's number, and the bytes that it holds
+        self._held_bytes = 0
+        self._releases: set[Callable[[], None]] = set()
 
     def __repr__(self) -> str:
         device, priority = self.place
@@ -76,24 +83,70 @@ class CpuStream(Stream):
 
     def wait(self, event: Event) -> None:
         if event.pending():
-            with self.lock:
-                self.seq += 1
-                self._push(event)
+            self.push(event)
 
     def then(self, callback: Callable[[], object]) -> None:
-        with self.lock:
-            self.seq += 1
-            self._push(callback)
+        if self.busy():
+            self.push(callback)
+        else:
+            callback()
 
     def occupy(self, seconds: float, expired: Callable[[], None] | None) -> Callable[[], None]:
         released = threading.Event()
-        self.then(lambda: released.wait(seconds) or (expired and expired()))
+
+        def sleep() -> None:
+            if not released.wait(seconds) and expired:
+                expired()
+            self._releases.discard(released.set)
+
+        self._releases.add(released.set)
+        self.push(sleep)
         return released.set
 
-    def _push(self, item: Any) -> None:
-        self._queue.append(item)
-        if not self._active:
+    def release(self) -> None:
+        """End every delay and latch."""
+        for release in list(self._releases):
+            release()
+
+    def push(self, item: Callable[[], object] | Event, held: int = 0) -> None:
+        """Queue an event to wait for, or a call that does not raise and that holds some bytes."""
+        with self.lock:
+            self.seq += 1
+            self._queue.append(item)
+            if held:
+                self._held.append((self.seq, held))
+                self._held_bytes += held
+            idle, self._active = not self._active, True
+        if idle:
+            self._schedule()
+
+    def make_room(self) -> None:
+        """Hold back a producer that is far ahead, as a GPU's full queue does."""
+        if self.seq - self.reached < _MOST_JOBS and self._held_bytes < _MOST_BYTES:
+            return
+        room = self.record()
+        with self.lock:
+            if self.seq - self.reached >= _MOST_JOBS:
+                room.seq = self.reached + _FEW_JOBS  # which saves most of the wake-ups
+            elif len(self._held) > _FEW_JOBS:
+                room.seq = self._held[0][0]
+            else:
+                return
+        observers.about_to_block()
+        room.block()
+
+    def take(self) -> bool:
+        """If it is idle, count the calling thread's work as its job, until `give_back`."""
+        with self.lock:
+            if self._active:
+                return False
+            self.seq += 1
+            self._queue.append(None)
             self._active = True
+        return True
+
+    def give_back(self) -> None:
+        if self._advance():
             self._schedule()
 
     def _schedule(self) -> None:
@@ -101,22 +154,29 @@ class CpuStream(Stream):
 
     def _run(self) -> None:
         """Work through the queue. A stream that must wait for an event gives up its thread."""
+        running.device = self.place.device
         more = True
         while more:
             item = self._queue[0]
             if callable(item):
-                running.job, running.device = True, self.place.device
                 item()
-            elif item.pending():
+            elif item is not None and item.pending():
                 item.notify(self._schedule)
                 return
             del item
-            self._queue.popleft()  # before the count moves, so that the arguments are freed by then
-            due = []
-            with self.lock:
-                self.reached += 1
-                while self.watchers and self.watchers[0][0] <= self.reached:
-                    due.append(heapq.heappop(self.watchers)[2])
-                more = self._active = bool(self._queue)
-            for callback in due:
-                callback()
+            more = self._advance()
+
+    def _advance(self) -> bool:
+        """Count the first item as done, and say whether there are more."""
+        self._queue.popleft()  # before the count moves, so that the arguments are freed by then
+        due = []
+        with self.lock:
+            self.reached += 1
+            if self._held and self._held[0][0] == self.reached:
+                self._held_bytes -= self._held.popleft()[1]
+            while self.watchers and self.watchers[0][0] <= self.reached:
+                due.append(heapq.heappop(self.watchers)[2])
+            more = self._active = bool(self._queue)
+        for callback in due:
+            callback()
+        return more

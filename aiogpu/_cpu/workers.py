@@ -4,6 +4,8 @@ import threading
 from collections import deque
 from collections.abc import Callable
 
+from aiogpu._runtime.threads import stop_tracking
+
 
 class Workers:
     """Gives every runnable stream a thread, so that none can starve another.
@@ -39,6 +41,7 @@ class Workers:
             threading.Thread(target=self._serve, name="aiogpu-cpu", daemon=True).start()
 
     def _serve(self) -> None:
+        stop_tracking()
         alarm = threading.Lock()
         alarm.acquire()
         woken = True

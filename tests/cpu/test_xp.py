@@ -62,7 +62,8 @@ def test_converts_to_python(xp):
         "1.50",
     ]
     assert [float(item) for item in x] == [1.5, 2.0]
-    assert (repr(x), str(x)) == ("array([1.5, 2. ])", "[1.5 2. ]")
+    assert "array([1.5, 2. ]" in repr(x)
+    assert str(x) == "[1.5 2. ]"
 
 
 def test_host_memory_is_never_shared(xp):

@@ -1,0 +1,167 @@
+"""Takes a call's arguments to NumPy, and brings its results back as device arrays."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from aiogpu._compiler.ir import HostArray
+from aiogpu._cpu.arrays import check_dtype, ndarray, own, view_of
+from aiogpu._cpu.memory import Block, running
+from aiogpu._cpu.trials import Sketch, sketch
+
+_PLAIN = {int, float, bool, complex, str, bytes, type(None), type(...), range, type}
+_HOSTS = (np.ndarray, memoryview, bytearray)
+
+
+class Wrapper:
+    """Stands for something of NumPy's or SciPy's. An object that has state is a block too."""
+
+    __wrapped__: Any
+    _block: Block | None = None
+
+    @staticmethod
+    def around(value: Any) -> Any:
+        """`namespace` replaces this."""
+        raise NotImplementedError
+
+
+class Call:
+    """A call's arguments as they were when it was made, and what is among them."""
+
+    __slots__ = ("args", "kwargs", "arrays", "states", "foreign", "takes_host")
+
+    def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any], takes_host: bool) -> None:
+        self.arrays: list[ndarray] = []
+        self.states: list[Block] = []
+        self.foreign = False  # whether some argument may change later, or run the user's code
+        self.takes_host = takes_host
+        self.args: tuple[Any, ...] = self._capture(args)
+        self.kwargs = kwargs and {name: self._capture(value) for name, value in kwargs.items()}
+
+    def run(self, function: Callable[..., Any]) -> Any:
+        """Call NumPy. It is this operation's turn."""
+        kwargs = self.kwargs and {name: unwrap(value) for name, value in self.kwargs.items()}
+        return function(*unwrap(self.args), **kwargs)
+
+    def frozen(self, written: list[ndarray]) -> Any:
+        """All of it but the arrays' values, as a key."""
+
+        def freeze(value: Any) -> Any:
+            kind = type(value)
+            if kind is ndarray:
+                block, view = value._block, value._view
+                guessed = block.guessed
+                layout = block.root if view is None else view
+                return Sketch, sketch(layout, any(value is w for w in written), guessed)
+            if kind is tuple or kind is list:
+                return kind, tuple(map(freeze, value))
+            if kind is slice:
+                return kind, tuple(map(freeze, (value.start, value.stop, value.step)))
+            if kind is dict:
+                return kind, tuple((name, freeze(item)) for name, item in value.items())
+            return (int, int(value)) if kind is np.intp and value > 8 else (kind, value)
+
+        return freeze((self.args, self.kwargs))
+
+    def wrap(self, result: Any) -> Any:
+        """Turn the NumPy arrays and scalars in a result into device arrays."""
+        return self._wrap(result, list(self.arrays))
+
+    def _capture(self, value: Any) -> Any:
+        kind = type(value)
+        if kind is ndarray:
+            self.arrays.append(value)
+        elif kind in _PLAIN or kind is slice:
+            pass
+        elif kind is tuple or kind is list:
+            return kind(map(self._capture, value))
+        elif isinstance(value, np.generic):
+            self.foreign |= kind is np.void
+        elif isinstance(value, _HOSTS):
+            if not self.takes_host:
+                raise TypeError(
+                    f"Unsupported type {kind}. Upload it first: `await aiogpu.upload(host)`"
+                )
+            self.foreign = True
+        elif isinstance(value, tuple):
+            return tuple(map(self._capture, value))
+        elif kind is dict:
+            return {name: self._capture(item) for name, item in value.items()}
+        elif isinstance(value, Wrapper):
+            self.foreign = True
+            self.states += [value._block] if value._block else []
+            return value.__wrapped__
+        elif not isinstance(value, np.dtype | type):
+            self.foreign = True
+        return value
+
+    def _wrap(self, result: Any, known: list[ndarray]) -> Any:
+        kind = type(result)
+        if kind is np.ndarray:
+            return self._wrap_array(result, known)
+        if kind in _PLAIN:
+            return result
+        if isinstance(result, np.generic):
+            numeric = result.dtype.kind in "biufc" and result.dtype.char not in "gG"
+            return own(np.array(result), running.device) if numeric else result
+        if isinstance(result, np.ndarray):
+            if isinstance(result, np.memmap):
+                return self._wrap_array(np.array(result), known)
+            raise TypeError(
+                f"the result is a {kind.__name__}, which a device has no such thing as: "
+                "use plain arrays, or download them and use NumPy"
+            )
+        if kind is dict:
+            return {name: self._wrap(item, known) for name, item in result.items()}
+        if kind is list:
+            return [self._wrap(item, known) for item in result]
+        if isinstance(result, tuple):
+            # SciPy's named results have fields beyond their items, which `_make` does not take.
+            packed = tuple.__new__(kind, [self._wrap(item, known) for item in result])
+            if fields := getattr(result, "__dict__", None):
+                wrapped = {n: self._wrap(v, known) for n, v in fields.items() if n[0] != "_"}
+                vars(packed).update(fields, **wrapped)
+            return packed
+        return Wrapper.around(result)
+
+    def _wrap_array(self, data: HostArray, known: list[ndarray]) -> ndarray:
+        for array in known:
+            if array._view is data:
+                return array
+        if self.takes_host and not data.dtype.isnative:
+            data = data.astype(data.dtype.newbyteorder("="))
+        check_dtype(data.dtype)
+        if data.base is not None:
+            for array in known:
+                if np.may_share_memory(data, array._data):
+                    return view_of(array, data)
+        if self.foreign:  # it may be the host's own memory
+            data = data.copy("K")
+        array = own(data, running.device)
+        if len(known) < len(self.arrays) + 8:  # two results may share memory, but many do not
+            known.append(array)
+        return array
+
+
+def unwrap(value: Any) -> Any:
+    kind = type(value)
+    if kind is ndarray:
+        return value._data
+    if kind is tuple or kind is list:
+        return kind(map(unwrap, value))
+    if kind is dict:
+        return {name: unwrap(item) for name, item in value.items()}
+    return value
+
+
+def arrays_in(values: Any) -> list[ndarray]:
+    found = []
+    for value in values:
+        if type(value) is ndarray:
+            found.append(value)
+        elif type(value) is tuple or type(value) is list:
+            found += arrays_in(value)
+    return found

@@ -1,0 +1,186 @@
+"""Ufuncs and assignments, which are most of array code, and need no trial to be queued."""
+
+from __future__ import annotations
+
+import functools
+import math
+from typing import Any
+
+import numpy as np
+
+from aiogpu._cpu import jobs
+from aiogpu._cpu.arrays import check_dtype, ndarray, own, promise, uses_of
+from aiogpu._cpu.jobs import BRIEF, NOT_NOW, is_idle, is_quiet
+from aiogpu._cpu.memory import running
+from aiogpu._cpu.operations import Operation, inheriting
+from aiogpu._cpu.traits import Traits
+from aiogpu._runtime.current import current
+from aiogpu._runtime.failures import Outcome
+from aiogpu._runtime.hazards import lock
+from aiogpu._runtime.state import State
+
+SCALARS = frozenset(
+    {int, float, bool, complex, *(np.dtype(char).type for char in "?bhilqBHILQefdFD")}
+)
+
+
+class Ufunc(Operation):
+    """Takes a short way for device arrays and scalars, with no option but `out`."""
+
+    def __init__(self, ufunc: np.ufunc) -> None:
+        super().__init__(ufunc, Traits(ufunc, "numpy"))
+        self.inputs = ufunc.nin if ufunc.nout == 1 and ufunc.signature is None else -1
+
+    def start(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any], launch: Outcome | None = None
+    ) -> Any:
+        out = kwargs.get("out")
+        if type(out) is tuple and len(out) == 1:
+            (out,) = out
+        if len(args) == self.inputs and (not kwargs or (len(kwargs) == 1 and type(out) is ndarray)):
+            result = self.apply(args, out)
+            if result is not NOT_NOW:
+                return result
+        return super().start(args, kwargs, launch)
+
+    def apply(self, args: tuple[Any, ...], out: ndarray | None = None) -> Any:
+        """Return `NOT_NOW` for operands that need the general way."""
+        state = current.state or current.find()
+        if is_idle(state):
+            with lock:
+                operands: list[Any] = []
+                size, last = 1, None
+                for arg in args:
+                    if type(arg) is ndarray:
+                        block, view = arg._block, arg._view
+                        used = block.writer or block.parts or block.failure
+                        if used and not is_quiet(state, block, False):
+                            break
+                        if view is None:
+                            view = arg._data
+                        if last is None or view.shape != last.shape:
+                            size *= view.size  # the most that broadcasting can make of them
+                        operands.append(last := view)
+                    elif type(arg) in SCALARS:
+                        operands.append(arg)
+                    else:
+                        return NOT_NOW
+                else:
+                    if size <= BRIEF and out is None:
+                        result = self.function(*operands)
+                        return own(result if type(result) is np.ndarray else np.array(result), 0)
+                    if (
+                        size <= BRIEF
+                        and is_quiet(state, out._block, True)  # type: ignore[union-attr]
+                        and (target := out._data).size <= BRIEF  # type: ignore[union-attr]
+                    ):
+                        self.function(*operands, out=target)
+                        return out
+        return self._in_turn(state, args, out)
+
+    def _in_turn(self, state: State, args: tuple[Any, ...], out: ndarray | None) -> Any:
+        arrays = [arg for arg in args if type(arg) not in SCALARS]
+        operands = arrays if out is None else [*arrays, out]
+        for array in operands:
+            if type(array) is not ndarray or array._block.guessed or array._block.is_shared():
+                return NOT_NOW
+        if not arrays:
+            return NOT_NOW
+        ufunc, layouts = self.function, [array._layout for array in operands]
+        uses = uses_of(arrays, False)
+        if out is not None:
+            uses += uses_of([out], True)
+        shape = layouts[0].shape
+        if any(layout.shape != shape for layout in layouts):
+            shape = _broadcast(layouts, out is not None)
+
+        def compute(target: Any) -> Any:
+            return ufunc(*[arg._data if type(arg) is ndarray else arg for arg in args], out=target)
+
+        def now() -> ndarray:
+            if out is None:
+                return own(np.asarray(compute(None)), running.device)
+            compute(out._data)
+            return out
+
+        result = jobs.try_now(state, uses, now, math.prod(shape) <= BRIEF)
+        if result is not NOT_NOW:
+            return inheriting(state, result)
+
+        # NumPy checks the dtypes and the scalars as well on no elements as on many.
+        empties = [_empty(arg.dtype) if type(arg) is ndarray else arg for arg in args]
+        dtype = ufunc(*empties, out=None if out is None else _empty(out.dtype)).dtype
+        if out is not None:
+            _check_writable(layouts[-1], "output array")
+            jobs.queue(state, self.traits.name, uses, lambda: compute(out._data))
+            return out
+        check_dtype(dtype)
+        state.prepare()
+        result = promise(_blank(layouts, shape, dtype), running.device)
+        block = result._block
+        jobs.queue(state, self.traits.name, uses, lambda: compute(block.pin()), (block,))
+        return result
+
+
+def assign(target: ndarray, value: Any) -> None:
+    """`target[...] = value`, for a device array or a host array that nothing else refers to."""
+    state = current.state or current.find()
+    view = target._data
+    on_device = type(value) is ndarray
+
+    def work() -> None:
+        view[...] = value._data if on_device else value
+
+    if view.size <= BRIEF and is_idle(state):
+        with lock:
+            if is_quiet(state, target._block, True) and (
+                not on_device or is_quiet(state, value._block, False)
+            ):
+                return work()
+    uses = uses_of([target], True) + (uses_of([value], False) if on_device else [])
+    if jobs.try_now(state, uses, work, view.size <= BRIEF) is not NOT_NOW:
+        return None
+    if target._block.is_shared() or (on_device and value._block.is_shared()):
+        return jobs.wait_for(state, uses, work)
+    _check_writable(view, "assignment destination")
+    shape = value.shape
+    while len(shape) > view.ndim and shape[0] == 1:
+        shape = shape[1:]
+    fits = all(n in (1, m) for n, m in zip(reversed(shape), reversed(view.shape), strict=False))
+    if not fits or len(shape) > view.ndim:
+        raise ValueError(
+            f"could not broadcast input array from shape {value.shape} into shape {view.shape}"
+        )
+    return jobs.queue(state, "assignment", uses, work, (), 0 if on_device else value.nbytes)
+
+
+@functools.cache
+def _empty(dtype: np.dtype[Any]) -> Any:
+    return np.empty(0, dtype)
+
+
+def _broadcast(layouts: list[Any], has_output: bool) -> tuple[int, ...]:
+    try:
+        shape: tuple[int, ...] = np.broadcast(*layouts).shape
+    except ValueError:
+        shapes = " ".join(str(layout.shape).replace(" ", "") for layout in layouts)
+        raise ValueError(f"operands could not be broadcast together with shapes {shapes}") from None
+    if has_output and shape != layouts[-1].shape:
+        raise ValueError(
+            f"non-broadcastable output operand with shape {layouts[-1].shape} "
+            f"doesn't match the broadcast shape {shape}"
+        )
+    return shape
+
+
+def _blank(layouts: list[Any], shape: tuple[int, ...], dtype: np.dtype[Any]) -> Any:
+    """An array in the order that NumPy gives a ufunc's result."""
+    if len(shape) < 2 or all(layout.flags.c_contiguous for layout in layouts):
+        return np.empty(shape, dtype)
+    dtypes: Any = [*[None] * len(layouts), dtype]
+    return np.nditer([*layouts, None], ["zerosize_ok"], op_dtypes=dtypes).operands[-1]
+
+
+def _check_writable(layout: Any, role: str) -> None:
+    if not layout.flags.writeable:
+        raise ValueError(f"{role} is read-only")

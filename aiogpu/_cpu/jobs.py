@@ -1,0 +1,223 @@
+"""How an operation runs: at once, as a queued job, or while its caller waits."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable, Sequence
+from contextvars import Context, copy_context
+from typing import Any, TypeVar
+
+import numpy as np
+
+from aiogpu._cpu.memory import Block, running
+from aiogpu._cpu.streams import CpuStream
+from aiogpu._runtime.blocks import Segment
+from aiogpu._runtime.current import current
+from aiogpu._runtime.failures import Failures, Outcome
+from aiogpu._runtime.observers import observers
+from aiogpu._runtime.state import State
+from aiogpu._runtime.threads import Untracked
+
+T = TypeVar("T")
+Uses = Sequence[tuple[Any, Any, bool]]  # the runtime's, whose blocks are this backend's
+
+BRIEF = 1 << 15
+"""Elements that a simple operation gets through in about the time of a trip to a thread."""
+NOT_NOW: Any = object()
+
+_UNTRACKED = Untracked()
+
+
+class PlainFailure(Outcome):
+    """Carries the error of queued plain array code to its task, as a launch would."""
+
+    __slots__ = ()
+
+    def __init__(self, name: str, failures: Failures, number: int) -> None:
+        self.name, self._failures, self._number = name, failures, number
+        self._awaiters, self._error = 0, None
+        # The blocks that it spoils are marked one by one, so the step's others stay good.
+        self.segment = Segment(None, None)  # type: ignore[arg-type]
+
+
+class Job:
+    """A queued operation. It belongs to a launch, or else to the failures of its task."""
+
+    __slots__ = ("work", "name", "uses", "made", "context", "outcome", "failures", "number")
+
+    def __init__(
+        self, state: State, name: str, uses: Uses, work: Callable[[], object], made: Sequence[Block]
+    ) -> None:
+        self.work, self.name, self.uses, self.made = work, name, uses, made
+        self.context = _callers_context()
+        self.outcome = running.outcome
+        if self.outcome is None:
+            self.failures = failures = state.failures
+            self.number = failures.launched = failures.launched + 1
+
+    def __call__(self) -> None:
+        for block, _, _ in self.uses:
+            if (failure := getattr(block, "failure", None) and block.problem()) is not None:
+                if self.outcome is None or self.outcome is failure:
+                    self._spoil(failure)
+                else:
+                    self._fail(failure.see())
+                return
+        try:
+            self.context.run(self.work)
+        except BaseException as error:  # also SystemExit, which would end the thread
+            self._fail(error)
+
+    def _fail(self, error: BaseException) -> None:
+        outcome = self.outcome or PlainFailure(self.name, self.failures, self.number)
+        outcome.fail(error)
+        self._spoil(outcome)
+
+    def _spoil(self, failure: Outcome) -> None:
+        for block in self.made:
+            block.failure, block.lost = failure, True
+        for block, _, write in self.uses:
+            if write and type(block) is Block and not block.lost:
+                block.failure = failure
+
+
+def is_idle(state: State) -> bool:
+    """Whether brief work on quiet blocks may skip the tracker. It then holds the tracker's lock."""
+    if type(state) is Untracked or state.waits or state.several_devices:
+        return False
+    stream = state.stream
+    return (stream is None or stream.seq == stream.reached) and observers.tracer is None
+
+
+def is_quiet(state: State, block: Block, write: bool) -> bool:
+    """Whether all that a use would have to follow is over. The state is idle."""
+    if block.failure is not None or (write and running.outcome is not None):
+        return False  # the tracker must know what a launch wrote, in case that fails
+    if (writer := block.writer) is not None:
+        if writer.is_over():
+            block.writer = None
+        elif writer.owner is not state or writer.failure is not None:
+            return False
+    parts = block.parts
+    others = list(parts.writers.values()) if parts else []
+    if write:
+        others += block.readers.values() if block.readers else ()
+        others += parts.readers.values() if parts else ()
+    for other in others:
+        if not other.is_over() and (other.owner is not state or other.failure is not None):
+            return False
+    return True
+
+
+def try_now(state: State, uses: Uses, work: Callable[[], T], brief: bool) -> T:
+    """Do the work on this thread if it follows nothing unfinished, and keeps no loop waiting.
+
+    Otherwise return `NOT_NOW`.
+    """
+    if type(state) is Untracked:  # within a job, whose work was ordered when it was queued
+        return work()
+    if not brief and current.runs_a_loop():
+        return NOT_NOW  # type: ignore[no-any-return]
+    stream: CpuStream = state.begin(uses)  # type: ignore[assignment]
+    try:
+        if stream.busy() or _any_problem(uses):
+            return NOT_NOW  # type: ignore[no-any-return]
+        if brief:
+            return work()
+        if not stream.take():
+            return NOT_NOW  # type: ignore[no-any-return]
+    finally:
+        state.end()
+    return _as_job(stream, work)
+
+
+def queue(
+    state: State,
+    name: str,
+    uses: Uses,
+    work: Callable[[], object],
+    made: Sequence[Block] = (),
+    host_bytes: int = 0,
+) -> None:
+    """Put work on the state's stream. `made` are the blocks of its results."""
+    held = host_bytes
+    for block, _, _ in uses:
+        if not getattr(block, "queued", True):
+            block.queued = True
+            held += block.size
+    job = Job(state, name, uses, work, made)
+    stream: CpuStream = state.prepare().stream  # type: ignore[assignment]
+    stream.make_room()
+    stream = state.begin([*uses, *[(block, None, True) for block in made]])  # type: ignore[assignment]
+    try:
+        stream.push(job, held)
+        for block in made:
+            if block.guessed:
+                block.ready = stream.record()
+    finally:
+        state.end()
+
+
+def wait_for(state: State, uses: Uses, work: Callable[[], T]) -> T:
+    """Do work in its turn, blocking. Its error, or that of what it reads, is raised here."""
+    if type(state) is Untracked:
+        return work()
+    values: list[T] = []
+    errors: list[BaseException] = []
+    context = copy_context()
+
+    def checked() -> T:
+        for block, _, _ in uses:
+            block.check()
+        return work()
+
+    def job() -> None:
+        try:
+            values.append(context.run(checked))
+        except BaseException as error:
+            errors.append(error)
+
+    stream: CpuStream = state.begin(uses)  # type: ignore[assignment]
+    try:
+        if not (taken := stream.take()):
+            stream.push(job)
+            done = stream.record()
+    finally:
+        state.end()
+    if taken:
+        return _as_job(stream, checked)
+    observers.about_to_block()
+    done.block()
+    if errors:
+        raise errors.pop()
+    return values.pop()
+
+
+def _as_job(stream: CpuStream, work: Callable[[], T]) -> T:
+    """Do work on a stream that this thread has taken."""
+    # A warning's hook or a signal handler that did array work here would wait for itself.
+    own = current.state
+    try:
+        current.state = _UNTRACKED
+        return work()
+    finally:
+        current.state = own
+        stream.give_back()
+
+
+def _any_problem(uses: Uses) -> bool:
+    for block, _, _ in uses:  # noqa: SIM110
+        if getattr(block, "failure", None) and block.problem():
+            return True
+    return False
+
+
+def _callers_context() -> Context:
+    """It holds `np.errstate`. A `catch_warnings` block will be over by the time that a job runs."""
+    context = copy_context()
+    if warnings.filters:
+        action, message, category, module, _ = warnings.filters[0]
+        if action == "ignore" and not (message or module) and issubclass(RuntimeWarning, category):
+            quiet: Any = {kind: "ignore" for kind, way in np.geterr().items() if way == "warn"}
+            context.run(np.seterr, **quiet)
+    return context

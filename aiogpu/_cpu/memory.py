@@ -1,0 +1,144 @@
+"""The CPU backend's blocks of memory. A queued operation's result has one before it has values."""
+
+from __future__ import annotations
+
+import threading
+import weakref
+from collections import defaultdict
+
+import numpy as np
+
+from aiogpu._compiler.ir import HostArray
+from aiogpu._errors import AiogpuError
+from aiogpu._runtime import blocks
+from aiogpu._runtime.failures import Outcome
+from aiogpu._runtime.observers import observers
+from aiogpu._runtime.streams import Event
+
+_moving = threading.Lock()
+_exported: weakref.WeakSet[Block] = weakref.WeakSet()
+in_use: defaultdict[int, int] = defaultdict(int)
+"""Bytes, by device."""
+
+
+class Running(threading.local):
+    device = 0
+    outcome: Outcome | None = None
+    """The launch whose function this thread is calling."""
+
+
+running = Running()
+
+
+class Block(blocks.Block):
+    """One allocation, shared by an array and its views.
+
+    NumPy allocates its own results. So the block of a queued result starts with a blank array of
+    the right layout, and is `movable`: the job puts its result in the blank's place, unless a view
+    or a kernel has come to rely on the blank's memory by then.
+    """
+
+    movable = False
+    guessed = False
+    """Whether the blank's layout is only a guess, until the event `ready`."""
+    ready: Event
+    failure: Outcome | None = None
+    """Of an operation that was to write it."""
+    lost = False
+    """Whether that operation was to make it, so that it never had values."""
+    queued = False
+    """Whether a job has held it yet."""
+    borrowed = False
+    """Whether another library owns the memory."""
+    exports: tuple[weakref.ref[HostArray], ...] = ()
+    _origin = 0
+
+    def __init__(self, root: HostArray, device: int) -> None:
+        self.root = root
+        self.device = device
+        self.size = size = root.nbytes
+        in_use[device] += size
+
+    def __del__(self) -> None:
+        in_use[self.device] -= self.size
+
+    def layout(self) -> HostArray:
+        """An array with its shape, dtype and strides, whose memory is not to be touched."""
+        if self.guessed:
+            if self.ready.pending() and not self.lost:
+                observers.about_to_block()
+                self.ready.block()
+            self.check()
+        return self.root
+
+    def pin(self) -> HostArray:
+        """Its memory, which stays where it is from now on."""
+        if self.movable:
+            self.layout()
+            with _moving:
+                self.movable = False
+        return self.root
+
+    def deliver(self, result: HostArray) -> None:
+        """Take a job's result, which nothing else may refer to."""
+        blank = self.root
+        if not self.guessed and (result.shape, result.dtype) != (blank.shape, blank.dtype):
+            raise AiogpuError(
+                f"this operation gave {result.dtype}{list(result.shape)} where "
+                f"{blank.dtype}{list(blank.shape)} was expected: pass axes and sizes as "
+                "Python's integers, or call it in aiogpu.to_thread()"
+            )
+        with _moving:
+            if self.guessed or (self.movable and result.strides == blank.strides):
+                in_use[self.device] += result.nbytes - self.size
+                self.root, self.size = result, result.nbytes
+                self.movable = self.guessed = False
+                return
+            self.movable = False
+        np.copyto(blank, result)
+
+    def problem(self) -> Outcome | None:
+        """The failure that makes its values garbage, if that still counts."""
+        failure = self.failure
+        if failure is not None and not self.lost and not is_unseen(failure):
+            failure = self.failure = None
+        return failure
+
+    def check(self) -> None:
+        if (failure := self.problem()) is not None:
+            raise failure.see()  # type: ignore[misc]
+
+    def address(self, view: HostArray | None) -> int:
+        """Where a view begins. It is no real address, since the memory may yet move."""
+        start = id(self) << 12
+        if view is None:
+            return start
+        self._origin = self._origin or self.root.ctypes.data
+        return start + view.ctypes.data - self._origin
+
+    def export(self, view: HostArray) -> HostArray:
+        """A view for another library, which counts as sharing the memory while it keeps that."""
+        view = view.view()
+        self.exports = (*(ref for ref in self.exports if ref() is not None), weakref.ref(view))
+        with _moving:
+            _exported.add(self)
+        return view
+
+    def is_shared(self) -> bool:
+        """Whether code that we do not see may touch it, so that work on it cannot be put off."""
+        return self.borrowed or (bool(self.exports) and any(r() is not None for r in self.exports))
+
+
+def block_at(address: int) -> Block | None:
+    """The exported block that holds a real address."""
+    with _moving:
+        candidates = list(_exported)
+    for block in candidates:
+        low, high = np.lib.array_utils.byte_bounds(block.root)
+        if low <= address < high:
+            return block
+    return None
+
+
+def is_unseen(failure: Outcome) -> bool:
+    return failure._number in failure._failures.unseen

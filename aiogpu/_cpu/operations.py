@@ -1,0 +1,236 @@
+"""Runs any of NumPy's and SciPy's functions on device arrays, in the stream's order."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from aiogpu._cpu import jobs, trials
+from aiogpu._cpu.arrays import check_dtype, ndarray, own, promise, uses_of
+from aiogpu._cpu.calls import Call, arrays_in
+from aiogpu._cpu.jobs import NOT_NOW
+from aiogpu._cpu.memory import Block, running
+from aiogpu._cpu.traits import VIEWS_OF_MANY, Traits
+from aiogpu._errors import AiogpuError
+from aiogpu._runtime import hazards
+from aiogpu._runtime.current import current
+from aiogpu._runtime.failures import Outcome
+from aiogpu._runtime.state import State
+from aiogpu._runtime.threads import Untracked
+
+LATER: Any = object()
+"""Returned for a call that will give its launch a value when it has run."""
+
+
+class Operation:
+    """One function. `block` is the state that it changes, such as a random generator's.
+
+    `stand_in` is what trials call in its place.
+    """
+
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        traits: Traits,
+        block: Block | None = None,
+        stand_in: Callable[..., Any] | None = None,
+    ) -> None:
+        self.traits, self.block = traits, block
+        self.function = _giving_arrays(function) if traits.gives_number else function
+        stand_in = stand_in or function
+        self.stand_in = _giving_arrays(stand_in) if traits.gives_number else stand_in
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.start(args, kwargs)
+
+    def start(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any], launch: Outcome | None = None
+    ) -> Any:
+        """With `launch`, the call is all of that launch, so nobody needs its result yet."""
+        traits = self.traits
+        call = Call(args, kwargs, traits.takes_host)
+        state = current.state or current.find()
+        if traits.view and self._is_view(call):
+            return self._view(state, call)
+
+        def compute() -> Any:
+            return call.wrap(call.run(self.function))
+
+        written = arrays_in(traits.written(call.args, call.kwargs))
+        uses = uses_of(call.arrays, False) + uses_of(written, True)
+        uses += [(block, None, True) for block in (self.block, *call.states) if block]
+        if not uses and (call.foreign or not traits.maker):
+            return self._view(state, call)
+        if call.foreign:
+            jobs.wait_for(state, uses, _nothing)
+            return self._call_here(call)
+        result = jobs.try_now(state, uses, compute, self._is_brief(call))
+        if result is not NOT_NOW:
+            return inheriting(state, result)
+        if launch is not None:
+            jobs.queue(state, traits.name, uses, lambda: setattr(launch, "value", compute()))
+            return LATER
+        forecast = self._forecast(call, written)
+        if forecast is trials.VIEW:
+            return compute()
+        if forecast is None:
+            return jobs.wait_for(state, uses, compute)
+        return self._queue(state, call, uses, forecast)
+
+    def _is_view(self, call: Call) -> bool:
+        """Its other arguments, such as the places to split at, would have to be read."""
+        arrays = call.arrays
+        alone = len(arrays) == 1 and (not call.args or call.args[0] is arrays[0])
+        return alone or self.traits.name in VIEWS_OF_MANY
+
+    def _view(self, state: State, call: Call) -> Any:
+        """Make a call that reads no device array's values."""
+        if type(state) is not Untracked and state.several_devices:
+            state.enter()
+        result = self._call_here(call)
+        if self.traits.name == "diagonal":  # CuPy's can be written
+            result._data.flags.writeable = call.arrays[0]._data.flags.writeable
+        return result
+
+    def _call_here(self, call: Call) -> Any:
+        if call.foreign and (call.arrays or self.traits.calls_back):
+            call.args = self._with_callbacks(call.args)
+            call.kwargs = {name: self._with_callbacks(v) for name, v in call.kwargs.items()}
+        return call.wrap(call.run(self.function))
+
+    def _with_callbacks(self, value: Any) -> Any:
+        """The user's functions may return device arrays, and some are to be given them."""
+        if type(value) in (tuple, list):
+            return type(value)(map(self._with_callbacks, value))
+        if not self.traits.calls_back or not callable(value) or isinstance(value, type | np.ufunc):
+            return value
+
+        def callback(*args: Any, **kwargs: Any) -> Any:
+            result = value(*[borrow(a) if type(a) is np.ndarray else a for a in args], **kwargs)
+            return _on_the_host(result)
+
+        return callback
+
+    def _is_brief(self, call: Call) -> bool:
+        size: float = 0
+        for array in call.arrays:
+            view = array._view
+            if view is None and array._block.guessed:
+                return False
+            size += (array._block.root if view is None else view).size
+        if self.traits.grows:
+            numbers = [_volume(value) for value in (*call.args, *call.kwargs.values())]
+            if self.traits.name == "arange":
+                return (
+                    max(numbers) / min(filter(None, numbers), default=1)
+                    <= jobs.BRIEF
+                    >= max(numbers)
+                )
+            size = max(size, 1) * math.prod(max(n, 1) for n in numbers)
+            size *= size if self.traits.name in ("eye", "identity", "tri") else 1
+            return size <= jobs.BRIEF
+        return size <= self.traits.brief
+
+    def _forecast(self, call: Call, written: list[ndarray]) -> trials.Forecast | None:
+        traits = self.traits
+        if not traits.has_trial or any(array._block.is_shared() for array in call.arrays):
+            return None
+        exact = traits.is_exact(call.args, len(call.arrays))
+        forecast = trials.forecast(self.stand_in, call.frozen(written), exact)
+        if forecast is None and any(array._block.guessed for array in call.arrays):
+            for array in call.arrays:
+                array._block.layout()
+            return self._forecast(call, written)
+        if forecast and forecast.pack is list and not exact:  # its length may depend on values
+            return None
+        return forecast
+
+    def _queue(self, state: State, call: Call, uses: jobs.Uses, forecast: trials.Forecast) -> Any:
+        state.prepare()
+        values: list[Any] = []
+        made: dict[int, Block] = {}
+        for position, leaf in enumerate(forecast.leaves):
+            if type(leaf) is trials.Sketch:
+                check_dtype(leaf.dtype)
+                values.append(promise(_blank(leaf), running.device, leaf.guessed))
+                made[position] = values[-1]._block
+            else:
+                values.append(call.arrays[leaf.position] if leaf else None)  # type: ignore[union-attr]
+        function, name, count = self.function, self.traits.name, len(values)
+
+        def work() -> None:
+            results = trials.leaves_of(call.run(function))
+            if len(results) != count or any(results[position] is None for position in made):
+                raise AiogpuError(f"{name}() cannot be queued: call it in aiogpu.to_thread()")
+            taken = [array._data for array in call.arrays]
+            for position, block in made.items():
+                data = np.asarray(results[position])
+                if not data.flags.writeable or any(np.may_share_memory(data, t) for t in taken):
+                    data = data.copy("K")
+                taken.append(data)
+                block.deliver(data)
+
+        jobs.queue(state, name, uses, work, list(made.values()))
+        return forecast.pack(values)
+
+
+def read(array: ndarray, reader: Callable[[Any], Any]) -> Any:
+    """Call `reader` on an array's values, blocking until they are ready."""
+    state = current.state or current.find()
+    view = array._view
+    if view is not None and view.size <= jobs.BRIEF and jobs.is_idle(state):
+        with hazards.lock:
+            if jobs.is_quiet(state, array._block, False):
+                return reader(view)
+    return jobs.wait_for(state, uses_of([array], False), lambda: reader(array._data))
+
+
+def borrow(data: Any) -> ndarray:
+    """A device array over memory that other code goes on using."""
+    check_dtype(data.dtype)
+    array = own(data, running.device)
+    array._block.borrowed = True
+    return array
+
+
+def _on_the_host(result: Any) -> Any:
+    if type(result) is ndarray:
+        return read(result, np.copy)
+    return type(result)(map(_on_the_host, result)) if type(result) in (tuple, list) else result
+
+
+def inheriting(state: State, result: Any) -> Any:
+    """What was computed at once from a failed launch's output is garbage too."""
+    if (segment := state.segment) is not None and segment.failure is not None:
+        for array in arrays_in(trials.leaves_of(result)):
+            array._block.writer = array._block.writer or segment
+    return result
+
+
+def _blank(leaf: trials.Sketch) -> Any:
+    if not leaf.guessed:
+        return leaf.blank()
+    # Only its shape matters, which may be far too large to allocate.
+    shape = leaf.shape if math.prod(leaf.shape) < 1 << 48 else (1,) * len(leaf.shape)
+    return np.broadcast_to(np.empty((), leaf.dtype), shape)
+
+
+def _giving_arrays(function: Callable[..., Any]) -> Callable[..., Any]:
+    def call(*args: Any, **kwargs: Any) -> Any:
+        result = function(*args, **kwargs)
+        return np.array(result) if type(result) in (bool, int, float) else result
+
+    return call
+
+
+def _volume(value: Any) -> float:
+    if type(value) in (tuple, list):
+        return math.prod(max(_volume(item), 1) for item in value[:32])
+    return abs(float(value)) if isinstance(value, int | float | np.integer | np.floating) else 1
+
+
+def _nothing() -> None:
+    pass

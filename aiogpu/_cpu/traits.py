@@ -1,0 +1,164 @@
+"""What has to be known of NumPy's and SciPy's functions before they run. The tables go by name."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from aiogpu._cpu.jobs import BRIEF
+
+
+def _names(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
+# They look only at their arrays' layouts, and return views or facts.
+VIEWS = _names("""
+    array_split as_strided atleast_1d atleast_2d atleast_3d broadcast_arrays broadcast_to can_cast
+    common_type diagonal dsplit empty_like expand_dims flip fliplr flipud getfield hsplit imag
+    iscomplexobj isfortran isrealobj matrix_transpose may_share_memory moveaxis ndim permute_dims
+    real result_type rollaxis rot90 shape shares_memory size sliding_window_view split squeeze
+    swapaxes transpose unstack view vsplit
+""")
+VIEWS_OF_MANY = _names("""
+    atleast_1d atleast_2d atleast_3d broadcast_arrays can_cast common_type may_share_memory
+    result_type shares_memory
+""")
+WRITES_FIRST = _names("""
+    at copyto fill fill_diagonal place put put_along_axis putmask setfield setitem shuffle
+""")
+METHODS_THAT_WRITE = _names("partition sort")  # the functions of these names copy
+OUTPUTS = _names("distances out output")
+TAKES_HOST = _names("""
+    array asanyarray asarray ascontiguousarray asfortranarray frombuffer fromfile genfromtxt load
+    loadtxt save savez savez_compressed
+""")
+# CuPy gives their callbacks device arrays.
+CALLS_BACK = _names("apply_along_axis apply_over_axes fromfunction mask_indices pad piecewise")
+# NumPy gives a Python number, where CuPy gives an array and need not wait.
+GIVES_NUMBER = _names("allclose array_equal array_equiv count_nonzero")
+
+# Given its arrays' layouts, no value in them changes the layout of such a function's result.
+EXACT = _names("""
+    accumulate all allclose amax amin angle any append argmax argmin argpartition argsort around
+    array array_equal array_equiv astype average block choose clip column_stack concat concatenate
+    conj conjugate convolve copy copyto corrcoef correlate count_nonzero cov cross cumprod cumsum
+    cumulative_prod cumulative_sum diag diagflat diff digitize dot dstack ediff1d einsum fill
+    fill_diagonal fix flatten getitem gradient hstack i0 inner interp isclose iscomplex isin
+    isneginf isposinf isreal kron lexsort matmul matvec max mean median meshgrid min nan_to_num
+    nanargmax nanargmin nancumprod nancumsum nanmax nanmean nanmedian nanmin nanpercentile nanprod
+    nanquantile nanstd nansum nanvar outer packbits partition percentile place polyval prod ptp put
+    put_along_axis putmask quantile reduce reduceat roll round searchsorted select setitem shuffle
+    sinc sort sort_complex stack std sum take take_along_axis tensordot trace trapezoid tril triu
+    unpackbits unwrap vander var vdot vecdot vecmat vstack at
+    cholesky cond det eigh eigvalsh inv matrix_norm matrix_power multi_dot norm pinv qr slogdet
+    solve svd svdvals vector_norm expm lu_factor lu_solve solve_triangular
+    affine_transform binary_closing binary_dilation binary_erosion binary_fill_holes binary_opening
+    convolve1d correlate1d distance_transform_edt gaussian_filter gaussian_filter1d
+    gaussian_gradient_magnitude gaussian_laplace grey_closing grey_dilation grey_erosion
+    grey_opening laplace map_coordinates maximum_filter maximum_filter1d median_filter
+    minimum_filter minimum_filter1d percentile_filter prewitt rank_filter shift sobel spline_filter
+    uniform_filter uniform_filter1d
+    convolve2d correlate2d detrend fftconvolve hilbert lfilter medfilt oaconvolve
+    entropy log_softmax logsumexp softmax zmap zscore
+""")
+EXACT_FOR_ONE_ARRAY = _names("pad repeat resize tile")
+# Their numbers say how large the result is.
+MAKERS = _names("""
+    arange bartlett blackman eye fftfreq full geomspace hamming hanning identity indices kaiser
+    linspace logspace ones rfftfreq tri tril_indices triu_indices
+""")
+_GROWS = MAKERS | _names("""
+    affine_transform bincount full_like histogram ones_like pad repeat resample resample_poly resize
+    tile zoom
+""")
+_QUADRATIC = _names("""
+    convolve corrcoef correlate cov diag diagflat einsum inner isin kron meshgrid outer polyval
+    roots tensordot vander
+""")
+# A trial run would have effects, or could not tell whether the result is a view.
+_NO_TRIAL = _names(
+    "dump real_if_close require save savetxt savez savez_compressed tofile trim_zeros"
+)
+
+# NumPy has signatures for its compiled functions only from 2.4.
+_PARAMETERS = {
+    "accumulate": "array axis dtype out",
+    "concatenate": "arrays axis out",
+    "dot": "a b out",
+    "reduce": "array axis dtype out",
+    "reduceat": "array indices axis dtype out",
+    **dict.fromkeys(("astype", "at", "copyto", "flatten", "inner", "vdot", "where"), ""),
+}
+
+
+class Traits:
+    """What the tables and its signature say of one function."""
+
+    def __init__(self, function: Callable[..., Any], module: str, draws: bool = False) -> None:
+        self.name = name = getattr(function, "__name__", type(function).__name__)
+        self.draws = draws  # from a random generator
+        method = getattr(function, "__objclass__", None) is np.ndarray
+        numpys = not module.startswith("scipy")
+        fft = ".fft" in module
+        self.view = numpys and name in VIEWS
+        self.writes_first = name in WRITES_FIRST or (method and name in METHODS_THAT_WRITE)
+        self.takes_host = (numpys and name in TAKES_HOST) or ".testing" in module
+        self.calls_back = numpys and name in CALLS_BACK
+        self.gives_number = draws or (numpys and name in GIVES_NUMBER)
+        self.maker = draws or not numpys or name in MAKERS
+        self.grows = draws or fft or name in _GROWS or ".windows" in module
+        self.exact = draws or fft or name in EXACT or isinstance(function, np.ufunc)
+        self.has_trial = self.exact or not (
+            name in _NO_TRIAL
+            or ".testing" in module
+            or module.startswith(("scipy.stats", "object"))
+        )
+        costly = ".linalg" in module or name in _QUADRATIC or not (numpys or fft)
+        self.brief = BRIEF // 16 if costly else BRIEF // 4
+        self.parameters = _parameters(function, name)
+        if self.parameters is None and method and hasattr(np, name):
+            self.parameters = _parameters(getattr(np, name), name)
+        self.outputs = OUTPUTS | {"indices"} if name.startswith("distance_") else OUTPUTS
+
+    def is_exact(self, args: tuple[Any, ...], arrays: int) -> bool:
+        if self.name == "where":
+            return len(args) == 3
+        if self.name in MAKERS:
+            whole = self.name != "arange" or (len(args) < 3 and all(type(n) is int for n in args))
+            return (
+                whole and not self.name.endswith("_indices") and (not arrays or self.name == "full")
+            )
+        return self.exact or (self.name in EXACT_FOR_ONE_ARRAY and arrays == 1)
+
+    def written(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
+        """The arguments that a call may write."""
+        if self.parameters is None:
+            return [*args, *kwargs.values()]
+        first = args[:1] or [kwargs.get(name) for name in self.parameters[:1]]
+        found = list(first) if self.writes_first else []
+        for name, value in (*zip(self.parameters, args, strict=False), *kwargs.items()):
+            if name in self.outputs:
+                found.append(value)
+            elif name.startswith("overwrite") and value:
+                return [*args, *kwargs.values()]
+            elif (name == "inplace" and value) or (name == "copy" and self._in_place(value)):
+                found += first
+        return found
+
+    def _in_place(self, copy: object) -> bool:
+        return self.name == "nan_to_num" and not copy
+
+
+def _parameters(function: Callable[..., Any], name: str) -> tuple[str, ...] | None:
+    """The names of those that can be given by position. None if they cannot be found."""
+    if isinstance(function, np.ufunc):
+        return (*[f"x{n}" for n in range(function.nin)], *["out"] * function.nout)
+    try:
+        parameters = inspect.signature(function).parameters.values()
+    except (TypeError, ValueError):
+        return tuple(_PARAMETERS[name].split()) if name in _PARAMETERS else None
+    return tuple(p.name for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD)
