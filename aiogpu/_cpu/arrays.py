@@ -93,6 +93,13 @@ def view_of(source: ndarray, data: HostArray) -> ndarray:
     return array
 
 
+def within(block: Block, data: HostArray) -> ndarray:
+    """An array over memory that another library has handed over."""
+    whole = _new(ndarray)
+    whole._view, whole._block, whole.base = data, block, None
+    return view_of(whole, data)
+
+
 def address(array: ndarray) -> int:
     return array._block.address(None if array.base is None else array._view)
 

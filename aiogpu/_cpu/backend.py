@@ -14,10 +14,10 @@ from typing import Any, cast
 import numpy as np
 
 from aiogpu._compiler.ir import HostArray, Plan
-from aiogpu._cpu import jobs, kernels, memory
+from aiogpu._cpu import jobs, kernels
 from aiogpu._cpu.arrays import address, ndarray, own
 from aiogpu._cpu.jobs import BRIEF, NOT_NOW
-from aiogpu._cpu.memory import Block, running
+from aiogpu._cpu.memory import running
 from aiogpu._cpu.namespace import Namespace, scipy_module
 from aiogpu._cpu.operations import LATER
 from aiogpu._cpu.proxies import Function
@@ -67,8 +67,8 @@ class CpuBackend(Backend):
 
     def memory(self) -> Memory:
         # A queued job holds its arrays, so nothing that is dropped is still in use.
-        in_use = memory.in_use[running.device]
-        return Memory(in_use, 0, in_use)
+        used = in_use[running.device]
+        return Memory(used, 0, used)
 
     def describe(self, args: tuple[Any, ...]) -> tuple[list[Any], list[Any], list[Any]]:
         kinds: list[Any] = []
@@ -86,9 +86,7 @@ class CpuBackend(Backend):
                 blocks.append(None)
         return kinds, values, blocks
 
-    def block_at(self, address: int) -> Block | None:
-        """The block of an array whose memory has left through DLPack, given a real address."""
-        return memory.block_at(address)
+    block_at = staticmethod(block_at)
 
     def build(self, plan: Plan, device: int) -> None:
         kernels.build(plan)

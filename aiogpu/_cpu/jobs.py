@@ -77,7 +77,7 @@ class Job:
         for block in self.made:
             block.failure, block.lost = failure, True
         for block, _, write in self.uses:
-            if write and type(block) is Block and not block.lost:
+            if write and type(block) is Block and not (block.lost or block.borrowed):
                 block.failure = failure
 
 

@@ -10,13 +10,12 @@ import numpy as np
 
 from aiogpu._compiler.ir import HostArray
 from aiogpu._errors import AiogpuError
-from aiogpu._runtime import blocks
+from aiogpu._runtime import addresses, blocks
 from aiogpu._runtime.failures import Outcome
 from aiogpu._runtime.observers import observers
 from aiogpu._runtime.streams import Event
 
 _moving = threading.Lock()
-_exported: weakref.WeakSet[Block] = weakref.WeakSet()
 in_use: defaultdict[int, int] = defaultdict(int)
 """Bytes, by device."""
 
@@ -51,7 +50,8 @@ class Block(blocks.Block):
     borrowed = False
     """Whether another library owns the memory."""
     exports: tuple[weakref.ref[HostArray], ...] = ()
-    _origin = 0
+    exported = False
+    ptr = 0
 
     def __init__(self, root: HostArray, device: int) -> None:
         self.root = root
@@ -109,19 +109,21 @@ class Block(blocks.Block):
             raise failure.see()  # type: ignore[misc]
 
     def address(self, view: HostArray | None) -> int:
-        """Where a view begins. It is no real address, since the memory may yet move."""
-        start = id(self) << 12
+        """Where a view begins. Until the block is exported this is made up, since it may move."""
+        if self.exported:
+            return (self.root if view is None else view).ctypes.data
         if view is None:
-            return start
-        self._origin = self._origin or self.root.ctypes.data
-        return start + view.ctypes.data - self._origin
+            return id(self) << 12
+        self.ptr = self.ptr or self.root.ctypes.data
+        return (id(self) << 12) + view.ctypes.data - self.ptr
 
     def export(self, view: HostArray) -> HostArray:
         """A view for another library, which counts as sharing the memory while it keeps that."""
+        if not self.exported:
+            self.ptr = np.lib.array_utils.byte_bounds(self.root)[0]
+            addresses.export(self)
         view = view.view()
         self.exports = (*(ref for ref in self.exports if ref() is not None), weakref.ref(view))
-        with _moving:
-            _exported.add(self)
         return view
 
     def is_shared(self) -> bool:
@@ -129,15 +131,14 @@ class Block(blocks.Block):
         return self.borrowed or (bool(self.exports) and any(r() is not None for r in self.exports))
 
 
-def block_at(address: int) -> Block | None:
-    """The exported block that holds a real address."""
-    with _moving:
-        candidates = list(_exported)
-    for block in candidates:
-        low, high = np.lib.array_utils.byte_bounds(block.root)
-        if low <= address < high:
-            return block
-    return None
+_FOREIGN = Block(np.empty(0), 0)
+_FOREIGN.size, _FOREIGN.borrowed, _FOREIGN.exported, _FOREIGN.queued = -1, True, True, True
+
+
+def block_at(address: int) -> Block:
+    """The exported block that holds a real address, or the one for all that is not ours."""
+    block = addresses.block_at(address)
+    return block if type(block) is Block else _FOREIGN
 
 
 def is_unseen(failure: Outcome) -> bool:

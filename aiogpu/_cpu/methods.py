@@ -185,9 +185,11 @@ class Methods:
 
     def __dlpack__(self: Any, **kwargs: Any) -> Any:
         # The consumer has no stream of ours, and may read or write at once.
-        state, uses = current.state or current.find(), uses_of([self], True)
-        state.expose(uses)
-        view = jobs.wait_for(state, uses, lambda: self._block.export(self._data))
+        state, block = current.state or current.find(), self._block
+        # The first export changes the addresses by which the block's regions are known.
+        uses = uses_of([self], True) if block.exported else [(block, None, True)]
+        view = jobs.wait_for(state, uses, lambda: block.export(self._data))
+        state.expose(uses_of([self], True))
         return view.__dlpack__(**kwargs)
 
     def __reduce__(self: Any) -> tuple[Any, ...]:

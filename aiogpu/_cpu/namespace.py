@@ -9,10 +9,9 @@ from typing import Any
 import numpy as np
 
 from aiogpu._cpu import methods
-from aiogpu._cpu.arrays import ndarray, view_of
-from aiogpu._cpu.operations import borrow
+from aiogpu._cpu.arrays import check_dtype, ndarray, view_of, within
+from aiogpu._cpu.memory import block_at
 from aiogpu._cpu.proxies import Module, Object, function_for
-from aiogpu._runtime.current import current
 
 
 class Namespace(Module):
@@ -60,8 +59,9 @@ class Namespace(Module):
             return self.array(x if type(x) is ndarray else np.from_dlpack(x))
         if type(x) is ndarray:
             return view_of(x, x._data)
-        (current.state or current.find()).prepare()
-        return borrow(np.from_dlpack(x))
+        data = np.from_dlpack(x)
+        check_dtype(data.dtype)
+        return within(block_at(data.ctypes.data), data)
 
 
 def _either(numpys: Any, scipys: Any) -> Any:

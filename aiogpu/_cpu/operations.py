@@ -109,7 +109,7 @@ class Operation:
             return value
 
         def callback(*args: Any, **kwargs: Any) -> Any:
-            result = value(*[borrow(a) if type(a) is np.ndarray else a for a in args], **kwargs)
+            result = value(*[_borrow(a) if type(a) is np.ndarray else a for a in args], **kwargs)
             return _on_the_host(result)
 
         return callback
@@ -188,7 +188,7 @@ def read(array: ndarray, reader: Callable[[Any], Any]) -> Any:
     return jobs.wait_for(state, uses_of([array], False), lambda: reader(array._data))
 
 
-def borrow(data: Any) -> ndarray:
+def _borrow(data: Any) -> ndarray:
     """A device array over memory that other code goes on using."""
     check_dtype(data.dtype)
     array = own(data, running.device)

@@ -6,8 +6,8 @@ from typing import Any
 import cupy
 import numpy as np
 
-from aiogpu._cuda.memory.addresses import block_at
 from aiogpu._cuda.memory.allocator import Allocation
+from aiogpu._runtime.addresses import block_at
 from aiogpu._runtime.blocks import Block, Use
 
 ndarray = cupy.ndarray

@@ -4,9 +4,9 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from aiogpu._cuda.cupy.arrays import add_uses, data_of
-from aiogpu._cuda.memory.addresses import export
 from aiogpu._cuda.memory.allocator import Allocation
 from aiogpu._patches import Function
+from aiogpu._runtime.addresses import export
 from aiogpu._runtime.blocks import Use
 from aiogpu._runtime.current import current
 from aiogpu._runtime.layouts import is_basic_index

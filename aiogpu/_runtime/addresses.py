@@ -3,22 +3,23 @@
 import bisect
 import threading
 from collections import deque
+from typing import Any
 from weakref import KeyedRef
 
-from aiogpu._cuda.memory.allocator import Allocation
 from aiogpu._runtime.blocks import Block
 
 FOREIGN = Block()
 """All device memory that our allocator did not hand out. Its uses are always of regions."""
 
-# Only a block whose address has left CuPy can come back under another name.
+# Only a block whose address has left our sight can come back under another name.
 _starts: list[int] = []
-_exported: dict[int, "KeyedRef[int, Allocation]"] = {}
-_freed: deque["KeyedRef[int, Allocation]"] = deque()
+_exported: dict[int, "KeyedRef[int, Any]"] = {}
+_freed: deque["KeyedRef[int, Any]"] = deque()
 _lock = threading.RLock()
 
 
-def export(block: Allocation) -> None:
+def export(block: Any) -> None:
+    """Make a backend's block one that can be found. It has its first address as `ptr`."""
     with _lock:
         _forget_freed()
         block.exported = True
@@ -31,8 +32,8 @@ def block_at(address: int) -> Block:
     with _lock:
         _forget_freed()
         if after := bisect.bisect_right(_starts, address):
-            block: Allocation | None = _exported[_starts[after - 1]]()
-            if block is not None and address < block.ptr + block.size:
+            block: Block | None = _exported[_starts[after - 1]]()
+            if block is not None and address < _starts[after - 1] + block.size:
                 return block
     return FOREIGN
 
