@@ -17,7 +17,7 @@ from aiogpu._compiler.ir import HostArray, Plan
 from aiogpu._cpu import jobs, kernels
 from aiogpu._cpu.arrays import address, ndarray, own
 from aiogpu._cpu.jobs import BRIEF, NOT_NOW
-from aiogpu._cpu.memory import running
+from aiogpu._cpu.memory import block_at, in_use, running
 from aiogpu._cpu.namespace import Namespace, scipy_module
 from aiogpu._cpu.operations import LATER
 from aiogpu._cpu.proxies import Function
