@@ -16,6 +16,12 @@ from tests.helpers import ROOT
 pytestmark = [pytest.mark.gpu, pytest.mark.softgpu]
 
 INVALID_CONTEXT = 201
+RACE = """
+import cupy
+x = cupy.zeros(4)
+with cupy.cuda.Stream(non_blocking=True):
+    x.get()
+"""
 
 
 @pytest.fixture
@@ -79,18 +85,22 @@ def test_the_default_stream_orders_only_blocking_streams(cp, races_of, non_block
     assert races_of("x.fill(1)", "x + 1", barrier, non_blocking) == non_blocking
 
 
-@pytest.mark.racy
+def run_module(*arguments):
+    command = [sys.executable, "-m", *arguments]
+    return subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=100)
+
+
 def test_a_race_fails_the_command():
-    program = """if True:
-        import cupy
-        x = cupy.zeros(4)
-        with cupy.cuda.Stream(non_blocking=True):
-            x.get()
-    """
-    command = [sys.executable, "-m", "tests.softgpu", "python", "-c", program]
-    result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=100)
+    result = run_module("tests.softgpu", "python", "-c", RACE)
     assert result.returncode == 1
     assert "softgpu: race: " in result.stderr
+
+
+def test_a_race_in_a_child_process_fails_its_test(tmp_path):
+    test = tmp_path / "test_child.py"
+    test.write_text(f"from tests.helpers import python\ndef test(): python({RACE!r})")
+    result = run_module("pytest", "-p", "tests.softgpu.plugin", "--rootdir", tmp_path, test)
+    assert "softgpu: race: " in result.stdout and "1 failed" in result.stdout
 
 
 def test_a_new_thread_cannot_launch_until_it_has_a_context(cp):

@@ -72,14 +72,26 @@ cudaError_t cudaStreamSynchronize(cudaStream_t handle) {
     return wait_for(lock, ends_of(stream));
 }
 
-cudaError_t cudaLaunchHostFunc(cudaStream_t handle, cudaHostFn_t function, void* data) {
-    ENTER(RUNTIME);
+static Status submit_to_host(Stream* stream, std::function<void()> function) {
     if (timing) return cudaErrorNotSupported;
-    auto run = [=] {
+    auto run = [function] {
         Lock lock(mutex);
         learn(running->clock);
         lock.unlock();
-        function(data);
+        function();
     };
-    return submit(stream_for_work(handle), {"host function", run});
+    return submit(stream, {"host function", run});
+}
+
+cudaError_t cudaLaunchHostFunc(cudaStream_t handle, cudaHostFn_t function, void* data) {
+    ENTER(RUNTIME);
+    return submit_to_host(stream_for_work(handle), [=] { function(data); });
+}
+
+cudaError_t cudaStreamAddCallback(cudaStream_t handle, cudaStreamCallback_t callback, void* data,
+                                  unsigned) {
+    ENTER(RUNTIME);
+    Stream* stream = stream_for_work(handle);
+    if (stream->capture) return spoil(*stream->capture, cudaErrorStreamCaptureUnsupported);
+    return submit_to_host(stream, [=] { callback(handle, cudaSuccess, data); });
 }
