@@ -2,29 +2,29 @@
 
 Importing this starts MPI, gives each rank of a node its own GPU, and makes an uncaught error on
 one rank abort them all. Without mpi4py the program is a single rank.
+
+Each function takes its argument as it is at the call, also if a task awaits the result later.
+A collective call meets the one that the same task makes on each other rank.
 """
 
-import asyncio
-import contextlib
-import numbers
-from collections import defaultdict, deque
-from collections.abc import AsyncIterator, Callable
+from collections.abc import Awaitable, Coroutine
 from typing import Any
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 import aiogpu
-from aiogpu._mpi import requests
-from aiogpu._mpi.requests import Request
-from aiogpu._mpi.world import MPI, TAKES_DEVICE_MEMORY, communicator, needed
-from aiogpu._runtime.capture import refuse_in_a_graph
+from aiogpu._mpi import exits, messages, twins
+from aiogpu._mpi.meetings import Meeting, team_of
+from aiogpu._mpi.reductions import Reduction
+from aiogpu._mpi.values import Sharing
+from aiogpu._mpi.world import MPI, communicator, needed
 
-__all__ = ["allreduce", "barrier", "rank", "recv", "send", "size"]
+__all__ = ["allgather", "allreduce", "barrier", "broadcast", "rank", "recv", "send", "size"]
 
-_OPERATIONS = ("sum", "prod", "min", "max")
-
-_last_in_line: dict[object, asyncio.Future[None]] = {}
-_withdrawn: defaultdict[object, deque[Request]] = defaultdict(deque)
+if MPI and MPI.COMM_WORLD.size > 1:
+    twins.follow_tasks()
+    exits.watch()
 
 
 def rank(comm: Any = None) -> int:
@@ -50,139 +50,99 @@ def size(comm: Any = None) -> int:
     return int(comm.size) if comm else 1
 
 
-async def send(array: Any, dest: int, *, tag: int = 0, comm: Any = None) -> None:
-    """Send a device array, as the task's work so far leaves it.
+def send(
+    array: Any, dest: int | None, *, tag: int = 0, comm: Any = None
+) -> Coroutine[Any, Any, None]:
+    """Send a device array, as the task's work so far leaves it. A `dest` of None gets nothing.
 
     Sends with one destination and tag go out in the order in which they began. A send that is
     cancelled may still arrive. ::
 
         await asyncio.gather(mpi.send(top, right), mpi.recv(halo, left))
     """
+    _check_array("send", array)
+    if dest is None:
+        return _finish(aiogpu.synchronize())
     comm = needed(comm)
-    _check_message("send", array, comm, dest, (MPI.PROC_NULL,))
-    async with _in_line((comm.handle, dest, tag), _for_mpi(array)) as buffer:
-        request = requests.send(comm, buffer, dest, tag)
-    await request
+    _check_rank(dest, comm.size, MPI.PROC_NULL)
+    return messages.send(comm, messages.snapshot(array), dest, tag)
 
 
-async def recv(out: Any, source: int, *, tag: int = 0, comm: Any = None) -> Any:
+async def recv(
+    out: Any, source: int | None, *, dtype: DTypeLike | None = None, tag: int = 0, comm: Any = None
+) -> Any:
     """Receive into a device array of the sender's size and dtype, and return it.
 
-    If it is cancelled, the message waits for the next `recv` with this source and tag, though
-    `out` may get it too. ::
+    If `out` is None, it returns a new array of `dtype` that is as long as the message. A `source`
+    of None sends nothing. If it is cancelled, the message waits for the next `recv` with this
+    source and tag, though `out` may get it too. ::
 
         halo = await mpi.recv(xp.empty(n), left)
+        positions = await mpi.recv(None, left, dtype=(float, 3))  # of shape (any, 3)
     """
+    if (out is None) == (dtype is None):
+        raise TypeError("recv() takes an array or a dtype: write recv(None, source, dtype=float)")
+    if out is not None:
+        _check_array("recv", out)
+    item = np.dtype(out.dtype if dtype is None else dtype)
+    if source is None or (MPI and source == MPI.PROC_NULL):
+        return aiogpu.xp.empty((0, *item.shape), item.base) if out is None else out
     comm = needed(comm)
-    _check_message("recv", out, comm, source, (MPI.PROC_NULL, MPI.ANY_SOURCE))
-    if source == MPI.PROC_NULL:
-        return out
-    key = (comm.handle, source, tag)
-    while True:
-        if _withdrawn.get(key):
-            request = _withdrawn[key].popleft()
-        else:
-            request = requests.receive(comm, await _to_receive(out), source, tag)
-        try:
-            await request
-            if not request.status.Is_cancelled():
-                arrived = request.buffer.view(out.dtype).reshape(out.shape)
-                return await (aiogpu.copy if TAKES_DEVICE_MEMORY else aiogpu.upload)(arrived, out)
-        except asyncio.CancelledError:
-            request.withdraw()
-            if request.pending() or not request.status.Is_cancelled():
-                _withdrawn[key].append(request)
-            raise
+    _check_rank(source, comm.size, MPI.ANY_SOURCE)
+    return await messages.receive(comm, out, item, source, tag)
 
 
-async def allreduce(value: Any, op: Any = "sum", *, comm: Any = None) -> Any:
-    """Combine a number or a device array of every rank, into a new one.
+def allreduce(value: Any, op: Any = "sum", *, comm: Any = None) -> Coroutine[Any, Any, Any]:
+    """Combine every rank's number, device or NumPy array, or tuple of those, into a new one.
 
-    `op` is "sum", "prod", "min", "max", or one of mpi4py's. All ranks must begin their
-    collective calls in the same order. One that is cancelled still takes part. ::
+    `op` is "sum", "prod", "min", "max", "any", "all", or one of mpi4py's. Numbers are promoted,
+    and a NaN on one rank is NaN on all. A call that is cancelled still takes part. ::
 
         residual = await mpi.allreduce(xp.abs(new - old).max(), op="max")
     """
-    refuse_in_a_graph("MPI")
-    comm = communicator(comm)
-    if op not in _OPERATIONS and not (MPI and isinstance(op, MPI.Op)):
-        raise ValueError(f"unknown op {op!r}: it is one of {', '.join(_OPERATIONS)}")
-    on_device = not isinstance(value, numbers.Number | np.bool_)
-    if on_device:
-        _check_array("allreduce", value)
-    if not comm:
-        return await aiogpu.copy(value) if on_device else value
-    operation = getattr(MPI, op.upper()) if isinstance(op, str) else op
-
-    async def to_host() -> Any:
-        return await aiogpu.download(value) if on_device else np.array(value)
-
-    def start(buffer: Any) -> Request:
-        return Request(comm.Iallreduce(MPI.IN_PLACE, buffer, operation), buffer)
-
-    result = await _collective(comm, to_host(), start)
-    return await aiogpu.upload(result) if on_device else result.item()
+    return Reduction(team_of(comm), value, op).result()
 
 
-async def barrier(comm: Any = None) -> None:
+def broadcast(value: Any = None, root: int = 0, *, comm: Any = None) -> Coroutine[Any, Any, Any]:
+    """A copy of `root`'s array, or of any object that pickles. What others pass is ignored.
+
+    A call that is cancelled still takes part. ::
+
+        config = await mpi.broadcast(read_config() if mpi.rank() == 0 else None)
+    """
+    team = team_of(comm)
+    _check_rank(root, team.size)
+    return _only(Sharing(team, f"broadcast(root={root})", value, root))
+
+
+def allgather(value: Any, *, comm: Any = None) -> Coroutine[Any, Any, list[Any]]:
+    """A list of every rank's array, of any length, or of any object that pickles.
+
+    A call that is cancelled still takes part. ::
+
+        particles = xp.concatenate(await mpi.allgather(mine))
+    """
+    return Sharing(team_of(comm), "allgather()", value, None).values()
+
+
+def barrier(comm: Any = None) -> Coroutine[Any, Any, None]:
     """Wait until every rank has got here, and has finished the work that its task had queued.
 
-    One that is cancelled still takes part. ::
+    A call that is cancelled still takes part. ::
 
         await mpi.barrier()
         start = time.perf_counter()
     """
-    refuse_in_a_graph("MPI")
-    comm = communicator(comm)
-    queued = aiogpu.synchronize()
-    if comm:
-        await _collective(comm, queued, lambda _: Request(comm.Ibarrier(), None))
-    await queued
+    return _finish(Meeting(team_of(comm), "barrier()", after=[aiogpu.synchronize()]))
 
 
-async def _collective(comm: Any, prepare: Any, start: Callable[[Any], Request]) -> Any:
-    async def take_part() -> Any:
-        async with _in_line(comm.handle, prepare) as buffer:
-            request = start(buffer)
-        await request
-        return buffer
-
-    return await asyncio.shield(take_part())
+async def _finish(work: Awaitable[None]) -> None:
+    await work
 
 
-@contextlib.asynccontextmanager
-async def _in_line(key: object, prepare: Any) -> AsyncIterator[Any]:
-    """MPI matches calls by their order, and the device may finish `prepare` in another."""
-    earlier = _last_in_line.get(key)
-    mine = _last_in_line[key] = asyncio.get_running_loop().create_future()
-
-    def leave(_: object = None) -> None:
-        mine.set_result(None)
-        if _last_in_line.get(key) is mine:
-            del _last_in_line[key]
-
-    try:
-        prepared = await prepare
-        if earlier:
-            await asyncio.shield(earlier)
-        yield prepared
-    finally:
-        if earlier and not earlier.done():
-            earlier.add_done_callback(leave)
-        else:
-            leave()
-
-
-def _for_mpi(array: Any) -> aiogpu.Launch[Any]:
-    """A contiguous copy, so that later work may change the array."""
-    return aiogpu.copy(array) if TAKES_DEVICE_MEMORY else aiogpu.download(array)
-
-
-async def _to_receive(like: Any) -> Any:
-    if not TAKES_DEVICE_MEMORY:
-        return aiogpu.empty_pinned(like.nbytes, np.uint8)
-    # MPI knows no streams, so earlier users of this memory have to be finished.
-    return await aiogpu.launch(aiogpu.xp.empty, like.nbytes, np.uint8)
+async def _only(sharing: Sharing) -> Any:
+    (value,) = await sharing.values()
+    return value
 
 
 def _check_array(call: str, array: Any) -> None:
@@ -193,7 +153,6 @@ def _check_array(call: str, array: Any) -> None:
         )
 
 
-def _check_message(call: str, array: Any, comm: Any, peer: int, special: tuple[int, ...]) -> None:
-    _check_array(call, array)
-    if peer not in range(comm.size) and peer not in special:
-        raise ValueError(f"there is no rank {peer!r}: they go from 0 to {comm.size - 1}")
+def _check_rank(peer: int, ranks: int, *special: int) -> None:
+    if peer not in range(ranks) and peer not in special:
+        raise ValueError(f"there is no rank {peer!r}: they go from 0 to {ranks - 1}")

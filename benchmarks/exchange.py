@@ -10,10 +10,10 @@ from kernels import diffuse
 
 import aiogpu
 from aiogpu._mpi import requests
-from aiogpu.halo import Grid, _exchange
+from aiogpu.halo import Grid, _stepping
 
 GPU = aiogpu.backend() == "cuda"
-_exchange.SHORTCUT_TO_SELF = False
+_stepping.SHORTCUT_TO_SELF = False
 
 
 send, pending = requests.send, requests.Request.pending

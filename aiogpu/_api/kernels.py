@@ -15,6 +15,7 @@ from aiogpu._compiler.ir import Plan
 from aiogpu._compiler.planning import Planner
 from aiogpu._runtime.footprints import Footprint, uses_of
 from aiogpu._runtime.layouts import is_broadcast
+from aiogpu._runtime.observers import KERNEL_OBSERVER
 
 Shape: TypeAlias = int | tuple[int, ...]
 Ranges: TypeAlias = int | range | tuple[int | range, ...]
@@ -68,6 +69,8 @@ class Kernel:
         if state.capture is not None:
             args, in_memory = state.capture.in_memory(args)
         plan, uses = self._plan(state, args, ndrange, group, in_memory)
+        if plan is not None and (observer := KERNEL_OBSERVER.get()) is not None:
+            observer(self.__name__, plan, args, uses[1], uses[2])
         if after is not _NOTHING:
             state.acquire(events_of(after))
         queued: Launch[None] = Launch(self.__name__, state)
@@ -114,6 +117,8 @@ class Kernel:
             if read() is not value and read() != value:  # as when a notebook's cell is run again
                 self._start_over(Planner(self._planner.function, self._planner.check_bounds))
                 break
+        if type(ndrange) in (tuple, list) and slice in map(type, ndrange):
+            ndrange = tuple([range(a.start, a.stop) if type(a) is slice else a for a in ndrange])
         kinds, values, allocations = state.backend.describe(args)
         key = (state.backend, state.place.device, ndrange, group, in_memory, *kinds)
         try:

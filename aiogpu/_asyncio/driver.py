@@ -24,6 +24,7 @@ from aiogpu._errors import AiogpuError
 from aiogpu._patches import Function, Patches
 from aiogpu._runtime.capture import CAPTURE
 from aiogpu._runtime.current import current
+from aiogpu._runtime.observers import observers
 from aiogpu._runtime.placement import this_thread
 from aiogpu._runtime.places import PLACE, context_for_child, in_generators
 from aiogpu._runtime.pool import Pools
@@ -217,13 +218,14 @@ class Driver:
                 context = options["context"] = context_for_child(self.pools.place)
             capture = CAPTURE.get() if context is None else context.get(CAPTURE)
             older = len(capture.tasks) if capture else 0  # an eager step may make younger ones
+            label = observers.label_task and observers.label_task(coro)
             factory = loop.get_task_factory()
             task: Any
             if factory is None or factory is self._eager_factory:
                 if factory is not None and options.get("eager_start") is None:
                     options["eager_start"] = True
                 task = Task.__new__(Task)
-                task._aiogpu, task._aiogpu_coro = None, coro
+                task._aiogpu, task._aiogpu_coro, task._aiogpu_label = None, coro, label
                 if options.get("eager_start"):
                     self._start(partial(task.__init__, wrapper, loop=loop, **options), task)
                 else:
@@ -232,7 +234,7 @@ class Driver:
                 for name in ("__name__", "__qualname__"):
                     setattr(wrapper, name, getattr(coro, name, type(coro).__name__))
                 task = self._start(partial(create_task, wrapper, **options))
-                task._aiogpu_coro = coro
+                task._aiogpu_coro, task._aiogpu_label = coro, label
             if capture is not None and capture.open:
                 self.state_of(task, context)
                 capture.tasks.insert(older, task)

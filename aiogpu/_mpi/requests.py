@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import asyncio
 import atexit
-from collections.abc import Generator
+from collections.abc import Generator, Iterable, Iterator
 from typing import Any
 
 from aiogpu._asyncio.lookup import current_state
 from aiogpu._asyncio.poller import Call
 from aiogpu._asyncio.waiter import Waiter
 from aiogpu._errors import AiogpuError
+from aiogpu._mpi.datatypes import message
 from aiogpu._mpi.world import MPI
-from aiogpu._runtime.streams import Event, poll
+from aiogpu._runtime.streams import Event
 
 _unfinished: set[Request] = set()  # MPI has their buffers, whatever became of their tasks
 
@@ -24,76 +25,124 @@ class _Own:
     captured = False
 
 
-class Request(Event):
-    """Awaiting one never blocks the loop. Cancelling that wait leaves the request running."""
+class Polled(Event):
+    """Work that gets on only while it is asked whether it is done.
 
-    def __init__(self, request: Any, buffer: Any, *, receives: bool = False) -> None:
+    Awaiting it never blocks the loop. If that wait is cancelled, the loop goes on asking.
+    """
+
+    outlives_its_awaiter = True
+
+    def __init__(self) -> None:
         self.stream = _Own()  # type: ignore[assignment]
         self.seq = 1
+        self.error: Exception | None = None
+
+    def __await__(self) -> Generator[Any, None, None]:
+        if self.pending():
+            try:
+                yield Waiter(current_state(), self)
+            except asyncio.CancelledError:
+                if self.outlives_its_awaiter:
+                    self.detach()
+                raise
+        if self.error is not None:
+            raise self.error
+
+    def detach(self) -> None:
+        """Have the loop see it through, though no task waits."""
+        Call(current_state().driver.poller, self, bool)
+
+    def advance(self) -> bool:
+        """Do what can be done without waiting. True if that was the last of it."""
+        raise NotImplementedError
+
+    def pending(self) -> bool:
+        if self.stream.reached:
+            return False
+        try:
+            if not self.advance():
+                return True
+        except Exception as error:
+            self.error = error
+        self.stream.reached = self.seq
+        return False
+
+
+class Protocol(Polled):
+    """Runs a generator that yields whenever it has to wait.
+
+    Unlike a task, it is not stopped half-way by a cancel, which would strand the other ranks.
+    """
+
+    def __init__(self, steps: Iterator[None]) -> None:
+        super().__init__()
+        self._steps = steps
+
+    def advance(self) -> bool:
+        return next(self._steps, True) is True
+
+
+class Request(Polled):
+    """One of MPI's. It keeps `buffer` alive for as long as MPI may use it."""
+
+    def __init__(self, request: Any, buffer: Any = None, *, receives: bool = False) -> None:
+        super().__init__()
         self.buffer = buffer
         self.status = MPI.Status()
         self._request = request
         self._receives = receives
-        self._error: Exception | None = None
         _unfinished.add(self)
 
-    def __await__(self) -> Generator[Any, None, None]:
-        if self.pending():
-            state = current_state()
-            try:
-                yield Waiter(state, self)
-            except asyncio.CancelledError:
-                Call(state.driver.poller, self, bool)  # MPI makes progress only when asked
-                raise
-        if self._error is not None:
-            raise self._error
-        if self._receives and not self.status.Is_cancelled() and self.status.source >= 0:
-            self._check_size(self.status.Get_count(MPI.BYTE))
-
-    def pending(self) -> bool:
-        if self in _unfinished:
-            try:
-                if not self._request.Test(self.status):
-                    return True
-            except MPI.Exception as error:
-                truncated = error.Get_error_class() == MPI.ERR_TRUNCATE
-                self._error = self._mismatch("more") if truncated else AiogpuError(f"MPI: {error}")
+    def advance(self) -> bool:
+        try:
+            if not self._request.Test(self.status):
+                return False
+        except MPI.Exception as error:
             _unfinished.discard(self)
-            self.stream.reached = self.seq
-        return False
-
-    def spin_until_done(self) -> bool:
-        return not self.pending()
-
-    def block(self) -> None:
-        poll(self.pending)
+            if error.Get_error_class() == MPI.ERR_TRUNCATE:
+                raise wrong_size(self.buffer.nbytes, "more") from None
+            raise AiogpuError(f"MPI: {error}") from None
+        _unfinished.discard(self)
+        if self._receives and not self.status.Is_cancelled():
+            arrived = self.status.Get_elements(MPI.BYTE)
+            if arrived != self.buffer.nbytes:
+                raise wrong_size(self.buffer.nbytes, arrived)
+        return True
 
     def withdraw(self) -> None:
         """Take a receive back, unless its message has begun to arrive."""
         if self._receives and self.pending():
             self._request.Cancel()
 
-    def _check_size(self, nbytes: int) -> None:
-        if nbytes != self.buffer.nbytes:
-            raise self._mismatch(nbytes)
-
-    def _mismatch(self, arrived: object) -> ValueError:
-        return ValueError(
-            f"a receive expected {self.buffer.nbytes} bytes, and {arrived} arrived: "
-            "the arrays on both ranks need the same size and dtype"
-        )
-
 
 def send(comm: Any, buffer: Any, dest: int, tag: int) -> Request:
-    return Request(comm.Isend([buffer, MPI.BYTE], dest, tag), buffer)
+    return Request(comm.Isend(message(buffer), dest, tag), buffer)
 
 
 def receive(comm: Any, buffer: Any, source: int, tag: int) -> Request:
-    return Request(comm.Irecv([buffer, MPI.BYTE], source, tag), buffer, receives=True)
+    return Request(comm.Irecv(message(buffer), source, tag), buffer, receives=True)
+
+
+def completion(requests: Iterable[Polled]) -> Iterator[None]:
+    """What `await` is to a task, `yield from completion(...)` is to a `Protocol`."""
+    for request in requests:
+        while request.pending():
+            yield
+        if request.error is not None:
+            raise request.error
+
+
+def wrong_size(expected: object, arrived: object) -> ValueError:
+    return ValueError(
+        f"a receive expected {expected} bytes, and {arrived} arrived: "
+        "the arrays on both ranks need the same size and dtype"
+    )
 
 
 @atexit.register
 def _withdraw_receives() -> None:
     for request in list(_unfinished):
-        request.withdraw()
-        request.pending()
+        if not MPI.Is_finalized():
+            request.withdraw()
+            request.pending()

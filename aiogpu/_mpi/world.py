@@ -3,8 +3,6 @@
 import asyncio
 import ctypes
 import os
-import sys
-import time
 from typing import Any
 
 from aiogpu._asyncio.lookup import current_state
@@ -26,29 +24,7 @@ def _start() -> Any:
         return None
     if launched > 1 and MPI.COMM_WORLD.size == 1:
         raise AiogpuError("this mpiexec belongs to another MPI library than the one mpi4py loaded")
-    if MPI.COMM_WORLD.size > 1:
-        _abort_all_on_error(MPI.COMM_WORLD)
-        node = MPI.COMM_WORLD.Split_type(MPI.COMM_TYPE_SHARED)
-        _use_device(node.rank % runtime().backend.device_count)
-        node.Free()
     return MPI
-
-
-def _abort_all_on_error(world: Any) -> None:
-    """The other ranks would wait for this one for ever."""
-    show = sys.excepthook
-
-    def abort(*exception: Any) -> None:
-        try:
-            print(f"Rank {world.rank} of {world.size} failed:", file=sys.stderr)
-            show(*exception)
-            sys.stdout.flush()
-            sys.stderr.flush()
-            time.sleep(0.25)  # aborting also kills the process that forwards this output
-        finally:
-            world.Abort(1)
-
-    sys.excepthook = abort
 
 
 def _use_device(index: int) -> None:
@@ -70,6 +46,10 @@ def _takes_device_memory() -> bool:
 
 MPI: Any = _start()
 """mpi4py's module, or None."""
+NODE: Any = MPI and MPI.COMM_WORLD.Split_type(MPI.COMM_TYPE_SHARED)
+"""The ranks that can share memory with this one."""
+if MPI and MPI.COMM_WORLD.size > 1:
+    _use_device(NODE.rank % runtime().backend.device_count)
 TAKES_DEVICE_MEMORY = _takes_device_memory()
 
 

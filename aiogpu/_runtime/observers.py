@@ -1,6 +1,7 @@
 """What tracing and debug mode subscribe to. While nobody does, each costs one test."""
 
 from collections.abc import Callable
+from contextvars import ContextVar
 from typing import Literal, Protocol, TypeAlias
 
 from aiogpu._runtime.streams import Event, Stream
@@ -30,6 +31,8 @@ class Observers:
     def __init__(self) -> None:
         self.tracer: Tracer | None = None
         self.blocking: list[Callable[[], None]] = []
+        # Given the coroutine of each new task, before it starts. The task keeps what it returns.
+        self.label_task: Callable[[object], object] | None = None
 
     def about_to_block(self) -> None:
         """A backend calls this before it makes the calling thread wait for the device."""
@@ -38,3 +41,7 @@ class Observers:
 
 
 observers = Observers()
+
+KERNEL_OBSERVER: ContextVar[Callable[..., None] | None] = ContextVar("aiogpu.kernels", default=None)
+"""Sees each kernel before it is queued: its name and plan, and its arguments, their addresses and
+their blocks. A grid's step checks footprints with it."""

@@ -1,10 +1,11 @@
 """MPI and halo exchange, on real ranks."""
 
-import functools
 import os
+import re
 import shutil
 import subprocess
 import sys
+import textwrap
 
 import pytest
 
@@ -27,9 +28,10 @@ OPEN_MPI = {  # lets it run in a container, with more ranks than cores
 }
 
 
-@functools.cache
-def on_ranks(name, ranks, *arguments):
-    staging = str(ranks % 2)  # so that both ways are tested
+PROGRAMS = ["collectives", "messages", "fields", "steps", "checkpoints"]
+
+
+def on_ranks(name, ranks, *arguments, cwd=ROOT):
     return subprocess.run(
         [MPIEXEC, "-n", str(ranks), sys.executable, *arguments],
         env={
@@ -37,58 +39,98 @@ def on_ranks(name, ranks, *arguments):
             **OPEN_MPI,
             "AIOGPU_BACKEND": name,
             "AIOGPU_CPU_DEVICES": "2",
-            "AIOGPU_MPI_STAGING": staging,
+            "AIOGPU_MPI_STAGING": str(ranks % 2),  # so that both ways are tested
+            "MPIEXEC_TIMEOUT": "300",
+            "PYTHONPATH": os.pathsep.join([os.environ.get("PYTHONPATH", ""), str(ROOT)]),
         },
-        cwd=ROOT,
+        cwd=cwd,
         capture_output=True,
         text=True,
-        timeout=180,
     )
 
 
-def output(name, ranks, *programs):
-    result = on_ranks(name, ranks, "-m", "tests.halo.on_ranks", *programs)
-    assert result.returncode == 0, result.stderr
-    return result.stdout
+def assert_all_passed(result, programs):
+    assert (result.returncode, result.stderr) == (0, "")
+    assert result.stdout.split() == [
+        f"{program}.{check}"
+        for program in programs
+        for check in re.findall(
+            r"^async def (check_\w+)",
+            (ROOT / f"tests/halo/programs/{program}.py").read_text(),
+            re.M,
+        )
+    ]
 
 
-def without_mpi4py(name, code):
-    return python(f"import sys; sys.modules['mpi4py'] = None\n{code}", AIOGPU_BACKEND=name)
-
-
-@pytest.mark.parametrize("ranks", [2, 3, 4])
-@each_backend
-def test_fields_are_bit_identical_to_one_ranks(name, ranks):
-    assert output(name, ranks, "fields", "regions") == output(name, 1, "fields", "regions") != ""
-
-
-@pytest.mark.parametrize("ranks", [2, 3])
-@each_backend
-def test_messages_cancellation_and_mistakes(name, ranks):
-    assert output(name, ranks, "devices", "messages", "cancellation", "mistakes", "large") == ""
-
-
-@pytest.mark.gpu
-def test_staged_messages_on_cuda_give_the_cpus_fields():
-    assert output("cuda", 3, "fields", "regions") == output("cpu", 1, "fields", "regions")
+@pytest.mark.parametrize(
+    ("name", "ranks"),
+    [("cpu", 1), ("cpu", 3), ("cpu", 4), pytest.param("cuda", 2, marks=pytest.mark.gpu)],
+)
+def test_programs(name, ranks):
+    assert_all_passed(on_ranks(name, ranks, "-m", "tests.halo.on_ranks", *PROGRAMS), PROGRAMS)
 
 
 @each_backend
-def test_an_error_on_one_rank_aborts_all(name):
-    result = on_ranks(name, 3, "-m", "tests.halo.on_ranks", "one_rank_fails")
-    assert result.returncode != 0
-    assert "Rank 1 of 3 failed" in result.stderr and "KeyError: 'only here'" in result.stderr
+def test_without_mpi4py_a_program_is_one_rank(name):
+    programs = ["collectives", "steps", "checkpoints"]
+    code = f"""
+        import sys
+        sys.modules["mpi4py"], sys.argv[1:] = None, {programs}
+        import tests.halo.on_ranks
+    """
+    assert_all_passed(python(code, AIOGPU_BACKEND=name), programs)
 
 
-@each_backend
-def test_without_mpi4py_a_grid_is_one_rank(name):
-    result = without_mpi4py(
-        name, "sys.argv[1:] = ['fields', 'regions']; import tests.halo.on_ranks"
-    )
-    assert result.stdout == output(name, 1, "fields", "regions"), result.stderr
-
-
-@each_backend
-def test_mpiexec_without_mpi4py_is_refused(name):
-    result = on_ranks(name, 2, "-c", "import sys; sys.modules['mpi4py'] = None; import aiogpu.mpi")
+def test_mpiexec_without_mpi4py_is_refused():
+    result = on_ranks("cpu", 2, "-c", "import sys; sys.modules['mpi4py'] = None; import aiogpu.mpi")
     assert "pip install mpi4py" in result.stderr
+
+
+def two_ranks(first, second):
+    """Runs a line on each rank, with plain asyncio."""
+    code = f"""
+        import asyncio, sys
+        from aiogpu import mpi
+        from aiogpu.halo import Grid
+
+        async def case(n):
+            await asyncio.sleep(0.01 * abs(n - 2 * mpi.rank()))
+            return await mpi.allreduce(n)
+
+        async def main():
+            {"grid = Grid(8); await grid.update(u := grid.zeros())" * ("grid" in first)}
+            if mpi.rank() == 0:
+                {first}
+            else:
+                {second}
+
+        asyncio.run(main())
+    """
+    return on_ranks("cpu", 2, "-c", textwrap.dedent(code))
+
+
+@pytest.mark.parametrize(
+    ("waits", "fails", "says"),
+    [
+        ("await mpi.barrier()", "raise KeyError(7)", r"(?s)Rank 1 of 2 failed.*KeyError: 7"),
+        ("await asyncio.sleep(999)", "sys.exit('bad config')", r"(?s)bad config.*exited early"),
+        ("await mpi.allreduce(1)", "raise SystemExit(3)", r"rank 1 has exited.* in allreduce"),
+        ("await grid.update(u)", "return", "Rank 1 of 2 exited early"),
+    ],
+)
+def test_the_job_ends_when_one_rank_does(waits, fails, says):
+    result = two_ranks(waits, fails)
+    assert result.returncode != 0 and re.search(says, result.stderr), result.stderr
+
+
+def test_a_rank_may_finish_first():
+    late = "await asyncio.sleep(2.5); print('plotted')"
+    caught = "import contextlib\n                with contextlib.suppress(SystemExit): sys.exit(1)"
+    result = two_ranks(late, f"{caught}\n                sys.exit(0)")
+    assert (result.returncode, result.stdout, result.stderr) == (0, "plotted\n", "")
+
+
+def test_tasks_that_began_before_the_first_call_meet_their_twins():
+    sweep = "assert await asyncio.gather(*map(case, range(3))) == [0, 2, 4]"
+    result = two_ranks(sweep, sweep)
+    assert (result.returncode, result.stderr) == (0, "")

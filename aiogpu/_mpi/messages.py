@@ -1,0 +1,121 @@
+"""Sends and receives device arrays, in the task's stream order."""
+
+import asyncio
+import contextlib
+from collections import defaultdict, deque
+from collections.abc import AsyncIterator
+from typing import Any
+
+import numpy as np
+
+import aiogpu
+from aiogpu._mpi import requests
+from aiogpu._mpi.requests import Request
+from aiogpu._mpi.world import MPI, TAKES_DEVICE_MEMORY
+
+_last_in_line: dict[object, asyncio.Future[None]] = {}
+_withdrawn: defaultdict[object, deque[Request]] = defaultdict(deque)
+
+
+def snapshot(array: Any) -> aiogpu.Launch[Any]:
+    """A contiguous copy where MPI can read it, so that later work may change the array."""
+    return aiogpu.copy(array) if TAKES_DEVICE_MEMORY else aiogpu.download(array)
+
+
+async def send(comm: Any, copying: aiogpu.Launch[Any], dest: int, tag: int) -> None:
+    async with _in_line((comm.handle, dest, tag)) as earlier:
+        buffer = await copying
+        await earlier()
+        request = requests.send(comm, buffer.ravel().view(np.uint8), dest, tag)
+    await request
+
+
+async def receive(comm: Any, out: Any, dtype: np.dtype[Any], source: int, tag: int) -> Any:
+    """Without `out`, the array is as long as the message."""
+    key = (comm.handle, source, tag)
+    while True:
+        if _withdrawn.get(key):
+            request = _withdrawn[key].popleft()
+        else:
+            request = await _post(comm, out, source, tag)
+        try:
+            await request
+            if not request.status.Is_cancelled():
+                arrived = _as_array(request.buffer, out, dtype)
+                return await (aiogpu.copy if TAKES_DEVICE_MEMORY else aiogpu.upload)(arrived, out)
+        except asyncio.CancelledError:
+            request.withdraw()
+            if request.pending() or not request.status.Is_cancelled():
+                _withdrawn[key].append(request)
+            raise
+
+
+async def _post(comm: Any, out: Any, source: int, tag: int) -> Request:
+    # In line, so that no other receive takes the message between the probe and ours.
+    async with _in_line((comm.handle, source, tag, "receive")) as earlier:
+        await earlier()
+        if out is not None:
+            return requests.receive(comm, await _room(out.nbytes), source, tag)
+        status = MPI.Status()
+        while True:
+            await (probe := _Probe(comm, source, tag, status))
+            buffer = await _room(status.Get_elements(MPI.BYTE))
+            if probe.advance() and status.Get_elements(MPI.BYTE) == buffer.nbytes:
+                return requests.receive(comm, buffer, status.source, status.tag)
+
+
+class _Probe(requests.Polled):
+    """Done when a message waits. It leaves the message there, so a cancel loses nothing."""
+
+    outlives_its_awaiter = False
+
+    def __init__(self, comm: Any, source: int, tag: int, status: Any) -> None:
+        super().__init__()
+        self._comm, self._arguments = comm, (source, tag, status)
+
+    def advance(self) -> bool:
+        return bool(self._comm.Iprobe(*self._arguments))
+
+
+async def _room(nbytes: int) -> Any:
+    if not TAKES_DEVICE_MEMORY:
+        return aiogpu.empty_pinned(nbytes, np.uint8)
+    # MPI knows no streams, so earlier users of this memory have to be finished.
+    return await aiogpu.launch(aiogpu.xp.empty, nbytes, np.uint8)
+
+
+def _as_array(data: Any, out: Any, dtype: np.dtype[Any]) -> Any:
+    if out is None:
+        if data.nbytes % dtype.itemsize:
+            raise requests.wrong_size(f"a multiple of {dtype.itemsize}", data.nbytes)
+        return data.view(dtype.base).reshape(data.nbytes // dtype.itemsize, *dtype.shape)
+    if data.nbytes != out.nbytes:  # it was begun by a receive that was cancelled
+        raise requests.wrong_size(out.nbytes, data.nbytes)
+    return data.view(out.dtype).reshape(out.shape)
+
+
+@contextlib.asynccontextmanager
+async def _in_line(key: object) -> AsyncIterator[Any]:
+    """MPI matches calls by their order, and the device may finish its part in another.
+
+    This gives a function that waits until the earlier blocks with this key have been left.
+    """
+    before = _last_in_line.get(key)
+    mine = _last_in_line[key] = asyncio.get_running_loop().create_future()
+
+    async def earlier() -> None:
+        if before:
+            await asyncio.shield(before)
+
+    def leave(_: object = None) -> None:
+        mine.set_result(None)
+        if _last_in_line.get(key) is mine:
+            del _last_in_line[key]
+
+    try:
+        yield earlier
+    finally:
+        if before and not before.done():
+            before.add_done_callback(leave)
+        else:
+            leave()

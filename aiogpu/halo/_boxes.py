@@ -1,0 +1,56 @@
+"""Boxes of a rank's array that users ask for: some global range, or the cells behind a wall."""
+
+from typing import Any
+
+from aiogpu.halo._partition import Box, Part, Ranges, Stagger, as_box, replaced
+
+
+def offset(part: Part) -> tuple[int, ...]:
+    pairs = zip(part.points(part.centred), part.cells, strict=True)
+    return tuple(theirs.start - ours.start for theirs, ours in pairs)
+
+
+def region(part: Part, ranges: Any, within: Box | None, stagger: Stagger) -> Box:
+    sizes = part.whole_shape(stagger)
+    axes = ranges if isinstance(ranges, tuple | list) else (ranges,)
+    if ranges is ...:
+        axes = (slice(None),) * len(sizes)
+    if len(axes) != len(sizes):
+        raise ValueError(f"region() needs a range for each of the {len(sizes)} axes")
+    box = []
+    limits = _points_in(part, within, stagger)
+    for wanted, size, shift, limit in zip(axes, sizes, offset(part), limits, strict=True):
+        if not isinstance(wanted, range):
+            wanted = range(size)[wanted]
+            wanted = wanted if isinstance(wanted, range) else range(wanted, wanted + 1)
+        if wanted.step != 1:
+            raise ValueError(f"region() takes ranges of step 1, not {wanted}")
+        box.append(
+            range(max(wanted.start - shift, limit.start), min(wanted.stop - shift, limit.stop))
+        )
+    return _or_empty(part, tuple(box))
+
+
+def boundary(part: Part, axis: int, side: int, within: Box | None, stagger: Stagger) -> Box:
+    if part.axes[axis].periodic:
+        raise ValueError(f"axis {axis} is periodic, so it has no boundary")
+    shape, owned = part.shape(stagger), part.owned(stagger)[axis]
+    inside = _points_in(part, within, stagger)
+    ghosts = range(owned.stop, shape[axis]) if side else range(owned.start)
+    if part.neighbour(axis, side) is not None or owned[-side] not in inside[axis]:
+        ghosts = range(0)
+    return _or_empty(part, replaced(inside if within else tuple(map(range, shape)), axis, ghosts))
+
+
+def _points_in(part: Part, within: Box | None, stagger: Stagger) -> Ranges:
+    """The owned points of a box of cells. The face on the upper wall goes with the last cell."""
+    points = []
+    limits = within or as_box(part.cells)
+    for cells, owned, limit in zip(part.cells, part.owned(stagger), limits, strict=True):
+        start, stop = max(cells.start, limit.start), min(cells.stop, limit.stop)
+        points.append(range(start, owned.stop if start < stop == cells.stop else stop))
+    return tuple(points)
+
+
+def _or_empty(part: Part, box: Ranges) -> Box:
+    return as_box(box if all(box) else tuple(axis[:0] for axis in part.cells))

@@ -1,0 +1,155 @@
+"""Fields in ordinary .npy files, of which each rank reads and writes its own part in a thread."""
+
+import asyncio
+import contextlib
+import math
+import os
+import secrets
+import shutil
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.lib import format as npy
+from numpy.typing import NDArray
+
+from aiogpu._errors import AiogpuError
+from aiogpu._mpi.meetings import Meeting, Team
+from aiogpu.halo._fields import Kind, kind_of_whole
+from aiogpu.halo._partition import Part, Ranges, as_box
+from aiogpu.halo._whole import OwnedCopy, agreement, field_from
+
+_latest: dict[Path, asyncio.Task[None]] = {}  # of the unfinished saves of each file
+
+
+class Save:
+    """Writes a draft beside the file, which takes its place once every rank's part is on disk."""
+
+    def __init__(self, team: Team, part: Part, path: str | os.PathLike[str], field: Any) -> None:
+        self._team, self._part = team, part
+        self._path = Path(path).resolve()  # a link stays a link
+        self._copy = copy = OwnedCopy(part, field)
+        self._cancelled = False
+        subject = (*copy.kinds, os.fspath(path))
+        self._meeting = agreement(
+            team, part, "save()", subject, after=copy.after, problem=copy.problem
+        )
+
+    async def finish(self) -> None:
+        # In a task of its own, so that after a cancel it still tells the other ranks to give up.
+        task = asyncio.create_task(self._run(_latest.get(self._path)))
+        _latest[self._path] = task
+        task.add_done_callback(self._forget)
+        try:
+            await asyncio.shield(task)
+        except asyncio.CancelledError:
+            self._cancelled = True
+            raise
+
+    def _forget(self, task: asyncio.Task[None]) -> None:
+        if _latest.get(self._path) is task:
+            del _latest[self._path]
+        if self._cancelled and not task.cancelled():
+            task.exception()  # which only says that it gave up
+
+    async def _run(self, earlier: asyncio.Task[None] | None) -> None:
+        await self._meeting
+        is_first = self._team.rank == 0
+        draft = self._path.with_name(f".{self._path.name[:100]}.{secrets.token_hex(4)}.tmp")
+        try:
+            theirs, start = (await self._together(self._create if is_first else None, draft))[0]
+            await self._together(self._write, theirs, start)
+            if earlier and is_first:
+                await asyncio.wait([earlier])
+            await self._together(self._replace if is_first else None, draft, last=True)
+        finally:
+            if is_first:
+                with contextlib.suppress(OSError):
+                    draft.unlink()
+
+    async def _together(
+        self, job: Callable[..., Any] | None, *args: Any, last: bool = False
+    ) -> list[Any]:
+        """Every rank's result, or any rank's error."""
+        result = None
+        problem: Exception | None = None
+        try:
+            result = await asyncio.to_thread(job, *args) if job else None
+        except OSError as error:
+            problem = type(error)(error.errno, f"cannot save: {error.strerror}", str(self._path))
+        except Exception as error:
+            problem = error
+        if self._cancelled and not last:
+            problem = AiogpuError(f"saving {self._path} was cancelled, so the file is as it was")
+        meeting = Meeting(self._team, "save()", result, problem=problem, continues=self._meeting)
+        await meeting
+        return meeting.details
+
+    def _create(self, draft: Path) -> tuple[Path, int]:
+        """Returns where the data begins."""
+        (kind,) = self._copy.kinds
+        shape = (*self._part.whole_shape(kind.stagger), *kind.components)
+        return draft, npy.open_memmap(draft, "w+", kind.dtype, shape).offset
+
+    def _write(self, draft: Path, start: int) -> None:
+        # Not through a memory map: ranks on two nodes would overwrite each other's pages.
+        (kind,) = self._copy.kinds
+        whole, points = self._part.whole_shape(kind.stagger), self._part.points(kind.stagger)
+        starts = _run_starts(whole, points) * (kind.dtype.itemsize * math.prod(kind.components))
+        runs = self._copy.host().ravel().view(np.uint8).reshape(len(starts), -1)
+        with open(draft, "r+b") as file:
+            for at, run in zip(starts.tolist(), runs, strict=True):
+                file.seek(start + at)
+                file.write(run.data)
+            file.flush()
+            os.fsync(file.fileno())
+
+    def _replace(self, draft: Path) -> None:
+        with contextlib.suppress(FileNotFoundError):
+            shutil.copymode(self._path, draft)
+        os.replace(draft, self._path)
+
+
+async def load(team: Team, part: Part, path: str | os.PathLike[str]) -> Any:
+    """A field whose halos are zeros."""
+    if saving := _latest.get(Path(path).resolve()):
+        await asyncio.wait([saving])
+    kinds, problem = [], None
+    try:
+        kind, owned = await asyncio.to_thread(_read, part, os.fspath(path))
+        kinds.append(kind)
+    except (OSError, ValueError) as error:
+        problem = error
+    await agreement(team, part, "load()", kinds, problem=problem)
+    return await field_from(part, kind, owned)
+
+
+def _read(part: Part, path: str) -> tuple[Kind, NDArray[Any]]:
+    try:
+        whole = npy.open_memmap(path, "r")
+    except Exception as error:  # NumPy's parser lets several kinds through
+        if isinstance(error, OSError):
+            raise
+        raise ValueError(f"cannot load {path}: {_fault(path, error)}") from None
+    kind = kind_of_whole(part, whole, f"cannot load {path}: the grid needs")
+    return kind, np.array(whole[as_box(part.points(kind.stagger))], kind.dtype)
+
+
+def _fault(path: str, error: Exception) -> str:
+    with open(path, "rb") as file:
+        start = file.read(len(npy.MAGIC_PREFIX))
+    if start.startswith(b"PK"):
+        return "it is a .npz archive: save one of its arrays with numpy.save"
+    if not npy.MAGIC_PREFIX.startswith(start):
+        return "it is not a .npy file: write one with grid.save or numpy.save"
+    if str(error).startswith(("EOF", "mmap length")):
+        return f"it is truncated, after {os.path.getsize(path)} bytes"
+    return f"it is not an array of numbers, or its header is damaged ({error})"
+
+
+def _run_starts(whole: tuple[int, ...], points: Ranges) -> NDArray[np.int64]:
+    """Where each of the longest contiguous runs of a box begins, counted in points."""
+    cut = max((n for n, size in enumerate(whole) if len(points[n]) < size), default=0)
+    firsts = [*points[:cut], *(axis[:1] for axis in points[cut:])]
+    return np.ravel(np.ravel_multi_index(np.ix_(*firsts), whole))

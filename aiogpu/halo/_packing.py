@@ -1,0 +1,80 @@
+"""Lays out the halos of several fields as one message for each neighbour."""
+
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+import aiogpu
+from aiogpu.halo._copies import packer
+from aiogpu.halo._fields import Kind
+from aiogpu.halo._partition import Part, Ranges
+
+_ALIGNMENT = 16  # bytes, of the widest number
+
+
+class Packing:
+    """All that a rank sends, or all that it receives. Fields of one kind share a table.
+
+    In the buffer come the neighbours in the order of their ranks, for each of them the kinds, for
+    each of those the points, and for each point the fields and their components.
+    """
+
+    def __init__(
+        self, part: Part, kinds: Sequence[Kind], sent: tuple[bool, ...], out: bool
+    ) -> None:
+        self._kernel = packer(len(part.axes), out)
+        self._kinds: defaultdict[Kind, list[int]] = defaultdict(list)  # the fields' positions
+        for position, kind in enumerate(kinds):
+            self._kinds[kind].append(position)
+        boxes: defaultdict[int, defaultdict[Kind, list[Ranges]]]
+        boxes = defaultdict(lambda: defaultdict(list))
+        for kind in self._kinds:
+            for rank, *_, box in (part.outgoing if out else part.incoming)(kind.stagger, sent):
+                boxes[rank][kind].append(box)
+
+        self.nbytes = 0
+        self.messages: dict[int, slice] = {}  # the bytes for each rank
+        columns: defaultdict[Kind, list[Any]] = defaultdict(list)
+        for rank in sorted(boxes):
+            start = self.nbytes
+            for kind, its_boxes in boxes[rank].items():
+                columns[kind] += [self._place(kind, box) for box in its_boxes]
+            self.messages[rank] = slice(start, self.nbytes)
+        wide = max(self.nbytes, *part.shape(part.centred)) >= 2**31 - 1
+        self._tables = {
+            kind: aiogpu.xp.asarray(np.concatenate(some, 1, dtype="i8" if wide else "i4"))
+            for kind, some in columns.items()
+        }
+
+    def bind(self, buffer: Any) -> "Packer":
+        groups = [
+            (buffer.view(k.dtype), table, self._kinds[k]) for k, table in self._tables.items()
+        ]
+        return Packer(self._kernel, groups)
+
+    def _place(self, kind: Kind, box: Ranges) -> Any:
+        """Make room for a box, and return its columns of the table."""
+        axes = (np.arange(axis.start, axis.stop) for axis in box)
+        points = np.reshape(np.meshgrid(*axes, indexing="ij", copy=False), (len(box), -1))
+        step = len(self._kinds[kind]) * math.prod(kind.components)
+        places = self.nbytes // kind.dtype.itemsize + step * np.arange(points.shape[1])
+        self.nbytes += -(-places.size * step * kind.dtype.itemsize // _ALIGNMENT) * _ALIGNMENT
+        return np.vstack([points, places])
+
+
+class Packer:
+    """Queues the copy between fields and one buffer."""
+
+    def __init__(self, kernel: aiogpu.Kernel, groups: list[tuple[Any, Any, list[int]]]) -> None:
+        self._kernel, self._groups = kernel, groups
+        self._items = max((table.shape[1] for _, table, _ in groups), default=0)
+
+    def __call__(self, fields: Sequence[Any]) -> None:
+        for buffer, table, positions in self._groups:
+            for n, position in enumerate(positions):
+                field = fields[position]
+                first = n * math.prod(field.shape[table.shape[0] - 1 :])
+                self._kernel(buffer, table, field, first, ndrange=self._items)

@@ -1,0 +1,203 @@
+"""Runs a step: the slabs that other ranks need, then their exchange beside the rest."""
+
+import asyncio
+import contextlib
+import functools
+import math
+from collections.abc import AsyncIterator, Callable, Sequence
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import aiogpu
+from aiogpu._mpi.meetings import Team
+from aiogpu._runtime.capture import CAPTURE, refuse_in_a_graph
+from aiogpu.halo import _walls
+from aiogpu.halo._channel import Channel
+from aiogpu.halo._fields import kind_of, plain
+from aiogpu.halo._packing import Packing
+from aiogpu.halo._partition import Part, Ranges
+from aiogpu.halo._whole import agreement
+from aiogpu.halo._work import Work, Workshop
+
+SHORTCUT_TO_SELF = True  # whether a rank that is its own neighbour skips the host and MPI
+WORTH_HIDING = {"cuda": 1 << 20, "cpu": 1 << 16}  # cells. Fewer are done before slabs are queued
+_ROWS = {"cuda": 16, "cpu": 1}  # a GPU reads this many cells at once, so a thinner slab is wasteful
+
+
+class _Session:
+    """What one task has settled with its twins on the other ranks."""
+
+    def __init__(self) -> None:
+        self.agreed: set[object] = set()
+        self.channels: dict[object, Channel] = {}
+
+
+class Stepper:
+    def __init__(self, part: Part, team: Team) -> None:
+        self._part, self._team = part, team
+        wrapped = [bool(a.periodic and a.width and a.parts == 1) for a in part.axes]
+        shortcut = SHORTCUT_TO_SELF or team.comm is None
+        self._sent = tuple(
+            axis.parts > 1 or (wraps and not shortcut)
+            for axis, wraps in zip(part.axes, wrapped, strict=True)
+        )
+        self._edges = _walls.Edges(part, [wraps and shortcut for wraps in wrapped])
+        self._workshop = Workshop(part)
+        self._sessions: WeakKeyDictionary[object, _Session] = WeakKeyDictionary()
+        self._packings: dict[object, tuple[Packing, Packing]] = {}
+        self._cuts: dict[Ranges, list[Ranges] | None] = {}
+        self._fitting: set[object] = set()
+
+    async def run(
+        self,
+        fields: Sequence[Any],
+        walls: _walls.Walls,
+        fn: Callable[..., object] | None = None,
+        args: Sequence[Any] = (),
+        group: Any = None,
+    ) -> None:
+        task = asyncio.current_task()
+        session = self._sessions.get(task) or self._sessions.setdefault(task, _Session())
+        key = (_identity(fn), *[getattr(field, "dtype", None) for field in fields])
+        in_a_graph = (capture := CAPTURE.get()) is not None and capture.open
+        sends = bool(fields) and any(self._sent)
+        if sends and in_a_graph:
+            refuse_in_a_graph("a halo exchange with other ranks")
+
+        if key in session.agreed or in_a_graph:
+            signature, conditions = self._check(fields, walls)
+            work = self._workshop.prepare(fn, key[0], args, group, fields)
+            await self._refresh(work)
+        else:
+            signature, conditions = await self._first(fields, walls, fn, key[0], args, group)
+            session.agreed.add(key)
+            work = None
+
+        if sends:
+            plains = [plain(field) for field in fields]
+            channel = session.channels.get(signature) or await self._open(
+                session, signature, plains
+            )
+            await channel.settle()
+            await self._exchange(channel, plains, work)
+        elif work:
+            work.compute(work.box)
+        self._workshop.note(work, fields)
+        if fields:
+            self._edges.fill(fields, conditions)
+        if not sends and not in_a_graph:
+            await asyncio.sleep(0)
+
+    async def _exchange(self, channel: Channel, fields: Sequence[Any], work: Work | None) -> None:
+        boxes = self._cut(work.box) if work and work.can_be_cut else None
+        if work and boxes:
+            # The slabs go first, which costs little on a device that either part would fill.
+            # The exchange then needs no kernel, so the interior cannot hold it up.
+            work.compute(*boxes[:-1])
+            channel.pack(fields)
+            slabs = aiogpu.synchronize()
+            delivery = channel.deliver_aside()
+            async with _raising_once():
+                try:
+                    work.compute(boxes[-1])
+                finally:
+                    await delivery  # also after an error, or the other ranks would hang, not raise
+                await slabs
+        else:
+            if work:
+                work.compute(work.box)
+            channel.pack(fields)
+            await channel.deliver()
+        channel.unpack(fields)
+
+    async def _first(
+        self,
+        fields: Sequence[Any],
+        walls: _walls.Walls,
+        fn: Any,
+        identity: object,
+        args: Any,
+        group: Any,
+    ) -> tuple[object, dict[tuple[int, int], Any]]:
+        """Compute in one piece, wait for the device, and raise any rank's error on all."""
+        kinds, checked, problem = [], None, None
+        try:
+            checked = self._check(fields, walls)
+            kinds = [kind_of(self._part, field) for field in fields]
+            if work := self._workshop.prepare(fn, identity, args, group, fields):
+                await self._refresh(work)
+                work.compute(work.box)
+                self._workshop.note(work, ())
+                async with _raising_once():
+                    await aiogpu.synchronize()
+        except Exception as error:
+            problem = error
+            if isinstance(error, aiogpu.KernelError) and "out of bounds" in str(error):
+                widths = tuple(axis.width for axis in self._part.axes)
+                error.add_note(
+                    f"A kernel can reach only as far as the halo, which is {widths} wide. "
+                    "Give Grid a larger `width`"
+                )
+        await agreement(
+            self._team, self._part, "update()" if fn is None else "step()", kinds, problem=problem
+        )
+        assert checked
+        return checked
+
+    async def _refresh(self, work: Work | None) -> None:
+        if work and work.stale:
+            await self.run(work.stale, None)
+
+    def _check(
+        self, fields: Sequence[Any], walls: _walls.Walls
+    ) -> tuple[object, dict[tuple[int, int], Any]]:
+        try:
+            signature: object = tuple([(type(f), f.shape, f.dtype) for f in fields])
+        except AttributeError:
+            signature = None
+        if signature not in self._fitting:
+            for field in fields:
+                kind_of(self._part, field)
+            self._fitting.add(signature)
+        return signature, {} if walls is None else _walls.parse(self._part, walls, fields)
+
+    async def _open(self, session: _Session, signature: object, fields: Sequence[Any]) -> Channel:
+        kinds = [kind_of(self._part, field) for field in fields]
+        if signature not in self._packings:
+            packing = functools.partial(Packing, self._part, kinds, self._sent)
+            self._packings[signature] = packing(out=True), packing(out=False)
+        channel = Channel(self._team, *self._packings[signature])
+        await channel.open()
+        session.channels[signature] = channel
+        return channel
+
+    def _cut(self, box: Ranges) -> list[Ranges] | None:
+        if box not in self._cuts:
+            backend = aiogpu.backend()
+            worth_it = math.prod(map(len, box)) >= WORTH_HIDING[backend]
+            self._cuts[box] = (
+                self._part.slabs(box, self._sent, _ROWS[backend]) if worth_it else None
+            )
+        return self._cuts[box]
+
+
+@contextlib.asynccontextmanager
+async def _raising_once() -> AsyncIterator[None]:
+    """One mistake fails the launch of each box. The first error stands for them all."""
+    try:
+        yield
+    except aiogpu.KernelError as first:
+        while True:
+            try:
+                await aiogpu.synchronize()
+                break
+            except aiogpu.KernelError as error:
+                if str(error).splitlines()[1:] != str(first).splitlines()[1:]:  # another line
+                    first.add_note(f"Another launch failed too: {error}")
+        raise
+
+
+def _identity(fn: object) -> object:
+    """The same for each of the closures or partials that a loop may make."""
+    fn = getattr(fn, "func", fn)
+    return fn if isinstance(fn, aiogpu.Kernel) else getattr(fn, "__code__", type(fn))

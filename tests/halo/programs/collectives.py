@@ -1,0 +1,166 @@
+"""Collective calls."""
+
+import asyncio
+import math
+from collections import namedtuple
+from fractions import Fraction
+
+import numpy as np
+import pytest
+from numpy.testing import assert_array_equal
+
+import aiogpu
+from aiogpu import mpi, xp
+from aiogpu._mpi.world import MPI
+from aiogpu.testing import delay
+from tests.halo.programs import LAST, RANK, SIZE
+from tests.helpers import cancel, fill_slowly, read, turns
+
+Pair = namedtuple("Pair", "count mass")
+
+
+async def check_numbers_are_promoted():
+    for last, others, op, expected in [
+        (1.5, 0, "sum", 1.5),
+        (2j, 1, "prod", 2j),
+        (True, True, "sum", SIZE),
+        (True, False, "max", True),
+        (np.int8(100), np.int8(100), "sum", 100 * SIZE),
+        (np.float32(0.5), 1, "min", 0.5),
+        (2**63, 1, "sum", 2**63 + LAST),
+        (2**30, 2**30, "prod", 2 ** (30 * SIZE)),
+        (Fraction(1, 3), 1, "sum", Fraction(1, 3) + LAST),
+        (-0.5, -3, "max", -0.5),
+        (-math.inf, 3.0, "min", -math.inf),
+        (0.25, 0, "any", True),
+        (False, 7, "all", False),
+    ]:
+        result = await mpi.allreduce(last if RANK == LAST else others, op)
+        assert (result, type(result)) == (expected, type(expected))
+    assert await read(await mpi.allreduce(sum([xp.full((), 1.5)] * (RANK == LAST)))) == 1.5
+    if MPI:
+        assert await mpi.allreduce(1 << RANK, MPI.BOR) == 2**SIZE - 1
+
+
+async def check_a_nan_on_one_rank_is_nan_on_all():
+    for op in ("min", "max", "sum", *([MPI.MAX] if MPI else [])):
+        for culprit in range(SIZE):
+            ours = -math.nan if culprit == RANK else RANK
+            assert math.isnan(await mpi.allreduce(ours, op))
+    for dtype in ("f2", ">f4", "f8"):
+        rows = np.random.default_rng(0).normal(size=(SIZE, 20)).astype(dtype)
+        rows[-1, 0] = rows[0, 1] = math.nan
+        for op in ("min", "max"):
+            assert_array_equal(await mpi.allreduce(rows[RANK], op), getattr(np, op)(rows, 0))
+
+
+async def check_arrays_and_tuples():
+    for shape in ((), (0,), (2, 3)):
+        fill_slowly(array := xp.empty(shape, np.float32), RANK)
+        total, most = await asyncio.gather(mpi.allreduce(array.T), mpi.allreduce(array, op="max"))
+        assert_array_equal(await aiogpu.download(total), np.full(shape[::-1], sum(range(SIZE))))
+        assert_array_equal(await aiogpu.download(most), np.full(shape, LAST))
+    flags = np.array([True, RANK == 0, False])
+    assert_array_equal(await mpi.allreduce(flags), [SIZE, 1, 0], strict=True)
+    assert_array_equal(await mpi.allreduce(flags, "all"), [True, SIZE == 1, False], strict=True)
+    assert_array_equal(flags, [True, RANK == 0, False])
+    result = await mpi.allreduce(Pair(1, 0.5))
+    assert (result, type(result.count)) == (Pair(SIZE, SIZE / 2), int)
+    number, halves, other = await mpi.allreduce([2.0, np.ones(2, "f2"), 3.0])
+    assert (number, other) == (2 * SIZE, 3 * SIZE)
+    assert_array_equal(halves, np.full(2, SIZE, "f2"), strict=True)
+
+
+async def check_broadcast_and_allgather():
+    assert await mpi.broadcast({"steps": RANK}, LAST) == {"steps": LAST}
+    assert await read(await mpi.broadcast(xp.full(3, 2.0) if RANK == 0 else None)) == 2
+    assert await mpi.allgather("x" * RANK) == ["x" * rank for rank in range(SIZE)]
+    arrays = await mpi.allgather(xp.full((RANK, 3), RANK, np.int16))
+    for rank, array in enumerate(arrays):
+        assert_array_equal(
+            await aiogpu.download(array), np.full((rank, 3), rank, "i2"), strict=True
+        )
+
+
+async def check_a_barrier_waits_for_the_device():
+    queued = delay(0.01 * RANK)
+    await mpi.barrier()
+    assert queued.done()
+
+
+async def check_each_call_meets_its_twin():
+    async def inner(value):
+        await asyncio.sleep(0.002 * ((value + RANK) % 3))
+        return await mpi.allreduce(value)
+
+    async def case(number):
+        await asyncio.sleep(0.003 * (number if RANK % 2 else 5 - number))
+        own = await mpi.allreduce(number)
+        return [own, *await asyncio.gather(inner(10 * number), inner(100 * number))]
+
+    if RANK == 0:  # which must not shift the others
+        await asyncio.create_task(asyncio.sleep(0))
+    expected = [[n * SIZE, 10 * n * SIZE, 100 * n * SIZE] for n in range(6)]
+    cases = asyncio.gather(*map(case, range(6)))
+    await asyncio.sleep(0.008 * RANK)
+    assert await mpi.allreduce(-1) == -SIZE
+    assert await cases == expected
+    assert [row async for row in aiogpu.map(case, range(6), limit=3)] == expected
+
+
+async def check_a_call_that_waits_for_another_tasks():
+    """Rank 0 can offer its second call only when the first is over, and the others offer both."""
+    first_is_over = asyncio.Event()
+
+    async def first():
+        await asyncio.sleep(0.01 if RANK else 0)
+        total = await mpi.allreduce(1)
+        first_is_over.set()
+        return total
+
+    async def second():
+        if RANK == 0:
+            await first_is_over.wait()
+        return await mpi.allreduce(2)
+
+    assert await asyncio.gather(first(), second()) == [SIZE, 2 * SIZE]
+
+
+async def check_ranks_that_run_different_tasks():
+    async def manager():
+        return [await mpi.allreduce(n) for n in (1, 2)]
+
+    async def worker():
+        return [await mpi.allreduce(n) for n in (1, 2)]
+
+    for others in (worker, lambda: asyncio.create_task(worker())):
+        assert await (asyncio.create_task(manager()) if RANK == 0 else others()) == [SIZE, 2 * SIZE]
+
+
+async def check_a_cancelled_call_still_takes_part():
+    delay(0.01)
+    call = asyncio.create_task(mpi.allreduce(xp.ones(2)))
+    if RANK == 0:
+        await turns()
+        await cancel(call)
+    else:
+        assert await read(await call) == SIZE
+    assert await mpi.allreduce(2) == 2 * SIZE
+
+
+async def check_mistakes_raise_on_every_rank():
+    with pytest.raises(TypeError, match="not a str"):
+        await mpi.allreduce("1" if RANK == LAST else 1)
+    with pytest.raises(TypeError, match="complex numbers have no max"):
+        await mpi.allreduce(1j, "max")
+    with pytest.raises(TypeError, match="pickle"):
+        await mpi.broadcast(n for n in ())
+    if SIZE == 1:
+        return
+    for odd_one in (np.zeros(3), np.zeros(2, np.int64), 0):
+        with pytest.raises(ValueError, match="same size and dtype on every rank"):
+            await mpi.allreduce(odd_one if RANK == LAST else np.zeros(2))
+    with pytest.raises(ValueError, match="as many values"):
+        await mpi.allreduce((1,) * RANK)
+    with pytest.raises(aiogpu.AiogpuError, match="the same collective calls"):
+        await (mpi.allreduce(1) if RANK else mpi.barrier())

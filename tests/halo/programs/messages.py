@@ -1,0 +1,116 @@
+"""Messages between two ranks."""
+
+import asyncio
+import gc
+from unittest import mock
+
+import numpy as np
+import pytest
+from numpy.testing import assert_array_equal
+
+import aiogpu
+from aiogpu import mpi, xp
+from aiogpu._mpi import datatypes
+from aiogpu.halo import Grid
+from tests.halo.programs import LEFT, RANK, RIGHT, SIZE, whole_of
+from tests.helpers import cancel, fill_slowly, old_array, read, small_job, turns
+
+
+async def check_each_rank_has_its_device():
+    device = xp.zeros(1).device.id
+    assert device == (await aiogpu.upload([1])).device.id == RANK % aiogpu.device_count()
+
+
+async def check_order():
+    x, y = await old_array((3, 4)), await old_array((4, 6))
+    fill_slowly(x, RANK)
+    await asyncio.gather(mpi.send(x.T, RIGHT), mpi.recv(y[:, ::2], LEFT))
+    assert (await read(y[:, ::2]), await read(y[:, 1::2])) == (LEFT, 0)
+
+    async def slow_send():
+        fill_slowly(x, 1.0)
+        await mpi.send(x, RIGHT, tag=3)
+
+    sends = asyncio.gather(slow_send(), mpi.send(xp.full((3, 4), 2.0), RIGHT, tag=3))
+    assert [await read(await mpi.recv(xp.empty(12), LEFT, tag=3)) for _ in range(2)] == [1, 2]
+    await sends
+
+    large = xp.full(300_000, RANK, np.int32)
+    _, got = await asyncio.gather(mpi.send(large, RIGHT), mpi.recv(xp.empty_like(large), LEFT))
+    assert await read(got) == LEFT
+
+
+async def check_a_send_is_of_the_call():
+    x = xp.ones(4, np.float16)
+    sending = asyncio.create_task(mpi.send(x, RIGHT))
+    x += 1
+    assert await read(await mpi.recv(xp.empty_like(x), LEFT)) == 1
+    await sending
+
+
+async def check_a_length_that_is_not_known():
+    waiting = asyncio.create_task(mpi.recv(None, LEFT, dtype=float))
+    await turns()
+    await cancel(waiting)
+    await mpi.barrier()
+    hosts = [np.arange(3.0 * n).reshape(n, 3) for n in (2, 0, 30_000)]
+    sends = asyncio.gather(*[mpi.send(xp.asarray(host), RIGHT) for host in hosts])
+    arrivals = await asyncio.gather(*[mpi.recv(None, LEFT, dtype=(float, 3)) for _ in hosts])
+    for arrived, host in zip(arrivals, hosts, strict=True):
+        assert_array_equal(await aiogpu.download(arrived), host, strict=True)
+    await sends
+    await mpi.send(xp.zeros(1), None)
+    assert (await mpi.recv(None, None, dtype=(float, 3))).shape == (0, 3)
+
+
+async def check_more_than_one_count_holds():
+    host = np.arange(600.0).reshape(20, 30)
+    with mock.patch.object(datatypes, "MOST", 104):
+        x = xp.asarray(host + RANK)
+        _, got = await asyncio.gather(mpi.send(x, RIGHT), mpi.recv(xp.empty_like(x), LEFT))
+        assert_array_equal(await aiogpu.download(got), host + LEFT)
+        assert_array_equal(await mpi.allreduce(host), host * SIZE)
+        assert_array_equal(await mpi.allgather(host + RANK), [host + r for r in range(SIZE)])
+        grid = Grid(host.shape)
+        assert_array_equal(await whole_of(grid, await grid.scatter(host)), host)
+
+
+async def check_cancellation():
+    for arrives_first in (False, True):
+        out = await old_array(100_000)
+        receiving = asyncio.create_task(mpi.recv(out, LEFT))
+        await small_job()
+        await mpi.barrier()
+        if arrives_first:
+            sending = asyncio.create_task(mpi.send(xp.full(100_000, 5.0), RIGHT))
+            await asyncio.sleep(0.001 * RANK)
+        receiving.cancel()
+        (outcome,) = await asyncio.gather(receiving, return_exceptions=True)
+        gc.collect()
+        litter = [aiogpu.empty_pinned(100_000) for _ in range(3)]
+        for array in litter:
+            array.fill(9)
+        if not arrives_first:
+            await mpi.barrier()
+            sending = asyncio.create_task(mpi.send(xp.full(100_000, 5.0), RIGHT))
+        if isinstance(outcome, asyncio.CancelledError):
+            assert arrives_first or await read(out) == 0
+            out = await mpi.recv(xp.empty_like(out), LEFT)
+        assert await read(out) == 5 and all((array == 9).all() for array in litter)
+        await sending
+
+
+async def check_mistakes():
+    for size in (3, 5):
+        sending = asyncio.create_task(mpi.send(xp.zeros(size), RIGHT))
+        with pytest.raises(ValueError, match="expected 32 bytes"):
+            await mpi.recv(xp.zeros(4), LEFT)
+        await sending
+    sending = asyncio.create_task(mpi.send(xp.zeros(4), RIGHT))
+    with pytest.raises(ValueError, match="a multiple of 24 bytes"):
+        await mpi.recv(None, LEFT, dtype=(float, 3))
+    await sending
+    with pytest.raises(ValueError, match="no rank 99"):
+        await mpi.send(xp.zeros(1), 99)
+    with pytest.raises(TypeError, match="an array or a dtype"):
+        await mpi.recv(None, LEFT)

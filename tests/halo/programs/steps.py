@@ -1,0 +1,265 @@
+"""A step gives the one-rank result, or is refused on any number of ranks."""
+
+import asyncio
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+
+import aiogpu
+from aiogpu import lang, mpi, xp
+from aiogpu.halo import Grid
+from aiogpu.testing import Latch, delay
+from tests.halo.programs import RANK, SIZE, assert_part_of, padded, whole_of
+from tests.helpers import promptly, read
+
+HOST = np.random.default_rng(0).random((40, 20))
+
+
+@aiogpu.kernel
+def blur(new, old):
+    """Reads the corners, so they must have been exchanged too."""
+    i, j = lang.index()
+    new[i, j] = old[i, j] / 2 + old[i + 1, j - 1] / 4 + old[i - 1, j + 1] / 8
+
+
+@aiogpu.kernel
+def add(total, term):
+    total[lang.index()] += term[lang.index()]
+
+
+@aiogpu.kernel
+def gradient(p, vx):
+    i, j = lang.index()
+    vx[i, j] += p[i, j] - p[i - 1, j]
+
+
+@aiogpu.kernel
+def copy_inwards(u):
+    i, j = lang.index()
+    u[i, j] = u[i + 1, j]
+
+
+@aiogpu.kernel
+def push(new, old):
+    i, j = lang.index()
+    new[i + 1, j] = old[i, j]
+
+
+@aiogpu.kernel
+def relax(u, x0, y0, colour):
+    i, j = lang.index()
+    if (i + x0 + j + y0) % 2 == colour:
+        u[i, j] = (u[i - 1, j] + u[i, j + 1]) / 2
+
+
+@aiogpu.kernel
+def look_up(new, table, index):
+    new[lang.index()] = table[index]
+
+
+def blurred(host, grid, walls=None):
+    wide = padded(host, grid, walls)
+    return wide[1:-1, 1:-1] / 2 + wide[2:, :-2] / 4 + wide[:-2, 2:] / 8
+
+
+def grown(box):
+    return tuple(slice(axis.start - 1, axis.stop + 1) for axis in box)
+
+
+async def check_kernels_and_functions():
+    for periodic, walls in ((True, None), ((False, True), "mirror"), (False, 2.0)):
+        grid, host, boxes = Grid(HOST.shape, periodic=periodic), HOST, []
+        old, new = await grid.scatter(host), grid.zeros()
+        await grid.update(old, walls=walls)
+
+        def in_a_function(box, new, old, boxes=boxes):
+            boxes.append(box)
+            blur(new, old, ndrange=box)
+
+        for _ in range(3):
+            delay(0.002 * RANK)
+            await grid.step(blur, new, old, exchange=[new], walls=walls, group=(4, 8))
+            await grid.step(in_a_function, old, new, exchange=[old], walls=walls)
+            host = blurred(blurred(host, grid, walls), grid, walls)
+        await assert_part_of(grid, old, padded(host, grid, walls))
+        assert (len(boxes) > 3) == (SIZE > 1)
+
+
+async def check_the_interior_does_not_hold_up_the_exchange():
+    grid, latches = Grid(HOST.shape, parts=(SIZE, 1)), []
+    u, one = grid.zeros(), grid.zeros() + 1
+
+    def compute(box, holds):
+        if holds and box[0].stop - box[0].start > 2:
+            latches.append(Latch())
+        add(u, one, ndrange=box)
+
+    for holds in (False, False, True):
+        await promptly(grid.step(compute, holds, exchange=[u]))
+    (latch,) = latches
+    assert not latch.done()
+    latch.release()
+    await assert_part_of(grid, u, padded(np.full(HOST.shape, 3), grid))
+
+
+async def check_a_step_covers_the_first_field_that_it_writes():
+    grid = Grid(HOST.shape)
+    p, vx = await grid.scatter(HOST), grid.zeros(stagger=(1, 0))
+    for _ in range(2):
+        await grid.step(gradient, p, vx, exchange=[vx])
+        await grid.step(lambda box: gradient(p, vx, ndrange=box), exchange=[vx])
+        await grid.step(
+            lambda box: gradient(p, vx, ndrange=grid.region(..., box, field=vx)), exchange=[p, vx]
+        )
+    expected = sum([np.diff(HOST, axis=0, prepend=0, append=0)] * 6)
+    await assert_part_of(grid, vx, padded(expected, grid))
+
+
+async def check_what_a_cut_would_change_is_refused():
+    for periodic in (False, True):
+        grid = Grid(HOST.shape, periodic=periodic)
+        u, flux, new = (grid.zeros() for _ in range(3))
+        inner = (slice(1, -1), slice(1, -1))
+
+        def two_stages(box, ranges, u=u, flux=flux, new=new, grid=grid):
+            blur(flux, u, ndrange=box)
+            blur(new, flux[...], ndrange=grid.region(ranges, box))
+
+        for ranges in (..., inner):
+            for exchange in ([], [new]):
+                with pytest.raises(ValueError, match="neighbours of cells that kernel blur writes"):
+                    await grid.step(two_stages, ranges, exchange=exchange)
+        with pytest.raises(ValueError, match="writes other cells than its own along axis 0"):
+            await grid.step(push, new, u, exchange=[new])
+        with pytest.raises(ValueError, match="depend on the order of the cells"):
+            await grid.step(blur, u, u, exchange=[u])
+
+
+async def check_a_flux_over_a_larger_box_and_then_an_update_in_place():
+    grid, host = Grid(HOST.shape, periodic=True, width=2), HOST.copy()
+    u, flux, change = await grid.scatter(host), grid.zeros(), grid.zeros()
+
+    def advance(box):
+        blur(flux, u, ndrange=grown(box))
+        blur(change, flux, ndrange=box)
+        add(u, change, ndrange=box)
+
+    thin = Grid(HOST.shape, periodic=True)
+    for _ in range(3):
+        await grid.step(advance, exchange=[u])
+        host += blurred(blurred(host, thin), thin)
+    assert_array_equal(await whole_of(grid, u), host)
+
+
+async def check_a_boundary_condition_in_the_step():
+    grid, host = Grid(HOST.shape), HOST
+    old, new = await grid.scatter(host), grid.zeros()
+
+    def advance(box, new, old):
+        blur(new, old, ndrange=box)
+        copy_inwards(new, ndrange=grid.region((0, slice(None)), box))
+        copy_inwards(new, ndrange=grid.boundary(0, 0, box))
+
+    wide = padded(host, grid)
+    for _ in range(3):
+        await grid.step(advance, new, old, exchange=[new])
+        old, new = new, old
+        wide[1:-1, 1:-1] = wide[1:-1, 1:-1] / 2 + wide[2:, :-2] / 4 + wide[:-2, 2:] / 8
+        wide[:2] = wide[2]
+    await assert_part_of(grid, old, wide)
+
+
+async def check_red_and_black():
+    grid, host = Grid(HOST.shape, periodic=True), HOST.copy()
+    u = await grid.scatter(host)
+    for colour in (0, 1, 0, 1):
+        await grid.step(relax, u, *grid.offset, colour, exchange=[u])
+        chosen = np.indices(host.shape).sum(0) % 2 == colour
+        host[chosen] = ((np.roll(host, 1, 0) + np.roll(host, -1, 1)) / 2)[chosen]
+    assert_array_equal(await whole_of(grid, u), host)
+
+
+async def check_a_forgotten_exchange():
+    grid = Grid(HOST.shape)
+    old, new = await grid.scatter(HOST), grid.zeros()
+    await grid.step(blur, new, old)
+    await grid.step(blur, old, new)
+    assert_array_equal(await whole_of(grid, old), blurred(blurred(HOST, grid), grid))
+    with pytest.raises(ValueError, match="halo is older than its cells"):
+        await grid.step(lambda box: blur(new, old, ndrange=box))
+    await grid.update(old[...])
+    await grid.step(lambda box: blur(new, old, ndrange=box))
+
+
+async def check_a_kernel_error_is_raised_once():
+    grid, table = Grid(HOST.shape, periodic=True), xp.ones(3)
+    u = grid.zeros()
+    with pytest.raises(aiogpu.KernelError, match="index 3") as caught:
+        await grid.step(look_up, u, table, 3 * (RANK == 0), exchange=[u])
+    assert RANK or "only as far as the halo" in caught.value.__notes__[-1]
+    await aiogpu.synchronize()
+    await grid.step(look_up, u, table, 0, exchange=[u])
+    with pytest.raises(aiogpu.KernelError, match="index 3"):
+        await grid.step(look_up, u, table, 3, exchange=[u])  # which fails in each box
+        await aiogpu.synchronize()
+    await grid.step(look_up, u, table, 0, exchange=[u])
+    assert await read(u) == 1
+
+
+async def check_tasks_that_share_a_grid_or_make_their_own():
+    shared = Grid(HOST.shape, periodic=True)
+
+    async def case(number):
+        await asyncio.sleep(0.004 * ((number + RANK) % 3))
+        grid = shared if number < 3 else Grid(HOST.shape, periodic=True)
+        old, new = await grid.scatter(HOST + number), grid.zeros()
+        for step in range(2):
+            await asyncio.sleep(0.002 * ((number * RANK + step) % 3))
+            await grid.step(blur, new, old, exchange=[new])
+            old, new = new, old
+        return await grid.sum(old)
+
+    expected = [blurred(blurred(HOST + n, shared), shared).sum() for n in range(5)]
+    assert_allclose(await asyncio.gather(*map(case, range(5))), expected, rtol=1e-13)
+
+
+async def check_a_cancelled_step_still_takes_part():
+    grid = Grid(HOST.shape, periodic=True)
+    u, one = grid.zeros(), grid.zeros() + 1
+    for hides in (False, True):
+        advance = (
+            (lambda: grid.step(add, u, one, exchange=[u])) if hides else lambda: grid.update(u)
+        )
+        await advance()
+        await advance()
+        delay(0.03 if RANK == 0 else 0)
+        try:
+            async with asyncio.timeout(0.005 if RANK == 0 else None):
+                await advance()
+        except TimeoutError:
+            pass
+        u[...] = RANK
+        await grid.update(u)
+        assert await read(u[0, 1:-1]) == grid.neighbour(0, 0)
+    await mpi.barrier()
+
+
+async def check_a_graph():
+    grid = Grid(HOST.shape, periodic=(True, False))
+    old, new, host = await grid.scatter(HOST), grid.zeros(), HOST
+    await grid.update(old, walls="mirror")
+
+    @aiogpu.graph
+    async def two_steps(old, new):
+        await grid.step(blur, new, old, exchange=[new], walls="mirror")
+        await grid.step(blur, old, new, exchange=[old], walls="mirror")
+
+    if SIZE > 1:
+        with pytest.raises(aiogpu.AiogpuError, match="halo exchange with other ranks"):
+            await two_steps(old, new)
+        return
+    for _ in range(4):
+        await two_steps(old, new)
+        host = blurred(blurred(host, grid, "mirror"), grid, "mirror")
+    await assert_part_of(grid, old, padded(host, grid, "mirror"))
