@@ -18,6 +18,7 @@ from aiogpu._api.threads import to_thread
 from aiogpu._api.trace.trace import Trace, trace
 from aiogpu._api.transfers import copy, download, empty_pinned, upload
 from aiogpu._errors import AiogpuError, DeviceError, KernelError
+from aiogpu._integrations import pytorch as _pytorch
 from aiogpu._integrations.ipython import load_ipython_extension
 
 __all__ = [
@@ -57,6 +58,7 @@ __all__ = [
 # this once, when the context is made.
 _os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "32")
 
+_pytorch.install()
 if "IPython" in _sys.modules and (_shell := _sys.modules["IPython"].get_ipython()):
     load_ipython_extension(_shell)
 

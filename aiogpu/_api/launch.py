@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import asyncio
+import sys
 from collections.abc import Callable, Generator, Iterable
 from contextvars import Context, copy_context
 from typing import Any, Generic, Self, TypeVar
 
 from aiogpu._api.arguments import possible_outputs
+from aiogpu._api.libraries import pytorch
 from aiogpu._asyncio.lookup import current_state
 from aiogpu._asyncio.poller import Call
 from aiogpu._asyncio.tasks import TaskState
@@ -196,7 +198,10 @@ def launch(
     if after is not _NOTHING:
         state.acquire(events_of(after))
     queued: Launch[T] = Launch(getattr(fn, "__name__", None) or type(fn).__name__, state)
-    state.launch(queued, "launch", state.backend.call, fn, args, kwargs)
+    if "torch" in sys.modules:
+        pytorch.launch(state, queued, fn, args, kwargs)
+    else:
+        state.launch(queued, "launch", state.backend.call, fn, args, kwargs)
     if queued._error is not None:
         _spoil_outputs(state, queued, possible_outputs(fn, args, kwargs))
     return queued

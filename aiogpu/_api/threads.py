@@ -1,12 +1,20 @@
 """Array code that blocks the host."""
 
 import asyncio
+import functools
 import inspect
+import math
+import sys
 from collections.abc import Callable
-from typing import ParamSpec, TypeVar
+from concurrent.futures import Future
+from typing import Any, ParamSpec, TypeVar
 
+import anyio.to_thread
+
+from aiogpu._api.libraries import pytorch
 from aiogpu._asyncio.lookup import current_state
 from aiogpu._runtime.capture import refuse_in_a_graph
+from aiogpu._runtime.observers import observers
 from aiogpu._runtime.threads import CallState
 
 P = ParamSpec("P")
@@ -14,7 +22,7 @@ T = TypeVar("T")
 
 
 async def to_thread(fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
-    """Call `fn` in a thread, on the task's stream, and return its value.
+    """Call `fn` in one of anyio's threads, on the task's stream, and return its value.
 
     This is for array code that makes the host wait, such as `nonzero`, `svd` or a kernel's
     first compilation. Cancelling ends the wait at once, and a call that has begun runs on. ::
@@ -27,13 +35,51 @@ async def to_thread(fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) ->
     owner = current_state()
     owner.backend.check()
     state = CallState(owner)
-
-    def call() -> T:
-        with state.running():
-            result: T = state.backend.call_in_thread(state, fn, args, kwargs)
-            return result
-
+    name = getattr(fn, "__name__", None) or type(fn).__name__
+    done: Future[None] = Future()
     try:
-        return await asyncio.to_thread(call)
+        call: Callable[[], T] = functools.partial(fn, *args, **kwargs)
+        if "torch" in sys.modules:
+            call = await pytorch.in_turn(state, done, fn, args, kwargs)
+        return await _in_a_thread(done, functools.partial(_run, state, name, call))
     finally:
+        done.cancel()
         owner.prepare()  # the call's work is the task's own
+
+
+def _run(state: CallState, name: str, call: Callable[[], T]) -> T:
+    with state.running() as stream:
+        if tracer := observers.tracer:
+            tracer.launching(state, stream, "launch", name)
+        try:
+            result: T = state.backend.call_in_thread(state, call)
+            return result
+        finally:
+            if tracer:
+                tracer.launched()
+
+
+async def _in_a_thread(done: Future[None], call: Callable[[], T]) -> T:
+    """A call that is abandoned counts against anyio's limit on threads for as long as it runs."""
+
+    def unless_cancelled() -> Any:
+        if done.set_running_or_notify_cancel():
+            try:
+                return call()
+            finally:
+                done.set_result(None)
+
+    limiter = anyio.to_thread.current_default_thread_limiter()
+    await limiter.acquire_on_behalf_of(done)
+    try:
+        result: T = await anyio.to_thread.run_sync(
+            unless_cancelled, abandon_on_cancel=True, limiter=anyio.CapacityLimiter(math.inf)
+        )
+        return result
+    finally:
+        if done.cancel() or done.done():
+            limiter.release_on_behalf_of(done)
+        else:
+            # The loop waits for its own executor before it closes, and so for this call.
+            ended = asyncio.get_running_loop().run_in_executor(None, done.result)
+            ended.add_done_callback(lambda _: limiter.release_on_behalf_of(done))

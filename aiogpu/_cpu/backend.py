@@ -118,10 +118,8 @@ class CpuBackend(Backend):
         """Call host code, such as a PyTorch module, in a thread and in the stream's order."""
         _submit(state, outcome, uses, lambda: outcome.compute(fn, (), {}), False)
 
-    def call_in_thread(
-        self, state: Caller, fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> Any:
-        result = fn(*args, **kwargs)
+    def call_in_thread(self, state: Caller, fn: Callable[[], Any]) -> Any:
+        result = fn()
         # What it queued behind other work may yet fail, and this thread is the one that may wait.
         failures = cast(State, state).failures
         if failures.launched:

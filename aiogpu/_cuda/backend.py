@@ -12,7 +12,7 @@ import numpy as np
 from cupy.cuda import get_current_stream, runtime
 
 from aiogpu._compiler.ir import HostArray
-from aiogpu._cuda import kernels, pytorch
+from aiogpu._cuda import kernels
 from aiogpu._cuda.context import Context, new_handle
 from aiogpu._cuda.cupy import arrays, hooks
 from aiogpu._cuda.cupy.scopes import Scopes, on_device
@@ -22,6 +22,7 @@ from aiogpu._cuda.streams import PRIORITIES, CudaStream
 from aiogpu._cuda.transfers.routes import Transfers
 from aiogpu._errors import AiogpuError
 from aiogpu._patches import Patches
+from aiogpu._runtime.addresses import block_at
 from aiogpu._runtime.backend import Backend, Caller, Memory
 from aiogpu._runtime.blocks import Use
 from aiogpu._runtime.failures import Outcome
@@ -46,6 +47,7 @@ class CudaBackend(Backend):
     has_graphs = True
     xp = cupy
     describe = staticmethod(arrays.describe)
+    block_at = staticmethod(block_at)
     build = staticmethod(kernels.build)
     run = staticmethod(kernels.run)
 
@@ -107,16 +109,7 @@ class CudaBackend(Backend):
         args: tuple[Any, ...],
         kwargs: dict[str, Any],
     ) -> None:
-        if pytorch.may_use(fn):
-            fn, args, kwargs = self.call_in_thread, (state, fn, args, kwargs), {}
         outcome.compute(fn, args, kwargs)
-
-    def call_in_thread(
-        self, state: Caller, fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> Any:
-        if not pytorch.may_use(fn):
-            return fn(*args, **kwargs)
-        return pytorch.call(state.expose(()), fn, args, kwargs)  # type: ignore[arg-type]
 
     def upload(
         self, state: Caller, outcome: Outcome, uses: list[Use], host: HostArray, out: Any, now: bool

@@ -9,7 +9,7 @@ import numpy as np
 
 from aiogpu._compiler.ir import HostArray, Plan
 from aiogpu._errors import DeviceError
-from aiogpu._runtime.blocks import Segment, Use
+from aiogpu._runtime.blocks import Block, Segment, Use
 from aiogpu._runtime.failures import Outcome
 from aiogpu._runtime.places import Place
 from aiogpu._runtime.recording import Recording
@@ -95,10 +95,8 @@ class Backend(ABC):
         """Call `fn` at once. Its operations order themselves."""
 
     @abstractmethod
-    def call_in_thread(
-        self, state: Caller, fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> Any:
-        """Call `fn` for `to_thread`, on this thread, which may block."""
+    def block_at(self, address: int) -> Block:
+        """The block of some device memory that another library knows by its address."""
 
     @abstractmethod
     def run(
@@ -155,6 +153,16 @@ class Backend(ABC):
     def user_streams(self) -> tuple[Stream, ...]:
         """The stream that the user put this thread on before the backend started, if any."""
         return ()
+
+    def call_in_thread(self, state: Caller, fn: Callable[[], Any]) -> Any:
+        """Call `fn` for `to_thread`, on this thread, which may block."""
+        return fn()
+
+    def call_later(
+        self, state: Caller, outcome: Outcome, uses: list[Use], fn: Callable[[], Any]
+    ) -> None:
+        """On the CPU: call `fn` in the stream's order, on another thread."""
+        raise NotImplementedError
 
     def record(self, place: Place) -> Recording:
         """Begin to capture a graph, if `has_graphs`."""

@@ -1,0 +1,182 @@
+"""`launch` and `to_thread`, for functions that may use PyTorch."""
+
+import asyncio
+from collections.abc import Callable
+from concurrent.futures import Future
+from contextvars import copy_context
+from typing import Any
+
+import torch
+from torch._C import DisableTorchFunction
+
+from aiogpu._asyncio.tasks import TaskState
+from aiogpu._errors import KernelError
+from aiogpu._integrations.pytorch import guard
+from aiogpu._integrations.pytorch.closures import as_of_now
+from aiogpu._integrations.pytorch.memory import uses_of
+from aiogpu._integrations.pytorch.modes import Modes
+from aiogpu._integrations.pytorch.reach import Reach
+from aiogpu._integrations.pytorch.turns import ASKED, RUNNING, Turn
+from aiogpu._integrations.pytorch.writes import Writes
+from aiogpu._runtime import hazards
+from aiogpu._runtime.blocks import Use
+from aiogpu._runtime.failures import Outcome
+from aiogpu._runtime.footprints import uses_of_arrays
+from aiogpu._runtime.observers import observers
+from aiogpu._runtime.state import State
+
+watch = guard.watch
+_launching: list[State] = []
+
+
+class Call:
+    """One call, and the tensors that it can reach.
+
+    Our own looks at tensors are made under `DisableTorchFunction`, which hides them from modes.
+    """
+
+    def __init__(self, state: State, fn: Any, args: Any, kwargs: dict[str, Any]) -> None:
+        self.state, self.fn, self.args, self.kwargs = state, fn, args, kwargs
+        self.tensors: list[tuple[torch.Tensor, bool]] = []
+        self.uses: list[Use] = []
+        self.surprises: list[torch.Tensor] = []  # written, though they counted as read
+        self.reach = reach = Reach(state.backend.xp.ndarray, fn, args, kwargs)
+        if reach.tensors or reach.state:
+            with DisableTorchFunction():
+                self._writes = Writes(fn, reach)
+                self.tensors = self._writes.tensors
+                self.uses = uses_of(state.backend, self.tensors)
+
+    def run(self) -> Any:
+        if self.state.backend.name == "cuda" and torch.cuda.is_initialized():
+            return self._run_on_the_stream()
+        return self._run_and_learn()
+
+    def _run_and_learn(self) -> Any:
+        if not self.tensors:
+            return self.fn(*self.args, **self.kwargs)
+        with DisableTorchFunction():
+            before = self._writes.versions()
+        result = self.fn(*self.args, **self.kwargs)
+        with DisableTorchFunction():
+            self.surprises = self._writes.learn(before)
+        return result
+
+    def _run_on_the_stream(self) -> Any:
+        state, result = self.state, None
+        stream: Any = state.expose(())
+        self._note(self.uses)
+        try:
+            with torch.cuda.stream(torch.cuda.ExternalStream(stream.ptr, stream.place.device)):
+                result = self._run_and_learn()
+            return result
+        finally:
+            given = {id(tensor) for tensor, _ in self.tensors}
+            made = Reach(state.backend.xp.ndarray, result).tensors
+            made = [tensor for tensor in made if id(tensor) not in given]
+            with DisableTorchFunction():
+                late = uses_of(state.backend, ((tensor, True) for tensor in self.surprises))
+                new = uses_of(state.backend, ((tensor, True) for tensor in made))
+            others = (s for s in hazards.in_the_way(late) if s.stream is not stream)
+            if all(segment.is_over() for segment in others):
+                self.surprises = []
+            # Again, since the call may have closed the segment before it queued all of its work.
+            self._note([*self.uses, *late, *new])
+            # PyTorch's allocator would reuse a dropped tensor's memory on the stream that made it.
+            stream.hold(self.fn, self.args, self.kwargs, self.tensors, result)
+
+    def _note(self, uses: list[Use]) -> None:
+        self.state.begin(uses)
+        self.state.end()
+
+    def refusal(self) -> KernelError:
+        name = getattr(self.fn, "__name__", type(self.fn).__name__)
+        return KernelError(
+            f"a tensor was changed in place while {name} and another launch both counted as "
+            "reading it, so either may have seen wrong values. Later calls are ordered. To order "
+            "the first too, write the change with a method such as copy_() or add_()"
+        )
+
+
+def launch(state: TaskState, queued: Outcome, fn: Any, args: Any, kwargs: dict[str, Any]) -> None:
+    call = Call(state, fn, args, kwargs)
+    if not (call.tensors or call.reach.models or torch.cuda.is_initialized()):
+        return state.launch(queued, "launch", state.backend.call, fn, args, kwargs)
+    done: Future[None] = Future()
+    # A launch that another one makes is part of that one's turn.
+    turn = Turn(RUNNING, () if state in _launching else call.tensors, done, state)
+    if state.backend.name == "cpu" and (
+        # A plain function runs at once, as on a GPU, unless that would hold up the loop for long.
+        call.reach.models
+        or not call.reach.code
+        or turn.waiting_for()
+        or guard.unfinished([(block, region, True) for block, region, _ in call.uses])
+    ):
+        _launch_in_a_thread(state, queued, call, turn, done)
+    else:
+        _launch_now(state, queued, call, turn, done)
+
+
+def _launch_now(
+    state: TaskState, queued: Outcome, call: Call, turn: Turn, done: Future[None]
+) -> None:
+    def run() -> Any:
+        result = call.run()
+        if call.surprises and state.backend.name == "cuda" and call.uses:
+            raise call.refusal()
+        return result
+
+    _launching.append(state)
+    try:
+        if turn.waiting_for():
+            observers.about_to_block()
+            turn.wait()
+        state.launch(queued, "launch", state.backend.call, run, (), {})
+    finally:
+        _launching.remove(state)
+        done.set_result(None)
+
+
+def _launch_in_a_thread(
+    state: TaskState, queued: Outcome, call: Call, turn: Turn, done: Future[None]
+) -> None:
+    modes, context = Modes(), copy_context()
+    call.fn = as_of_now(call.fn)
+
+    def run() -> Any:
+        try:
+            turn.wait()
+            with modes.in_force():
+                result = context.run(call.run)
+            if call.surprises and turn.overlaps_others(call.surprises):
+                raise call.refusal()
+            return result
+        finally:
+            done.set_result(None)
+
+    uses = call.uses + uses_of_arrays(state.backend, call.reach.arrays, write=True)
+    try:
+        state.launch(queued, "launch", state.backend.call_later, uses, run)
+    except BaseException:
+        done.set_result(None)
+        raise
+    guard.watch(state, queued.event)
+
+
+async def in_turn(
+    state: State, done: Future[None], fn: Any, args: Any, kwargs: dict[str, Any]
+) -> Callable[[], Any]:
+    call, modes = Call(state, fn, args, kwargs), Modes()
+    turn = Turn(ASKED, call.tensors, done)
+    queued = guard.unfinished(call.uses) if state.backend.name == "cpu" else ()
+    while (earlier := turn.waiting_for()) is not None:
+        await asyncio.wait([asyncio.wrap_future(earlier)])  # which does not pass a cancel on
+
+    def run() -> Any:
+        for event in queued:
+            event.block()
+        Turn(RUNNING, call.tensors, done).wait()
+        with modes.in_force():
+            return call.run()
+
+    return run

@@ -1,0 +1,85 @@
+"""Orders calls that run in threads, where PyTorch's operations are out of our sight.
+
+A stream's order is not enough for them: such a call has not queued its work until it returns. So
+each is also a stream of its own to the tracker, with one event, over blocks that only these know.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from concurrent.futures import Future
+from typing import Any, TypeAlias
+from weakref import WeakKeyDictionary
+
+import torch
+
+from aiogpu._integrations.pytorch.memory import Tensors, dense_parts
+from aiogpu._runtime import hazards
+from aiogpu._runtime.blocks import Block, Segment, Use
+from aiogpu._runtime.streams import Event
+
+Blocks: TypeAlias = "WeakKeyDictionary[torch.UntypedStorage, Block]"
+
+RUNNING: Blocks = WeakKeyDictionary()
+"""For calls that need no more of the loop, so that the loop may block until they end."""
+ASKED: Blocks = WeakKeyDictionary()
+"""For calls of `to_thread`, from before they have a thread. Only such calls wait for these."""
+
+_clock = itertools.count()
+_idle: list[Any] = []  # streams. A block remembers one reader for each, so they are used again
+
+
+class Turn(Event):
+    """One call's, from now until `done` has a result or is cancelled."""
+
+    def __init__(
+        self, blocks: Blocks, tensors: Tensors, done: Future[None], queue: object = None
+    ) -> None:
+        """Calls with the same `queue` run one after another in any case."""
+        self._done, self._queue = done, queue
+        self._began, self._ended = next(_clock), math.inf
+        self._earlier: list[Any] = []
+        uses = _uses(blocks, tensors)
+        with hazards.lock:
+            self.stream = _idle.pop() if _idle else object()  # type: ignore[assignment]
+            hazards.order(Segment(self.stream, None, self), uses, self._earlier)
+        done.add_done_callback(self._end)
+
+    def pending(self) -> bool:
+        return not self._done.done() or self.waiting_for() is not None
+
+    def waiting_for(self) -> Future[None] | None:
+        """The end of a call that must come first, if one is left."""
+        with hazards.lock:
+            while self._earlier:
+                if not (done := self._earlier[-1]._done).done():
+                    return done  # type: ignore[no-any-return]
+                # One that was cancelled before its turn leaves us what it was waiting for.
+                earlier = self._earlier.pop()._earlier
+                self._earlier += earlier
+        return None
+
+    def wait(self) -> None:
+        while (done := self.waiting_for()) is not None:
+            done.result()
+
+    def overlaps_others(self, tensors: list[torch.Tensor]) -> bool:
+        """Whether a call that is not ordered with this one has used any of these."""
+        others: list[Any] = hazards.in_the_way(_uses(RUNNING, ((t, True) for t in tensors)))
+        turns = (segment.event for segment in others)
+        return any(turn._queue is not self._queue and turn._ended > self._began for turn in turns)
+
+    def _end(self, _: object) -> None:
+        self._ended = next(_clock)
+        if not self.pending():
+            _idle.append(self.stream)
+
+
+def _uses(blocks: Blocks, tensors: Tensors) -> list[Use]:
+    with torch._C.DisableTorchFunction():
+        storages = [(p.untyped_storage(), write) for t, write in tensors for p in dense_parts(t)]
+    return [
+        (blocks.get(storage) or blocks.setdefault(storage, Block()), None, write)
+        for storage, write in storages
+    ]
