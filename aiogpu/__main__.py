@@ -24,7 +24,7 @@ async def _speed_up() -> float:
 
 
 def main() -> None:
-    packages = (f"{name} {version(name)}" for name in ("aiogpu", "numpy", "numba", "anyio"))
+    packages = (f"{name} {version(name)}" for name in ("aiogpu", "numpy", "llvmlite", "anyio"))
     print(*packages, f"Python {platform.python_version()}", sep=", ")
     try:
         backend = runtime().backend

@@ -1,32 +1,40 @@
-"""What a kernel can call, besides `math`, `cmath`, a few builtins and its own helpers.
+"""What a kernel can call, besides `math`, `cmath`, NumPy, builtins and its own helpers.
 
-These have meaning only inside a function decorated with `aiogpu.kernel`. Where a result has one
-entry for each axis, it is an int in one dimension and a tuple in more.
+Except for the random numbers, these have meaning only inside a function decorated with
+`aiogpu.kernel`. Where a result has one entry for each axis, it is an int in one dimension and a
+tuple otherwise.
 """
 
 from typing import Any
 
 from numpy.typing import DTypeLike
 
+from aiogpu import _random
 from aiogpu._errors import AiogpuError
 
 __all__ = [
     "atomic_add",
+    "atomic_and",
     "atomic_cas",
     "atomic_exchange",
     "atomic_max",
     "atomic_min",
+    "atomic_or",
+    "atomic_xor",
     "barrier",
     "group_index",
     "group_max",
     "group_min",
+    "group_scan",
     "group_size",
     "group_sum",
     "index",
     "local_index",
     "ndrange",
+    "normal",
     "print",
     "private",
+    "random",
     "shared",
 ]
 
@@ -90,6 +98,11 @@ def group_max(value: Any) -> Any:
     raise _outside()
 
 
+def group_scan(value: Any) -> Any:
+    """The sum of `value` over this item and those before it in its group. It is also a barrier."""
+    raise _outside()
+
+
 def atomic_add(array: Any, index: Any, value: Any) -> Any:
     """Add to an element in one step, and return its old value."""
     raise _outside()
@@ -105,6 +118,21 @@ def atomic_max(array: Any, index: Any, value: Any) -> Any:
     raise _outside()
 
 
+def atomic_and(array: Any, index: Any, value: Any) -> Any:
+    """Clear an element's bits that `value` lacks in one step, and return its old value."""
+    raise _outside()
+
+
+def atomic_or(array: Any, index: Any, value: Any) -> Any:
+    """Set an element's bits that `value` has in one step, and return its old value."""
+    raise _outside()
+
+
+def atomic_xor(array: Any, index: Any, value: Any) -> Any:
+    """Flip an element's bits that `value` has in one step, and return its old value."""
+    raise _outside()
+
+
 def atomic_exchange(array: Any, index: Any, value: Any) -> Any:
     """Set an element in one step, and return its old value."""
     raise _outside()
@@ -115,6 +143,26 @@ def atomic_cas(array: Any, index: Any, expected: Any, value: Any) -> Any:
     raise _outside()
 
 
-def print(*values: Any) -> None:
-    """Print numbers, tuples and constant strings to `sys.stdout`, once the launch is done."""
+def print(*values: Any, sep: str = " ", end: str = "\n") -> None:
+    """Print numbers, vectors, tuples and strings to `sys.stdout`, once the launch is done."""
     raise _outside()
+
+
+def random(seed: Any, *counters: Any) -> float:
+    """A float in [0, 1) that depends only on these integers. It also works outside a kernel.
+
+    ::
+
+        x, y = lang.random(seed, i, step, 0), lang.random(seed, i, step, 1)
+    """
+    return _random.uniform(seed, counters)
+
+
+def normal(seed: Any, *counters: Any) -> float:
+    """A float from the standard normal distribution, in the same way as `random`.
+
+    ::
+
+        velocity[i] += noise * lang.normal(seed, i, step)
+    """
+    return _random.normal(seed, counters)

@@ -1,27 +1,46 @@
 """`@aiogpu.kernel`."""
 
 import asyncio
+import enum
 import functools
 import inspect
+import pickle
+import sys
 from collections.abc import Callable, Iterable
-from types import FunctionType
-from typing import Any, TypeAlias, overload
+from types import FunctionType, MethodType
+from typing import Any, NamedTuple, TypeAlias, overload
 
 from aiogpu._api.launch import Launch, events_of
-from aiogpu._asyncio.lookup import current_state
-from aiogpu._asyncio.tasks import TaskState
-from aiogpu._compiler.frontend.source import Refusal, parse
-from aiogpu._compiler.ir import Plan
+from aiogpu._asyncio.lookup import any_state
+from aiogpu._compiler import source
+from aiogpu._compiler.frontend.parameters import Unsigned
+from aiogpu._compiler.geometry import hashable
+from aiogpu._compiler.ir import NUMBERS, Plan
+from aiogpu._compiler.lowered import Lowered
 from aiogpu._compiler.planning import Planner
+from aiogpu._compiler.trees import Flattener
+from aiogpu._runtime.blocks import Use
 from aiogpu._runtime.footprints import Footprint, uses_of
 from aiogpu._runtime.layouts import is_broadcast
 from aiogpu._runtime.observers import KERNEL_OBSERVER
+from aiogpu._runtime.state import State
+from aiogpu._runtime.traced import Traced
 
 Shape: TypeAlias = int | tuple[int, ...]
-Ranges: TypeAlias = int | range | tuple[int | range, ...]
+Ranges: TypeAlias = int | range | slice | tuple[int | range | slice, ...]
 
 _NOTHING = ()
 _PLANS = 512  # kept for each kernel
+_OPTIONS = ("ndrange", "group", "after")
+
+
+class Entry(NamedTuple):
+    """What is kept for all launches whose arguments have the same types and layouts."""
+
+    plan: Plan | None  # there is none for an empty range
+    footprints: list[Footprint]
+    integers: list[int]  # the positions of Python's ints
+    lowered: Lowered
 
 
 class Kernel:
@@ -29,59 +48,73 @@ class Kernel:
 
     __module__ = "aiogpu"
     __name__: str
+    __qualname__: str
 
     def __init__(self, function: Callable[..., None], check_bounds: bool) -> None:
         if not isinstance(function, FunctionType):
             raise TypeError(f"@aiogpu.kernel decorates a plain function, not {function!r}")
         functools.update_wrapper(self, function)
         self._start_over(Planner(function, check_bounds))
-        code = function.__code__
-        try:
-            if code.co_kwonlyargcount or code.co_flags & (
-                inspect.CO_VARARGS | inspect.CO_VARKEYWORDS
-            ):
-                raise Refusal("a kernel takes only positional arguments")
-            parse(code, code.co_filename)  # now, before the file can change
-        except Refusal as refusal:
-            raise self._planner.line.error(str(refusal)) from None
+        source.remember(function)
 
     def __repr__(self) -> str:
         return f"<aiogpu kernel {self.__name__}({', '.join(self._planner.names)})>"
 
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
+        """As a method, it gets its dataclass or named tuple as its first argument."""
+        takes_self = self._planner.names[:1] == ["self"]
+        return MethodType(self, instance) if takes_self and instance is not None else self
+
+    def __reduce__(self) -> str | tuple[Any, ...]:
+        """By its name where another process can import it, and otherwise with all of its source."""
+        import cloudpickle
+
+        found: object = sys.modules.get(self.__module__) if self.__module__ != "__main__" else None
+        for name in self.__qualname__.split("."):
+            found = getattr(found, name, None)
+        by_value = cloudpickle.list_registry_pickle_by_value()
+        if found is self and not any(f"{self.__module__}.".startswith(f"{m}.") for m in by_value):
+            return self.__qualname__
+        function = self._planner.function
+        code = cloudpickle.dumps((function, source.remember(function)))
+        return _unpickle, (code, self._planner.check_bounds)
+
     def __call__(
         self,
+        /,
         *args: Any,
         ndrange: Ranges | None = None,
         group: Shape | None = None,
         after: Launch[Any] | Iterable[Launch[Any]] = _NOTHING,
+        **kwargs: Any,
     ) -> Launch[None]:
         """Queue the kernel on the task's stream, over `ndrange` or the first array's shape.
 
-        It waits on the device for `after`, and for other tasks' kernels and transfers that use
-        the same elements. Cancelling an await does not stop it. ::
+        It waits on the device for `after`, and for other tasks' work on the same elements.
+        Cancelling an await does not stop it. ::
 
-            await diffuse(new, old, ndrange=(range(1, n - 1), range(1, n - 1)))
+            await diffuse(new, old, dt=0.1, ndrange=(range(1, n - 1), range(1, n - 1)))
         """
-        state = current_state()
-        if len(args) != self._arity:
-            args = self._with_defaults(args)
-        in_memory: Any = ()
-        if state.capture is not None:
-            args, in_memory = state.capture.in_memory(args)
-        plan, uses = self._plan(state, args, ndrange, group, in_memory)
+        state = any_state()
+        plan, uses, leaves, values, blocks = self._plan(state, args, kwargs, ndrange, group)
         if plan is not None and (observer := KERNEL_OBSERVER.get()) is not None:
-            observer(self.__name__, plan, args, uses[1], uses[2])
+            observer(self.__name__, plan, leaves, values, blocks)
         if after is not _NOTHING:
             state.acquire(events_of(after))
         queued: Launch[None] = Launch(self.__name__, state)
         if plan is None:
             queued.event = state.everything()
         else:
-            state.launch(queued, "launch", state.backend.run, uses_of(*uses), plan, args, uses[1])
+            state.launch(queued, "launch", state.backend.run, uses, plan, leaves, values)
         return queued
 
     async def compile(
-        self, *args: Any, ndrange: Ranges | None = None, group: Shape | None = None
+        self,
+        /,
+        *args: Any,
+        ndrange: Ranges | None = None,
+        group: Shape | None = None,
+        **kwargs: Any,
     ) -> None:
         """Compile for a launch with these arguments, without running it.
 
@@ -90,78 +123,158 @@ class Kernel:
 
             await saxpy.compile(y, 2.0, x)
         """
-        state = current_state()
-        plan, _ = self._plan(state, self._with_defaults(args), ndrange, group)
-        if plan is not None:
+        state = any_state()
+        if (plan := self._plan(state, args, kwargs, ndrange, group)[0]) is not None:
             await asyncio.to_thread(state.backend.build, plan, state.place.device)
+
+    def _version(self) -> object:
+        """Equal to an earlier one only if no constant or helper that it has used has changed."""
+        if stale := self._planner.stale():
+            self._planner.forget(stale)
+            self._forget()
+        return self._planner.version()
 
     def _start_over(self, planner: Planner) -> None:
         self._planner = planner
-        self._arity = len(planner.names)
-        self._plans: dict[object, tuple[Plan | None, list[Footprint]]] = {}
-        self._constants: list[tuple[Callable[[], object], object]] = []
+        self._plans: dict[object, Entry] = {}
+        parameters = planner.signature.parameters.values()
+        positional = all(p.kind <= inspect.Parameter.POSITIONAL_OR_KEYWORD for p in parameters)
+        self._arity = len(parameters) if positional else -1
+        self._is_flat = True  # whether each argument so far has been an array or a number
+        self._reserved = [p.name for p in parameters if p.name in _OPTIONS]
 
-    def _with_defaults(self, args: tuple[Any, ...]) -> tuple[Any, ...]:
-        defaults, missing = self._planner.function.__defaults__ or (), self._arity - len(args)
-        if not 0 <= missing <= len(defaults):
-            names = ", ".join(self._planner.names)
-            message = f"{self.__name__}({names}) takes {self._arity} arguments, not {len(args)}"
-            raise self._planner.refuse(TypeError, message)
-        return args + defaults[len(defaults) - missing :]
+    def _bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
+        """A value for each parameter."""
+        planner = self._planner
+        if planner.function.__code__ is not planner.code:  # as %autoreload does
+            self._start_over(planner := Planner(planner.function, planner.check_bounds))
+        try:
+            return planner.bind(args, kwargs)
+        except TypeError as error:
+            hint = "".join(
+                f". Pass {name} by position: its name is taken" for name in self._reserved
+            )
+            raise planner.refuse(TypeError, f"{error}{hint}") from None
 
     def _plan(
-        self, state: TaskState, args: tuple[Any, ...], ndrange: Any, group: Any, in_memory: Any = ()
-    ) -> tuple[Plan | None, tuple[list[Footprint], list[Any], list[Any]]]:
-        """There is no plan for an empty range."""
-        for read, value in self._constants:
-            if read() is not value and read() != value:  # as when a notebook's cell is run again
-                self._start_over(Planner(self._planner.function, self._planner.check_bounds))
-                break
-        if type(ndrange) in (tuple, list) and slice in map(type, ndrange):
-            ndrange = tuple([range(a.start, a.stop) if type(a) is slice else a for a in ndrange])
-        kinds, values, allocations = state.backend.describe(args)
-        key = (state.backend, state.place.device, ndrange, group, in_memory, *kinds)
+        self, state: State, given: tuple[Any, ...], kwargs: dict[str, Any], ndrange: Any, group: Any
+    ) -> tuple[Plan | None, list[Use], tuple[Any, ...], list[Any], list[Any]]:
+        """The plan and what it uses; the arrays and numbers, and `Backend.describe` of those."""
+        backend, args = state.backend, given
+        if kwargs or len(args) != self._arity:
+            args = self._bind(args, kwargs)
+        trees = None
+        in_memory: Any = ()
+        if not self._is_flat:
+            leaves: list[Any] = []
+            trees = _flattener(backend.xp.ndarray).flatten(args, leaves)
+            args = (*leaves, *self._planner.numbers()) if self._planner.passed else tuple(leaves)
+        if state.capture is not None:
+            args, in_memory = state.capture.in_memory(args)
+        kinds, values, blocks = backend.describe(args)
+        key = (backend, state.place.device, ndrange, group, in_memory, trees, *kinds)
         try:
-            plan, footprints = self._plans[key]
-        except (KeyError, TypeError):
-            if type(ndrange) is list or type(group) is list:  # which cannot be part of a key
-                hashable = (tuple(x) if type(x) is list else x for x in (ndrange, group))
-                return self._plan(state, args, next(hashable), next(hashable), in_memory)
-            plan, footprints = self._plan_anew(state, kinds, ndrange, group, in_memory)
-            if len(self._plans) >= _PLANS:
-                self._plans.clear()
-            self._plans[key] = plan, footprints
-        if int in kinds:
-            self._check_integers(kinds, args)
-        return plan, (footprints, values, allocations)
+            entry = self._plans.get(key)
+        except TypeError:
+            key = (*key[:2], hashable(ndrange), hashable(group), *key[4:])
+            entry = self._plans.get(key) if _can_hash(key) else None
+        if entry is None:
+            entry = self._plan_anew(state, key, trees, kinds, ndrange, group, in_memory)
+        elif not entry.lowered.watches.hold():
+            self._planner.forget(entry.lowered)
+            self._forget()
+            entry = None
+        if entry is None:
+            return self._plan(state, given, kwargs, ndrange, group)
+        for position in entry.integers:
+            if not -(2**63) <= values[position] < 2**63:
+                kinds = [self._sign(entry, n, kinds[n], value) for n, value in enumerate(values)]
+                key = (*key[:6], *kinds)
+                entry = self._plans.get(key)
+                if entry is None or not entry.lowered.watches.hold():
+                    entry = self._plan_anew(state, key, trees, kinds, ndrange, group, in_memory)
+                if entry is None:
+                    return self._plan(state, given, kwargs, ndrange, group)
+                break
+        return entry.plan, uses_of(entry.footprints, values, blocks), args, values, blocks
+
+    def _forget(self) -> None:
+        planner = self._planner
+        if planner.function.__code__ is not planner.code:
+            self._start_over(Planner(planner.function, planner.check_bounds))
+        self._plans.clear()
+        self._is_flat &= not self._planner.passed
+
+    def _sign(self, entry: Entry, position: int, kind: Any, value: Any) -> Any:
+        if position not in entry.integers or -(2**63) <= value < 2**63:
+            return kind
+        if not 0 < value < 2**64:
+            message = f"argument {entry.lowered.names[position]} does not fit in 64 bits"
+            raise self._planner.refuse(OverflowError, message)
+        return Unsigned
 
     def _plan_anew(
-        self, state: TaskState, kinds: list[Any], ndrange: Any, group: Any, in_memory: Any
-    ) -> tuple[Plan | None, list[Footprint]]:
+        self, state: State, key: object, trees: Any, kinds: list[Any], *geometry: Any
+    ) -> Entry | None:
+        """None if the launch has to be made up again."""
         planner = self._planner
-        plan = planner.plan(kinds, ndrange, group, in_memory)
-        self._constants = list(planner.constants.values())
+        if trees is None and not all(map(_is_plain, kinds)):
+            self._is_flat = False
+            return None
+        stale = planner.function.__code__ is not planner.code
+        if stale or not (
+            found := planner.plan(trees or [None] * len(planner.names), kinds, *geometry)
+        ):
+            self._forget()
+            return None
+        plan, lowered = found
         footprints = []
         for position, (layout, boxes) in enumerate(zip(plan.layouts, plan.boxes, strict=True)):
             if layout is None:
                 continue
-            name = planner.names[position]
+            name = lowered.names[position]
             if layout.device != state.place.device and all(layout.shape):
                 raise planner.refuse(
                     ValueError,
                     f"argument {name} is on device {layout.device}, and this task on "
                     f"{state.place.device}: launch inside `with aiogpu.device({layout.device}):`",
                 )
-            if is_broadcast(layout) and any(write for _, write in boxes):
+            if 0 in layout.strides and is_broadcast(layout) and any(write for _, write in boxes):
                 raise planner.refuse(ValueError, f"argument {name} is broadcast, and gets written")
             footprints += [Footprint(position, layout, box, write) for box, write in boxes]
-        return plan if all(plan.ranges) else None, footprints
+        integers = [n for n, kind in enumerate(kinds) if _is_integer(kind)]
+        entry = Entry(plan if all(plan.ranges) else None, footprints, integers, lowered)
+        if len(self._plans) >= _PLANS:
+            self._plans.clear()
+        if _can_hash(key):
+            self._plans[key] = entry
+        return entry
 
-    def _check_integers(self, kinds: list[Any], args: tuple[Any, ...]) -> None:
-        for position, arg in enumerate(args):
-            if kinds[position] is int and not -(2**63) <= arg < 2**63:
-                message = f"argument {self._planner.names[position]} does not fit in an int64"
-                raise self._planner.refuse(OverflowError, message)
+
+@functools.cache
+def _flattener(array_type: type) -> Flattener:
+    return Flattener((array_type, Traced))
+
+
+def _is_plain(kind: Any) -> bool:
+    return type(kind) is tuple or (issubclass(kind, NUMBERS) and not issubclass(kind, enum.Enum))
+
+
+def _is_integer(kind: Any) -> bool:
+    return type(kind) is not tuple and issubclass(kind, int) and kind not in (bool, Unsigned)
+
+
+def _can_hash(key: object) -> bool:
+    try:
+        return hash(key) is not None
+    except TypeError:
+        return False
+
+
+def _unpickle(code: bytes, check_bounds: bool) -> Kernel:
+    function, sources = pickle.loads(code)
+    source.adopt(sources)
+    return Kernel(function, check_bounds)
 
 
 @overload

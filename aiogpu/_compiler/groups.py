@@ -1,118 +1,123 @@
 """Cuts a kernel at its barriers.
 
 What decides whether a barrier is reached must be the same for a whole group. That part is kept
-outside `Items`: the CPU runs it once for each group, and on a GPU masked items run it too.
+outside `Items`: the CPU runs it once for each group, and on a GPU items that have stopped, or lie
+past the end of the range, run it too.
 """
 
-from collections.abc import Callable
-from functools import partial
-
 from aiogpu._compiler import ir
-from aiogpu._compiler.ir import Assign, Barrier, Block, If, Items, Jump, Load, Loop, Stmt, Var
+from aiogpu._compiler.ir import STOP, Barrier, Block, If, Items, Leave, Load, Loop, Scope, Stmt, Var
+
+
+def check(body: Block) -> None:
+    """Refuse a barrier that only some items may reach."""
+    if _has_barriers(body):
+        _Divergence(body).check()
+
+
+def _has_barriers(body: Block) -> bool:
+    return any(isinstance(statement, Barrier) for statement in ir.walk(body))
 
 
 def split(body: Block) -> Block:
-    body = _without_dead_code(body)
-    # A name that was set on only some paths reads as zero, not as what another item left.
-    assigned = dict.fromkeys(filter(None, map(ir.target, ir.walk(body))))
-    unset = ir.read_before_set(body, set())
-    body = [*(Assign(v, ir.Const(0, v.dtype)) for v in assigned if v in unset), *body]
-    _Divergence(body).check()
-    return _Splitter(body).cut(body, False)
-
-
-def _without_dead_code(body: Block) -> Block:
-    def keep(block: Block) -> Block:
-        kept = [s for s in block if not isinstance(s, Assign | Load) or s.target in read]
-        return [_map_blocks(statement, keep) for statement in kept]
-
-    while True:
-        read = {leaf for statement in ir.walk(body) for leaf in ir.leaves(statement)}
-        before, body = body, keep(body)
-        if len(list(ir.walk(body))) == len(list(ir.walk(before))):
-            return body
-
-
-def _map_blocks(statement: Stmt, change: Callable[[Block], Block]) -> Stmt:
-    if isinstance(statement, If):
-        return If(statement.test, change(statement.body), change(statement.orelse))
-    if isinstance(statement, Loop):
-        return statement._replace(body=change(statement.body))
-    return statement
+    if not _has_barriers(body):
+        return [Items(body)]
+    return _with_votes(_Splitter(body).cut(body), last=True)
 
 
 class _Divergence:
-    """Finds the variables and loops that may differ between the items of a group."""
+    """Finds the variables and scopes that may differ between the items of a group."""
 
     def __init__(self, body: Block) -> None:
         self._body = body
-        self._varying: set[Var | int] = set()  # variables, and loops by id
+        self._varying: set[Var | str] = set()  # variables, and scopes by label
         self._written = ir.written(body)
 
     def check(self) -> None:
         known = -1
         while known != len(self._varying):
             known = len(self._varying)
-            self._visit(self._body, False, None, False)
+            self._visit(self._body, False, frozenset(), frozenset())
 
     def _varies(self, statement: Stmt) -> bool:
         if isinstance(statement, ir.Atomic) or (
-            isinstance(statement, Load) and statement.element.array in self._written
+            isinstance(statement, Load) and statement.element.array.name in self._written
         ):
             return True
+        if isinstance(statement, Scope):
+            return statement.label in self._varying
         return any(
             leaf in self._varying or getattr(leaf, "kind", "") in ("index", "local")
-            for leaf in ir.leaves(statement)
+            for leaf in ir.reads(statement)
         )
 
-    def _visit(self, block: Block, some: bool, loop: Loop | None, some_in_loop: bool) -> None:
-        """`some`: only some items may get here. `some_in_loop`: of those that are in the loop."""
+    def _visit(
+        self, block: Block, some: bool, scopes: frozenset[str], parted: frozenset[str]
+    ) -> None:
+        """`some`: only some items may get here.
+
+        We are inside `scopes`, and the items may have parted ways since they entered `parted`.
+        """
         for statement in block:
-            varies = self._varies(statement) or id(statement) in self._varying
+            varies = self._varies(statement)
             if isinstance(statement, Barrier):
                 if some:
-                    raise statement.where.error(
-                        "only some items of a group may reach this barrier: a condition, a loop "
-                        "or a return before it depends on the item, or on memory that items write"
+                    raise statement.line.error(
+                        "only some items of a group may reach this barrier: a condition or a loop "
+                        "around it depends on the item, or on memory that items write"
                     )
-            elif (some or varies) and (target := ir.target(statement)):
+                varies = statement.op == "scan"
+            if (some or varies) and (target := ir.target(statement)):
                 self._varying.add(target)
-            if isinstance(statement, If):
-                for branch in (statement.body, statement.orelse):
-                    self._visit(branch, some or varies, loop, some_in_loop or varies)
-            elif isinstance(statement, Loop):
-                self._visit(statement.body, some or varies, statement, False)
-            elif isinstance(statement, Jump) and some_in_loop:
-                self._varying.add(id(loop))
+            if isinstance(statement, If | Loop | Scope):
+                entered = {statement.label} if isinstance(statement, Scope) else set()
+                inner = statement.body + getattr(statement, "orelse", [])
+                self._visit(inner, some or varies, scopes | entered, scopes if varies else parted)
+            elif isinstance(statement, Leave) and statement.label in parted:
+                self._varying.add(statement.label)
 
 
 class _Splitter:
     def __init__(self, body: Block) -> None:
-        self._needed: set[object] = set()  # the variables that steer a whole group
+        self._needed: set[object] = set()  # the variables and scopes that steer a whole group
         known = -1
         while known != len(self._needed):
             known = len(self._needed)
-            self.cut(body, False)
+            self.cut(body)
 
-    def cut(self, block: Block, in_group_loop: bool) -> Block:
+    def cut(self, block: Block) -> Block:
         result: Block = []
         for statement in block:
-            if self._steers(statement, in_group_loop):
-                if not isinstance(statement, Barrier):
-                    self._needed.update(ir.leaves(statement))
-                looping = in_group_loop or isinstance(statement, Loop)
-                result.append(_map_blocks(statement, partial(self.cut, in_group_loop=looping)))
+            if any(map(self._steers, ir.walk([statement]))):
+                if isinstance(statement, Scope):
+                    self._needed.add(statement.label)
+                elif not isinstance(statement, Barrier):
+                    self._needed.update(ir.reads(statement))
+                result.append(ir.map_blocks(statement, self.cut))
             elif result and isinstance(result[-1], Items):
                 result[-1].body.append(statement)
             else:
                 result.append(Items([statement]))
         return result
 
-    def _steers(self, statement: Stmt, in_group_loop: bool) -> bool:
-        if isinstance(statement, If):
-            return any(self._steers(s, in_group_loop) for s in statement.body + statement.orelse)
-        if isinstance(statement, Loop):
-            return any(self._steers(s, False) for s in statement.body)
-        if isinstance(statement, Jump):
-            return in_group_loop
+    def _steers(self, statement: Stmt) -> bool:
+        if isinstance(statement, Leave):
+            return statement is not STOP and statement.label in self._needed
         return isinstance(statement, Barrier) or ir.target(statement) in self._needed
+
+
+def _with_votes(block: Block, last: bool = False) -> Block:
+    """A group with no items left must end: its loops and loads were written for those items."""
+    result: Block = []
+    for statement in block:
+        if isinstance(statement, Items):
+            result.append(statement)
+            if ir.stops(statement.body) and not (last and statement is block[-1]):
+                result.append(ir.Vote())
+        elif not (_only_waits(statement) and result and isinstance(result[-1], ir.Vote)):
+            result.append(ir.map_blocks(statement, _with_votes))
+    return result
+
+
+def _only_waits(statement: Stmt) -> bool:
+    return isinstance(statement, Barrier) and statement.target is None

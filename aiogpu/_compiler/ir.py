@@ -1,22 +1,26 @@
 """A kernel as the front end hands it to a backend: typed, checked, and cut at its barriers.
 
-Expressions have no effects, and the operands of an operation have one type unless it says
-otherwise. No text of the user's appears in it.
+Expressions have no effects, and each is defined for all operands: integers wrap. The operands of
+an operation have one type. Complex numbers and float16 are only moved, taken apart and converted.
+No text of the user's is printed from it.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
+from aiogpu._compiler.source import Line
+
 NUMBERS = (int, float, complex, np.number, np.bool_)
 HostArray: TypeAlias = NDArray[Any]
 DType: TypeAlias = np.dtype[Any]
 BOOL, INT, UINT = np.dtype(bool), np.dtype(np.int64), np.dtype(np.uint64)
+HALF, SINGLE, DOUBLE = np.dtype(np.float16), np.dtype(np.float32), np.dtype(np.float64)
 
 
 def full_width(kind: type) -> DType:
@@ -24,7 +28,7 @@ def full_width(kind: type) -> DType:
     if issubclass(kind, complex | np.complexfloating):
         return np.dtype(np.complex128)
     if issubclass(kind, float | np.floating):
-        return np.dtype(np.float64)
+        return DOUBLE
     return UINT if issubclass(kind, np.uint64 | np.ulonglong) else INT
 
 
@@ -41,14 +45,18 @@ class Var(NamedTuple):
 class Query(NamedTuple):
     """A number that is fixed for one item of one launch."""
 
-    kind: Literal["index", "local", "group", "extent", "size"]
+    kind: Literal["index", "local", "group", "extent", "size", "stride"]
     axis: int
-    array: str = ""  # whose size
+    array: str = ""  # whose size or stride
     dtype: DType = INT
+
+    @property
+    def name(self) -> str:
+        return f"{self.array}_{self.kind}{self.axis}".lstrip("_")
 
 
 class Op(NamedTuple):
-    """Named as NumPy's ufuncs are, plus `cast`, `where`, `complex`, `real` and `imag`."""
+    """Named as NumPy's ufuncs or C's functions are, or `cast`, `bits`, `where` or `complex`."""
 
     name: str
     args: tuple[Expr, ...]
@@ -56,15 +64,30 @@ class Op(NamedTuple):
 
 
 Expr: TypeAlias = Const | Var | Query | Op
+TRUE, FALSE = Const(True, BOOL), Const(False, BOOL)
+
+
+def integer(value: int) -> Const:
+    return Const(value, INT)
 
 
 class Array(NamedTuple):
+    """Memory, or one field of the records in it. The fields of an argument share its name."""
+
     name: str
     dtype: DType
-    ndim: int
-    space: Literal["argument", "log", "shared", "private"]
-    shape: tuple[int, ...] = ()  # of shared and private arrays
-    dense: bool = True  # whether neighbours on the last axis are adjacent in memory
+    space: Literal["argument", "log", "shared", "private", "constant"]
+    shape: tuple[Expr, ...]
+    strides: tuple[Expr, ...]  # in bytes
+    offset: int = 0
+    aligned: bool = True
+    data: bytes = b""  # of a constant table
+
+    @property
+    def nbytes(self) -> int:
+        """Of an array that the kernel makes itself, whose shape is constant."""
+        sizes = [size.value for size in self.shape if isinstance(size, Const)]
+        return int(np.prod(sizes)) * self.dtype.itemsize
 
 
 class Element(NamedTuple):
@@ -89,10 +112,9 @@ class Store(NamedTuple):
 
 class Atomic(NamedTuple):
     target: Var  # gets the old value
-    op: str  # add, min, max, exchange or cas
+    op: str  # add, min, max, and, or, xor, exchange or cas
     element: Element
     values: tuple[Expr, ...]
-    part: int  # of a complex element: 0 is real, 1 imaginary
 
 
 class If(NamedTuple):
@@ -102,24 +124,51 @@ class If(NamedTuple):
 
 
 class Loop(NamedTuple):
-    """Over `range(*bounds)`, or for ever if it has no counter."""
+    """Counts from 0 up to `trips`, or runs for ever if it has no counter."""
 
     counter: Var | None
-    bounds: tuple[Expr, ...]
+    trips: Expr
     body: Block
 
 
-class Jump(NamedTuple):
-    word: Literal["break", "continue"]
+class Scope(NamedTuple):
+    """A block that can be left early, as `break`, `continue` and `return` do."""
+
+    label: str
+    body: Block
+
+
+class Leave(NamedTuple):
+    label: str
+
+
+STOP = Leave("item")
+"""Ends this item. The rest of its group goes on, as if it lay outside the range."""
+
+
+class Check(NamedTuple):
+    """Fails the launch unless `low <= value < stop`."""
+
+    value: Expr
+    low: int
+    stop: Expr
+    message: str  # may name {value} and {stop}
+    line: Line
+    always: bool = False  # also with check_bounds=False
+    stops: bool = True  # if not, the item goes on, and skips its accesses that are out of bounds
 
 
 class Barrier(NamedTuple):
     """With a target, it also combines a value of each item."""
 
-    where: Any  # in the user's source
+    line: Line
     target: Var | None = None
-    op: str = ""  # add, minimum or maximum
+    op: str = ""  # add, minimum, maximum or scan
     value: Var | None = None
+
+
+class Vote(NamedTuple):
+    """A barrier that ends the group if all of its items have stopped."""
 
 
 class Items(NamedTuple):
@@ -128,16 +177,17 @@ class Items(NamedTuple):
     body: Block
 
 
-Stmt: TypeAlias = Assign | Load | Store | Atomic | If | Loop | Jump | Barrier | Items
+Stmt: TypeAlias = (
+    Assign | Load | Store | Atomic | If | Loop | Scope | Leave | Check | Barrier | Vote | Items
+)
 Block: TypeAlias = list[Stmt]
 
 
 @dataclass(eq=False)
 class Program:
     name: str  # a valid name in C
-    parameters: list[Array | Var]  # the user's arguments, then views of the log
-    scratch: list[Array]  # shared and private arrays, which start as zeros
-    ndim: int
+    parameters: list[Array | Var]  # the user's arrays and numbers, then the log
+    stepped: tuple[bool, ...]  # for each axis, whether its range has a step other than 1
     group: tuple[int, ...] | None  # None if it cannot tell, so the backend may choose
     body: Block
     built: dict[object, Any] = field(default_factory=dict)  # the backend's compiled forms
@@ -157,72 +207,95 @@ class Plan:
     """All of a launch but its arrays' addresses and its scalars."""
 
     program: Program
-    ranges: tuple[range, ...]
-    layouts: list[Layout | None]  # of each argument
+    ranges: tuple[range, ...]  # at least one
+    layouts: list[Layout | None]  # of each array and number among the arguments
     boxes: list[list[tuple[tuple[slice, ...], bool]]]  # what it uses of each, and if it writes
     log_words: int
-    read_log: Callable[[HostArray], None]  # prints, and raises for an index out of bounds
+    read_log: Callable[[HostArray], None]  # prints, and raises if an item failed
     prepared: Any = None  # the backend's
 
 
 def walk(block: Block) -> Iterator[Stmt]:
-    for statement in block:
-        yield statement
-        yield from walk(getattr(statement, "body", []))
-        yield from walk(getattr(statement, "orelse", []))
+    pending = block[::-1]
+    while pending:
+        yield (statement := pending.pop())
+        if isinstance(statement, If):
+            pending += statement.orelse[::-1]
+        if isinstance(statement, If | Loop | Scope | Items):
+            pending += statement.body[::-1]
 
 
-def leaves(node: Any) -> Iterator[Var | Query]:
-    """What a statement's own expressions read, or an expression."""
-    if isinstance(node, Var | Query):
-        yield node
-    elif isinstance(node, tuple) and not isinstance(node, Const | Array):
-        assigns = hasattr(node, "target") or isinstance(node, Loop)
-        for name, part in zip(getattr(node, "_fields", [""] * len(node)), node, strict=True):
-            if not (assigns and name in ("target", "counter", "where")):
-                yield from leaves(part)
+def map_blocks(statement: Stmt, change: Callable[[Block], Block]) -> Stmt:
+    if isinstance(statement, If):
+        return If(statement.test, change(statement.body), change(statement.orelse))
+    if isinstance(statement, Loop | Scope | Items):
+        return statement._replace(body=change(statement.body))
+    return statement
+
+
+def leaves(values: Iterable[Expr]) -> Iterator[Var | Query]:
+    pending = list(values)
+    while pending:
+        value = pending.pop()
+        if isinstance(value, Op):
+            pending += value.args
+        elif not isinstance(value, Const):
+            yield value
+
+
+def reads(statement: Stmt) -> Iterator[Var | Query]:
+    """What a statement's own expressions read."""
+    match statement:
+        case Assign():
+            return leaves([statement.value])
+        case Load():
+            return leaves(statement.element.indices)
+        case Store():
+            return leaves([*statement.element.indices, statement.value])
+        case Atomic():
+            return leaves([*statement.element.indices, *statement.values])
+        case If():
+            return leaves([statement.test])
+        case Loop():
+            return leaves([statement.trips])
+        case Check():
+            return leaves([statement.value, statement.stop])
+        case Barrier(value=Var() as value):
+            return leaves([value])
+    return leaves([])
 
 
 def target(statement: Stmt) -> Var | None:
     """The variable that a statement sets."""
-    return getattr(statement, "target", None) or getattr(statement, "counter", None)
+    return statement.counter if isinstance(statement, Loop) else getattr(statement, "target", None)
 
 
-def written(block: Block) -> set[Array]:
-    return {s.element.array for s in walk(block) if isinstance(s, Store | Atomic)}
+def variables(block: Block) -> list[Var]:
+    found = (v for statement in walk(block) for v in (target(statement), *reads(statement)))
+    return [variable for variable in dict.fromkeys(found) if isinstance(variable, Var)]
 
 
-def tallies(block: Block) -> set[Array]:
-    """The arguments that are only added to, by atomics whose result nobody reads."""
-    read = {leaf for statement in walk(block) for leaf in leaves(statement)}
-    others = {
-        s.element.array
-        for s in walk(block)
-        if isinstance(s, Load | Store)
-        or (isinstance(s, Atomic) and (s.op != "add" or s.target in read))
-    }
-    return {array for array in written(block) - others if array.space == "argument"}
+def accesses(block: Block) -> Iterator[Load | Store | Atomic]:
+    return (statement for statement in walk(block) if isinstance(statement, Load | Store | Atomic))
 
 
-def read_before_set(block: Block, done: set[Var]) -> set[Var]:
-    """The variables whose earlier values a block may need. Adds those it sets to `done`."""
-    needed: set[Var] = set()
-    for statement in block:
-        needed |= {v for v in leaves(statement) if isinstance(v, Var)} - done
-        if isinstance(statement, If):
-            a, b = set(done), set(done)
-            needed |= read_before_set(statement.body, a) | read_before_set(statement.orelse, b)
-            done |= a & b
-        elif isinstance(statement, Loop):
-            needed |= read_before_set(statement.body, done | {*filter(None, [statement.counter])})
-        elif variable := target(statement):
-            done.add(variable)
-    return needed
+def own_arrays(block: Block) -> list[Array]:
+    """The shared, private and constant arrays."""
+    arrays = {s.element.array.name: s.element.array for s in accesses(block)}
+    return [array for array in arrays.values() if array.space not in ("argument", "log")]
+
+
+def written(block: Block) -> set[str]:
+    return {s.element.array.name for s in accesses(block) if not isinstance(s, Load)}
+
+
+def stops(block: Block) -> bool:
+    return any(statement is STOP for statement in walk(block))
 
 
 def identity(op: str, dtype: DType) -> Const:
     """What an item outside the range contributes to a reduction."""
-    if op == "add":
+    if op in ("add", "scan"):
         return Const(0, dtype)
     low, high = (
         (-np.inf, np.inf) if dtype.kind == "f" else (np.iinfo(dtype).min, np.iinfo(dtype).max)

@@ -1,200 +1,168 @@
 """From a function and one launch's arguments to a plan that a backend can run."""
 
+import inspect
+import itertools
 import math
-import operator
-import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from types import FunctionType
 from typing import Any
 
-import numpy as np
+from aiogpu._compiler import geometry, source
+from aiogpu._compiler.frontend.outside import defaults_of
+from aiogpu._compiler.frontend.parameters import ArrayType, BadArgument
+from aiogpu._compiler.ir import NUMBERS, Layout, Plan, Query
+from aiogpu._compiler.lowered import Lowered, Signature
+from aiogpu._compiler.source import Line, Refusal
+from aiogpu._compiler.trees import Tree
+from aiogpu._compiler.watching import Path, Reader
+from aiogpu._errors import KernelError
 
-from aiogpu._compiler import groups, ir, log
-from aiogpu._compiler.frontend.lowering import Lowering
-from aiogpu._compiler.frontend.numbers import FLOAT64, cast, checked, python_type, real_type
-from aiogpu._compiler.frontend.source import Line, Refusal
-from aiogpu._compiler.ir import NUMBERS, Array, Layout, Plan, Program, Query, Var
-from aiogpu._compiler.spans import Span, Spans
-
-GROUP_LIMIT = 1024  # items, as on a GPU
-DEFAULT_GROUPS = {1: (256,), 2: (16, 16), 3: (4, 8, 8)}  # of kernels that can tell
-_ITEM_LIMIT = 2**38
+_SIGNATURES = 128  # kept for each kernel
 
 
 class Planner:
-    """Lowers one function, once for each combination of types, group and checks."""
+    """Lowers one function, once for each combination of types and group."""
 
     def __init__(self, function: FunctionType, check_bounds: bool) -> None:
         self.function = function
         self.check_bounds = check_bounds
-        self.constants: dict[object, tuple[Callable[[], object], object]] = {}
-        code = function.__code__
-        self.line = Line(function.__name__, code.co_filename, code.co_firstlineno)
-        self.names = code.co_varnames[: code.co_argcount]
-        self._lowered: dict[object, tuple[Lowering, Program]] = {}
-
-    def plan(self, kinds: Sequence[Any], ndrange: Any, group: Any, in_memory: Any = ()) -> Plan:
-        """`kinds` has a layout for each array, and the type of each other argument.
-
-        `in_memory` has the position and type of each number that is passed as a 0-d array.
-        """
-        layouts = [Layout(*kind) if isinstance(kind, tuple) else None for kind in kinds]
-        parameters = tuple(map(self._parameter, range(len(kinds)), kinds))
-        ranges = self._ranges(
-            ndrange, [a for n, a in enumerate(layouts) if n not in dict(in_memory)]
-        )
-        shape = DEFAULT_GROUPS[len(ranges)] if group is None else self._group(group, len(ranges))
-        key = (parameters, in_memory, shape, group is not None)
-        lowering, program = self._lower(*key, frozenset())
-
-        arrays = {p: layout for p, layout in zip(parameters, layouts, strict=True) if layout}
-        span = Spans(_query_spans(ranges, shape, arrays), lowering.bounds)
-        sites = lowering.sites
-        spans = [span(site.element.indices[site.axis]) for site in sites]
-        sizes = [span(lowering.size(site.element.array, site.axis))[0] for site in sites]
-        unsure = frozenset(n for n, (low, high) in enumerate(spans) if low < 0 or high >= sizes[n])
-        if unsure and self.check_bounds:
-            _, program = self._lower(*key, unsure)
-        logs = log.INTEGERS in program.parameters
-        words = log.HEADER * logs + log.PRINT_WORDS * bool(lowering.prints)
-        boxes = [_boxes(p, lowering.accesses, span) for p in parameters]
-        return Plan(
-            program, ranges, layouts, boxes, words, log.Reader(sites, sizes, lowering.prints)
-        )
+        self.code = code = function.__code__
+        self.line = Line(function.__name__, code.co_filename, code.co_firstlineno, "")
+        self.signature = inspect.signature(function, follow_wrapped=False)
+        self.names = list(self.signature.parameters)
+        self._bindings: dict[object, list[Any]] = {}
+        self.passed: dict[Path, Reader] = {}
+        """The floats from outside that have changed, and so are now passed as arguments."""
+        self._generation = 0
+        self._kept: set[Path] = set()  # those that must stay constants
+        self._lowered: dict[Signature, list[Lowered]] = {}
+        try:
+            lines = source.find(code, function.__globals__).lines
+            self.line = self.line._replace(text=next(iter(lines.values())))
+            if code.co_flags & inspect.CO_VARKEYWORDS:
+                raise Refusal("a kernel cannot take `**`: name each of its arguments")
+        except Refusal as refusal:
+            raise self.line.error(str(refusal)) from None
 
     def refuse(self, kind: type[Exception], message: str) -> Exception:
         return kind(f"{message}\n  {self.line}")
 
-    def _parameter(self, position: int, kind: Any) -> tuple[Any, ...]:
-        name = self.names[position]
-        try:
-            if isinstance(kind, tuple):
-                dtype, shape, strides, _ = kind
-                dense = not shape or shape[-1] < 2 or strides[-1] == dtype.itemsize
-                if any(stride % dtype.itemsize for stride in strides):
-                    raise Refusal("its elements are not aligned: pass a copy")
-                return Array(f"a{position}", checked(dtype), len(shape), "argument", (), dense)
-            if issubclass(kind, NUMBERS):
-                python_type(kind, FLOAT64)
-                return position, kind
-        except Refusal as refusal:
-            raise self.refuse(TypeError, f"argument {name}: {refusal}") from None
-        hint = ": upload it first" if issubclass(kind, np.ndarray | list) else ""
-        raise self.refuse(
-            TypeError,
-            f"Unsupported type {kind} for argument {name}, "
-            f"which takes a device array or a number{hint}",
+    def bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
+        """A value for each parameter, with the defaults that the function has now."""
+        shape = len(args), *kwargs
+        if shape not in self._bindings:
+            self._bindings[shape] = self._binding(len(args), list(kwargs))
+        values = (*args, *kwargs.values())
+        return tuple(
+            [
+                defaults_of(self.function)[place] if type(place) is str else values[place]
+                for place in self._bindings[shape]
+            ]
         )
 
-    def _ranges(self, ndrange: Any, layouts: list[Layout | None]) -> tuple[range, ...]:
-        if ndrange is None:
-            ndrange = next((layout.shape or 1 for layout in layouts if layout), None)
-        axes = ndrange if isinstance(ndrange, tuple | list) else (ndrange,)
+    def _binding(self, count: int, keywords: list[str]) -> list[Any]:
+        """For each parameter, where its value is among those given, or its name if it is not."""
         try:
-            ranges = tuple(axis if isinstance(axis, range) else range(axis) for axis in axes)
-        except TypeError:
-            message = f"ndrange takes an int, a shape or a range for each axis, not {ndrange!r}"
-            raise self.refuse(TypeError, message) from None
-        if not 1 <= len(ranges) <= 3:
-            raise self.refuse(ValueError, f"ndrange takes 1 to 3 axes, not {len(ranges)}")
-        if any(r.step != 1 if r is a else r.stop < 0 for r, a in zip(ranges, axes, strict=True)):
-            message = f"ndrange takes sizes of 0 or more and ranges of step 1, not {ndrange!r}"
-            raise self.refuse(ValueError, message)
-        if math.prod(max(r.stop - r.start, 0) for r in ranges) > _ITEM_LIMIT or any(
-            abs(r.start) > 2**62 for r in ranges
-        ):
-            raise self.refuse(ValueError, f"ndrange {ndrange!r} has more than 2**38 items")
-        return ranges
-
-    def _group(self, group: Any, ndim: int) -> tuple[int, ...]:
-        try:
-            sizes = tuple(
-                map(operator.index, group if isinstance(group, tuple | list) else [group])
+            given = self.signature.bind(
+                *range(count), **{n: count + p for p, n in enumerate(keywords)}
             )
-        except TypeError:
-            raise self.refuse(TypeError, f"group takes an int or a shape, not {group!r}") from None
-        if len(sizes) != ndim or min(sizes) < 1:
-            message = f"group needs a positive size for each of the {ndim} axes, not {group!r}"
-            raise self.refuse(ValueError, message)
-        if math.prod(sizes) > GROUP_LIMIT:
-            message = f"a group of {group!r} is too large: it may have {GROUP_LIMIT} items"
-            raise self.refuse(ValueError, message)
-        return sizes
-
-    def _lower(
-        self,
-        parameters: tuple[Any, ...],
-        in_memory: tuple[tuple[int, type], ...],
-        group: tuple[int, ...],
-        chosen: bool,
-        checks: frozenset[int],
-    ) -> tuple[Lowering, Program]:
-        key = (parameters, in_memory, group, chosen, checks)
-        if key in self._lowered:
-            return self._lowered[key]
-        numbers = dict((*in_memory, *(p for p in parameters if not isinstance(p, Array))))
-        dtypes = [p.dtype for n, p in enumerate(parameters) if n not in numbers]
-        inexact = [real_type(dtype) for dtype in dtypes if dtype.kind in "fc"]
-        floats = np.result_type(*inexact) if inexact else FLOAT64
-        inputs = [
-            p if isinstance(p, Array) else Var(f"a{p[0]}", ir.full_width(p[1])) for p in parameters
+        except TypeError as error:
+            raise TypeError(f"{self.line.kernel}({', '.join(self.names)}): {error}") from None
+        return [
+            slice(count - len(given.arguments.get(name, ())), count)
+            if parameter.kind is parameter.VAR_POSITIONAL
+            else given.arguments.get(name, name)
+            for name, parameter in self.signature.parameters.items()
         ]
-        types: dict[object, Var] = {}
-        while True:  # until every variable is wide enough
-            lowering = Lowering(self.line.kernel, group, floats, types, checks)
-            lowering.line = self.line
-            lowering.fixed.update(p for p in inputs if isinstance(p, Var))
-            lowering.labels.update(
-                (p, n) for p, n in zip(inputs, self.names, strict=True) if isinstance(p, Array)
-            )
-            args: list[Any] = list(inputs)
-            for position, kind in numbers.items():
-                if isinstance(given := args[position], Array):
-                    given = lowering.load(ir.Element(given, ()))
-                args[position] = cast(given, python_type(kind, floats))
-            try:
-                lowering.inline(self.function, *args)
-            except Refusal as refusal:
-                raise lowering.line.error(str(refusal)) from None
-            if not lowering.widened:
-                break
-        self.constants.update(lowering.constants)
-        if checks or lowering.prints:
-            inputs += [log.INTEGERS, log.FLOATS]
-        name = "aiogpu_" + re.sub(r"\W", "_", self.line.kernel, flags=re.ASCII)
-        fixed_group = group if chosen or lowering.knows_its_group else None
-        body = groups.split(lowering.block)
-        program = Program(name, inputs, lowering.scratch, len(group), fixed_group, body)
-        return self._lowered.setdefault(key, (lowering, program))
+
+    def numbers(self) -> list[Any]:
+        """The values of `passed`, which follow a launch's own."""
+        try:
+            values = [read() for read in self.passed.values()]
+            if all(isinstance(value, NUMBERS) and not isinstance(value, int) for value in values):
+                return values
+        except Exception:  # lowering will report it
+            pass
+        self.passed.clear()
+        return []
+
+    def stale(self) -> Lowered | None:
+        lowered = itertools.chain(*list(self._lowered.values()))
+        return next((one for one in lowered if not one.watches.hold()), None)
+
+    def version(self) -> object:
+        return self, self._generation, *map(repr, self.numbers())
+
+    def forget(self, stale: Lowered) -> None:
+        """Drop what was lowered before something that it had read changed."""
+        self._lowered.clear()
+        self._generation += 1
+        changed = stale.watches.changed_numbers()
+        self.passed.update((path, read) for path, read in changed.items() if path not in self._kept)
+
+    def plan(
+        self,
+        trees: Sequence[Tree],
+        kinds: Sequence[Any],
+        ndrange: Any,
+        group: Any,
+        in_memory: Any = (),
+    ) -> tuple[Plan, Lowered] | None:
+        """`kinds` has a layout for each array among the leaves, and the type of each number.
+
+        `in_memory` has the position and type of each number that is passed as a 0-d array.
+        Returns None if `passed` has changed, so that the launch has to be made up again.
+        """
+        layouts = [Layout(*kind) if type(kind) is tuple else None for kind in kinds]
+        numbers = dict(in_memory)
+        if ndrange is None:
+            ndrange = next((a.shape for n, a in enumerate(layouts) if a and n not in numbers), None)
+        try:
+            ranges = geometry.ranges_of(ndrange)
+            shape = geometry.group_of(group, len(ranges))
+        except (TypeError, ValueError) as error:
+            raise self.refuse(type(error), str(error)) from None
+        leaves = [_type(a, numbers.get(n)) if a else kinds[n] for n, a in enumerate(layouts)]
+        named = tuple(zip(self.names, trees, strict=True))
+        signature = Signature(
+            named, tuple(leaves), tuple(self.passed), len(ranges), shape, group is not None
+        )
+        try:
+            if (lowered := self._lower(signature, layouts)) is None:
+                return None
+            return lowered.plan(ranges or (range(1),), layouts, self.check_bounds), lowered
+        except BadArgument as error:
+            raise self.refuse(TypeError, str(error)) from None
+
+    def _lower(self, signature: Signature, layouts: list[Layout | None]) -> Lowered | None:
+        for lowered in self._lowered.get(signature, ()):
+            if lowered.suits(layouts):
+                if lowered.watches.hold():
+                    return lowered
+                self.forget(lowered)
+                return None
+        sizes = {
+            Query("size", axis, f"a{position}"): size
+            for position, layout in enumerate(layouts)
+            for axis, size in enumerate(layout.shape if layout else ())
+        }
+        try:
+            lowered = Lowered(self.function, self.line, signature, sizes)
+        except KernelError:
+            if not self.passed:
+                raise
+            self._kept.update(self.passed)  # one of them may be needed as a constant
+            self.passed.clear()
+            return None
+        if len(self._lowered) >= _SIGNATURES:
+            del self._lowered[next(iter(self._lowered))]
+            self._generation += 1  # since what it read is no longer watched
+        self._lowered.setdefault(signature, []).append(lowered)
+        return lowered
 
 
-def _query_spans(
-    ranges: tuple[range, ...], group: tuple[int, ...], arrays: dict[Any, Layout]
-) -> dict[Query, Span]:
-    spans = {}
-    for axis, (items, size) in enumerate(zip(ranges, group, strict=True)):
-        count = max(len(items), 1)
-        spans[Query("index", axis)] = (items.start, items.start + count - 1)
-        spans[Query("local", axis)] = (0, min(size, count) - 1)
-        spans[Query("group", axis)] = (0, (count - 1) // size)
-        spans[Query("extent", axis)] = (count, count)
-    for array, layout in arrays.items():
-        for axis, size in enumerate(layout.shape):
-            spans[Query("size", axis, array.name)] = (size, size)
-    return spans
-
-
-def _boxes(
-    array: Any, accesses: list[tuple[ir.Element, bool]], span: Spans
-) -> list[tuple[tuple[slice, ...], bool]]:
-    """The part of an array that a launch reads, and the part that it writes."""
-    boxes = []
-    for write in (False, True):
-        used = [e.indices for e, writes in accesses if e.array == array and writes == write]
-        if used:
-            ends = (
-                [end for index in axis for end in span(index)] for axis in zip(*used, strict=True)
-            )
-            box = tuple(slice(max(min(axis), 0), max(max(axis) + 1, 0)) for axis in ends)
-            boxes.append((box, write))
-    return boxes
+def _type(layout: Layout, holds: type | None) -> ArrayType:
+    dtype, shape, strides, _ = layout
+    dense = not shape or shape[-1] < 2 or strides[-1] == dtype.itemsize
+    aligned = not math.gcd(*strides) % (dtype.itemsize or 1)
+    return ArrayType(dtype, len(shape), dense, aligned, holds)

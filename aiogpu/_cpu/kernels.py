@@ -1,24 +1,18 @@
-"""Compiles the kernel language's programs with Numba, and spreads their groups over the cores."""
+"""Runs the kernel language's programs, and spreads their groups over the cores."""
 
-import hashlib
-import itertools
+import ctypes
 import math
 import os
-import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 from time import perf_counter
-from types import ModuleType
 from typing import Any
 
 import numpy as np
-import platformdirs
 
-from aiogpu._compiler import ir
-from aiogpu._compiler.printers import numba_python as codegen
-from aiogpu._cpu import arrays
-from aiogpu._errors import AiogpuError
+from aiogpu._compiler import ir, passes
+from aiogpu._compiler.printers import arguments, llvm
+from aiogpu._cpu import arrays, machine_code
 from aiogpu._runtime.helpers import with_helpers
 from aiogpu._runtime.layouts import addresses
 
@@ -36,14 +30,14 @@ class Prepared:
     def __init__(self, plan: ir.Plan) -> None:
         program, extents = plan.program, [len(axis) for axis in plan.ranges]
         group, items = program.group or _group_for(extents), math.prod(extents)
-        self.groups = math.prod(-(-n // size) for n, size in zip(extents, group, strict=True))
-        self.numbers = (*(axis.start for axis in plan.ranges), *extents, *group)
+        self.groups = math.prod(arguments.counts(extents, group))
+        packer, self.fixed = arguments.packing(plan, group)
+        self.pack = packer.pack
         self.seconds = math.inf  # what it took the last time, summed over the threads
         self.tallies = _worth_a_copy(plan, items // CORES)
-        self.function = _function(plan, tuple(self.tallies.values()))
+        self.function, self.workspace = _function(program, self.tallies)
         # Whether no arguments can make it take much longer, or need another compilation.
-        loops = any(isinstance(statement, ir.Loop) for statement in ir.walk(program.body))
-        self.steady = items <= _FEW and not loops and not self.tallies
+        self.steady = items <= _FEW and not _facts(program)[0] and not self.tallies
 
 
 def build(plan: ir.Plan) -> Prepared:
@@ -60,105 +54,87 @@ def is_brief(plan: ir.Plan) -> bool:
 
 def run(plan: ir.Plan, args: tuple[Any, ...]) -> None:
     prepared: Prepared = plan.prepared or build(plan)
-    function = prepared.function
-    if prepared.tallies and any(_is_passed_twice(args[n], args) for n in prepared.tallies):
-        function = _function(plan, ())
+    function, tallies = prepared.function, prepared.tallies
     values = [arg._data if type(arg) is arrays.ndarray else arg for arg in args]
+    if tallies and any(_is_passed_twice(values[position], values) for position in tallies):
+        function, tallies = _function(plan.program, ())[0], ()
     if plan.log_words:
-        log = np.zeros(plan.log_words, np.int64)
-        values += (log, log.view(np.float64))
-    _spread(prepared, function, (*values, *prepared.numbers))
-    if plan.log_words:
-        plan.read_log(log)
-
-
-def _is_passed_twice(array: arrays.ndarray, args: tuple[Any, ...]) -> bool:
-    others = (arg._data for arg in args if type(arg) is arrays.ndarray)
-    return sum(np.may_share_memory(array._data, other) for other in others) > 1
-
-
-def _spread(prepared: Prepared, function: Any, args: tuple[Any, ...]) -> None:
-    groups, taken, times = prepared.groups, np.zeros(1, np.int64), []
+        values.append(np.zeros(plan.log_words, np.int64))
+    taken, times, copies = ctypes.c_int64(), [], []
 
     def work() -> None:
-        start = perf_counter()
-        function(taken, groups // _SHARES + 1, groups, *args)
+        start, own = perf_counter(), values
+        if tallies:
+            own = [
+                np.zeros_like(value) if n in tallies else value for n, value in enumerate(values)
+            ]
+            copies.append(own)
+        workspace = ctypes.create_string_buffer(prepared.workspace) if prepared.workspace else None
+        fields = prepared.pack(*_fields(own), prepared.fixed)
+        function(fields, workspace, ctypes.byref(taken), prepared.groups // _SHARES + 1)
         times.append(perf_counter() - start)
 
     if prepared.seconds < _WORTH_A_THREAD:
         work()
     else:
-        threads = int(min(CORES, groups, prepared.seconds / _WORTH_A_THREAD + 1))
+        threads = int(min(CORES, prepared.groups, prepared.seconds / _WORTH_A_THREAD + 1))
         with_helpers(_helpers, threads - 1, work)
     prepared.seconds = sum(times)
+    for own in copies:
+        for position in tallies:  # other streams may be using the elements that got nothing
+            with np.errstate(all="ignore"):
+                np.add(values[position], own[position], values[position], where=own[position] != 0)
+    if plan.log_words:
+        plan.read_log(values[-1])
 
 
-def _worth_a_copy(plan: ir.Plan, most: int) -> dict[int, ir.Array]:
-    """The tallies, by position, that have fewer elements than a thread has items."""
-    chosen = {}
-    for array in ir.tallies(plan.program.body):
-        layout = plan.layouts[position := plan.program.parameters.index(array)]
-        if layout and array.ndim and array.dtype.kind != "c" and math.prod(layout.shape) <= most:
-            chosen[position] = array
-    return dict(sorted(chosen.items()))
+def _fields(values: list[Any]) -> list[Any]:
+    fields: list[Any] = []
+    for value in values:
+        if isinstance(value, np.ndarray):
+            fields.append(value.ctypes.data)
+        elif isinstance(value, complex | np.complex64):
+            fields += value.real, value.imag
+        else:
+            fields.append(int(value) if type(value) is np.bool_ else value)
+    return fields
 
 
-def _function(plan: ir.Plan, tallies: tuple[ir.Array, ...]) -> Any:
-    program = plan.program
-    key = tuple(layout and _is_contiguous(layout) for layout in plan.layouts), tallies
-    with _building:
-        if key not in program.built:
-            program.built[key] = _compile(program, *key)
-    return program.built[key]
+def _is_passed_twice(array: ir.HostArray, values: list[Any]) -> bool:
+    others = (value for value in values if isinstance(value, np.ndarray))
+    return sum(np.may_share_memory(array, other) for other in others) > 1
 
 
-def _compile(
-    program: ir.Program, contiguous: tuple[bool | None, ...], tallies: tuple[ir.Array, ...] = ()
-) -> Any:
-    import numba  # takes half a second, so only those who use kernels pay
-
-    written, int64 = ir.written(program.body), numba.int64
-    types: list[Any] = []
-    for parameter, dense in itertools.zip_longest(program.parameters, contiguous, fillvalue=True):
-        kind = numba.from_dtype(parameter.dtype)  # type: ignore[union-attr]
-        if isinstance(parameter, ir.Array):
-            read_only = parameter not in written
-            kind = numba.types.Array(kind, parameter.ndim, "C" if dense else "A", read_only)
-        types.append(kind)
-    signature = numba.void(int64[::1], int64, int64, *types, *[int64] * (3 * program.ndim))
-    options = {"nogil": True, "cache": True, "error_model": "numpy", "boundscheck": False}
-    compiled = numba.njit(signature, **options)(_load(codegen.source(program, tallies)).kernel)
-    return compiled.overloads[signature.args].entry_point  # converts, and skips the dispatch
+def _facts(program: ir.Program) -> tuple[bool, set[str]]:
+    """Whether it has loops, and which arguments it only adds to."""
+    if "facts" not in program.built:
+        loops = any(isinstance(statement, ir.Loop) for statement in ir.walk(program.body))
+        program.built["facts"] = loops, passes.tallies(program.body)
+    return program.built["facts"]  # type: ignore[no-any-return]
 
 
-def _load(source: str) -> Any:
-    """Import source from a file named after its contents, beside which Numba caches its code."""
-    helpers = Path(__file__).with_name("intrinsics.py").read_text()
-    name = "aiogpu_kernel_" + hashlib.sha256((source + helpers).encode()).hexdigest()[:32]
-    if name not in sys.modules:
-        path = _write(f"{name}.py", source)
-        module = sys.modules[name] = ModuleType(name)
-        exec(compile(source, path, "exec"), vars(module))
-    return sys.modules[name]
+def _worth_a_copy(plan: ir.Plan, most: int) -> tuple[int, ...]:
+    """The positions of the arrays that each thread adds to a copy of, rather than fight over them.
+
+    They have fewer elements than a thread has items, and are laid out as their copies will be.
+    """
+    chosen = []
+    for position, layout in enumerate(plan.layouts):
+        if layout and plan.program.parameters[position].name in _facts(plan.program)[1]:
+            flags = addresses(1 << 32, layout.shape, layout.strides, layout.dtype.itemsize).flags
+            if math.prod(layout.shape) <= most and flags.forc and not layout.dtype.names:
+                chosen.append(position)
+    return tuple(chosen)
 
 
-def _write(name: str, source: str) -> Path:
-    folder = Path(os.environ.get("AIOGPU_CACHE_DIR") or platformdirs.user_cache_dir("aiogpu"))
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        if not (folder / name).exists():  # writing it again would make Numba's cache stale
-            (folder / name).write_text(source)
-    except OSError as error:
-        raise AiogpuError(
-            f"kernels cannot be cached in {folder} ({error.strerror}): "
-            "set AIOGPU_CACHE_DIR to a folder that can be written"
-        ) from error
-    return folder / name
-
-
-def _is_contiguous(layout: ir.Layout) -> bool:
-    view = addresses(1 << 32, layout.shape, layout.strides, layout.dtype.itemsize)
-    return bool(view.flags.c_contiguous)
+def _function(program: ir.Program, tallies: tuple[int, ...]) -> tuple[Any, int]:
+    """The compiled function, and how many bytes of workspace a thread needs for it."""
+    if tallies not in program.built:
+        with _building:
+            names = frozenset(program.parameters[position].name for position in tallies)
+            source, workspace = llvm.source(program, names)
+            program.built[tallies] = machine_code.load(source), workspace
+    return program.built[tallies]  # type: ignore[no-any-return]
 
 
 def _group_for(extents: list[int]) -> tuple[int, ...]:

@@ -4,17 +4,18 @@ from __future__ import annotations
 
 import functools
 import math
-import struct
 import threading
+import weakref
 from typing import Any
 
 import cupy
 import numpy as np
-from cupy.cuda import driver
+from cupy.cuda import driver, nvrtc
+from cupy.cuda.compiler import compile_using_nvrtc
 from cupy.cuda.runtime import setDevice
 
-from aiogpu._compiler import ir
-from aiogpu._compiler.printers import cuda_c as codegen
+from aiogpu._compiler import cache, ir
+from aiogpu._compiler.printers import arguments, cuda_c
 from aiogpu._cuda.deferring import defer, queueing, would_block
 from aiogpu._cuda.streams import CudaStream
 from aiogpu._runtime.backend import Caller
@@ -24,7 +25,9 @@ from aiogpu._runtime.failures import Outcome
 _THREADS = 256  # in a block of a kernel that leaves the choice to us
 _ROW = 128  # of those along the last axis, unless the range is too thin in the others
 _GRID_YZ, _BLOCK_Z = 65535, 64  # CUDA's limits
+_IDLE = 32  # modules that stay loaded though no kernel has them any more
 _building = threading.Lock()
+_loaded: dict[tuple[str, int], tuple[Any, weakref.WeakSet[ir.Program]]] = {}
 
 
 class Prepared:
@@ -33,23 +36,14 @@ class Prepared:
     def __init__(self, plan: ir.Plan) -> None:
         program, extents = plan.program, [len(axis) for axis in plan.ranges]
         group = program.group or _block_for(extents)
-        groups = [-(-extent // size) for extent, size in zip(extents, group, strict=True)]
-        self.flat = any(count > _GRID_YZ for count in groups[:-1])
+        groups = arguments.counts(extents, group)
+        self.flat = len(groups) > 3 or max(groups[:-1], default=0) > _GRID_YZ
         grid = [math.prod(groups)] if self.flat else groups[::-1]
         block = [math.prod(group)] if program.group else list(group[::-1])
         self.geometry = (*(*grid, 1, 1)[:3], *(*block, 1, 1)[:3], 0)
-
-        numbers: list[int] = []
-        for layout in filter(None, plan.layouts):
-            numbers += (*layout.shape, *(step // layout.dtype.itemsize for step in layout.strides))
-        numbers += (*(axis.start for axis in plan.ranges), *extents, *groups)
-        self.fixed = struct.pack(f"{len(numbers)}q", *numbers)
-        codes = {"i": "q", "u": "Q", "f": "d", "c": "dd"}
-        fields = [
-            "Q" if isinstance(p, ir.Array) else codes[p.dtype.kind] for p in program.parameters
-        ]
-        self.pack = struct.Struct(f"{''.join(fields)}{len(self.fixed)}s").pack_into
-        self.awkward = "dd" in fields  # whether its scalars need converting first
+        packer, self.fixed = arguments.packing(plan, group)
+        self.pack = packer.pack_into
+        self.has_complex = arguments.has_complex(program)
         self.function = 0
 
     def find(self, plan: ir.Plan, device: int) -> None:
@@ -58,15 +52,33 @@ class Prepared:
 
 
 def build(plan: ir.Plan, device: int) -> None:
-    """Compile and load, blocking. CuPy keeps the result on disk."""
+    """Compile and load, blocking."""
     prepared = plan.prepared = plan.prepared or Prepared(plan)
     program, key = plan.program, (device, prepared.flat)
     setDevice(device)  # this thread goes on to launch, which needs a context
     with _building:
         if key not in program.built:
-            code = codegen.source(program, prepared.flat)
-            program.built[key] = cupy.RawKernel(code, program.name).kernel
+            program.built[key] = _load(cuda_c.source(program, prepared.flat), program, device)
     prepared.find(plan, device)
+
+
+def _load(code: str, program: ir.Program, device: int) -> Any:
+    """Not through `RawKernel`, which flushes subnormal numbers to zero and never unloads."""
+    if (code, device) not in _loaded:
+        # Unloading waits for the device, as loading does, so this is the place for it.
+        for key in [key for key, (_, users) in _loaded.items() if not users][:-_IDLE]:
+            del _loaded[key]
+        target = f"{nvrtc.getVersion()} {cupy.cuda.Device(device).compute_capability}"
+        binary = cache.compiled(
+            f"{target} {cuda_c.OPTIONS} {code}",
+            lambda: compile_using_nvrtc(code, cuda_c.OPTIONS, cache_in_memory=True)[0],
+        )
+        module = cupy.cuda.Module()
+        module.load(binary)
+        _loaded[code, device] = module.get_function(program.name), weakref.WeakSet()
+    function, users = _loaded[code, device]
+    users.add(program)
+    return function
 
 
 def run(
@@ -82,13 +94,13 @@ def run(
     if prepared is None:
         prepared = plan.prepared = Prepared(plan)
         prepared.find(plan, stream.place.device)
-    if prepared.awkward:
-        values = [part for value in values for part in _parts(value)]
+    if prepared.has_complex:
+        values = arguments.in_parts(values)
     if plan.log_words:
         memory = cupy.cuda.alloc_pinned_memory(8 * plan.log_words)
         log = np.frombuffer(memory, np.int64, plan.log_words)
         log.fill(0)
-        values = [*values, memory.ptr, memory.ptr]
+        values = [*values, memory.ptr]
 
     if stream.captured:
         build(plan, stream.place.device)
@@ -117,17 +129,11 @@ def _launch(stream: CudaStream, prepared: Prepared, values: list[Any]) -> None:
     driver.launchKernel(prepared.function, *prepared.geometry, stream.ptr, pointers, 0)
 
 
-def _parts(value: Any) -> tuple[Any, ...]:
-    if isinstance(value, complex | np.complexfloating):
-        return value.real, value.imag
-    return (value,)
-
-
 def _block_for(extents: list[int]) -> tuple[int, ...]:
     """Powers of two, longest along the last axis, and no larger than a thin range needs."""
     sizes = [1] * len(extents)
     for limit in (_ROW, _THREADS):
-        for axis in reversed(range(len(extents))):
+        for axis in reversed(range(len(extents))[-3:]):
             most = _BLOCK_Z if len(extents) - axis == 3 else limit
             while sizes[axis] < min(extents[axis], most) and math.prod(sizes) < _THREADS:
                 sizes[axis] *= 2

@@ -216,4 +216,4 @@ def _chooses(plan: ir.Plan) -> bool:
 def _always_stores(plan: ir.Plan, position: int) -> bool:
     name = plan.program.parameters[position].name
     branches = (s for s in ir.walk(plan.program.body) if isinstance(s, ir.If))
-    return not any(name in {a.name for a in ir.written([branch])} for branch in branches)
+    return not any(name in ir.written([branch]) for branch in branches)

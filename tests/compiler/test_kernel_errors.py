@@ -31,14 +31,14 @@ def exceptions(x):
         x[1] = 1
 
 
-@refused("cannot be used in a kernel")
+@refused("needs a fixed length")
 def comprehension(x):
-    x[0] = max(n for n in range(3))  # here
+    x[0] = len([n for n in range(3) if x[n]])  # here
 
 
 @refused("cannot slice")
 def slicing(x):
-    x[1:] = 0  # here
+    x[lang.index() :] = 0  # here
 
 
 @refused("has 1 axes")
@@ -51,14 +51,14 @@ def float_index(x):
     x[lang.index() / 2] = 0  # here
 
 
-@refused("np.sin cannot be called")
+@refused("sort cannot be called")
 def numpy_function(x):
-    x[0] = np.sin(x[0])  # here
+    x[0] = np.sort(x)[0]  # here
 
 
-@refused("cannot capture an array or a list")
-def captured_list(x):
-    x[0] = TABLE[0]  # here
+@refused("only names and the elements of arrays")
+def changed_list(x):
+    TABLE[0] = x[0]  # here
 
 
 @refused("missing has no value")
@@ -97,14 +97,6 @@ def wrong_dimensions(x):
     x[i] = j
 
 
-@refused("same array, on every path")
-def array_that_depends_on_data(x):
-    y = lang.private(1, float)
-    if x[0]:  # here
-        y = x
-    y[0] = 1
-
-
 @refused("only some items")
 def barrier_in_a_branch(x):
     if lang.local_index() < 2:
@@ -112,10 +104,13 @@ def barrier_in_a_branch(x):
 
 
 @refused("only some items")
-def barrier_after_a_return(x):
-    if x[lang.index()] > 0:
-        return
-    x[0] = lang.group_sum(1)  # here
+def barrier_after_a_helpers_return(x):
+    def helper():
+        if x[lang.index()] > 0:
+            return 0
+        return lang.group_sum(1)  # here
+
+    x[0] = helper()
 
 
 @refused("only some items")
@@ -159,18 +154,20 @@ async def test_refused_with_the_users_line_before_anything_is_queued(backend, fu
 @pytest.mark.parametrize(
     ("call", "error", "message"),
     [
-        (lambda x: saxpy(x, 1.0), TypeError, "takes 3 arguments, not 2"),
+        (lambda x: saxpy(x, 1.0), TypeError, "missing a required argument: 'x'"),
         (lambda x: saxpy(x, 1.0, np.ones(4)), TypeError, "numpy.ndarray'> for argument x.*upload"),
         (lambda x: saxpy(x, "1", x), TypeError, "for argument a"),
-        (lambda x: saxpy(x, 2**63, x), OverflowError, "argument a"),
-        (lambda x: saxpy(x, 1, aiogpu.xp.empty(4, "e")), TypeError, "dtype float16"),
+        (lambda x: saxpy(x, 2**64, x), OverflowError, "argument a"),
+        (lambda x: saxpy(x, np.longdouble(1), x), TypeError, "argument a: kernels do not take"),
+        (lambda x: saxpy(x, 1, x, b=2), TypeError, "unexpected keyword argument 'b'"),
+        (lambda x: saxpy(x, 1, [x]), TypeError, "make it a tuple"),
         (lambda x: saxpy(x, 1, x, group=2048), ValueError, "too large"),
         (lambda x: saxpy(x, 1, x, group=(2, 2)), ValueError, "each of the 1 axes"),
         (lambda x: saxpy(x, 1, x, group=0.5), TypeError, "group takes"),
         (lambda x: saxpy(x, 1, x, ndrange=-1), ValueError, "0 or more"),
-        (lambda x: saxpy(x, 1, x, ndrange=range(0, 4, 2)), ValueError, "step 1"),
-        (lambda x: saxpy(x, 1, x, ndrange=slice(2)), TypeError, "ndrange takes"),
-        (lambda x: saxpy(x, 1, x, ndrange=(1, 1, 1, 1)), ValueError, "1 to 3 axes"),
+        (lambda x: saxpy(x, 1, x, ndrange=slice(0, -1)), ValueError, "real indices"),
+        (lambda x: saxpy(x, 1, x, ndrange=2.0), TypeError, "ndrange takes"),
+        (lambda x: saxpy(x, 1, x, ndrange=(1,) * 6), ValueError, "0 to 5 axes"),
         (lambda x: saxpy(x, 1, x, ndrange=10**30), ValueError, "more than"),
     ],
 )
@@ -255,7 +252,7 @@ async def test_accesses_that_the_host_can_check_cost_the_device_nothing():
 
     def logs(kernel, ndrange):
         layout = (np.dtype(float), (10,), (8,), 0)
-        return kernel._planner.plan([layout, layout], ndrange, None).log_words > 0
+        return kernel._planner.plan([None, None], [layout, layout], ndrange, None)[0].log_words > 0
 
     checked, unchecked = aiogpu.kernel(stencil), aiogpu.kernel(check_bounds=False)(stencil)
     assert [logs(checked, r) for r in (range(1, 9), range(9), range(1, 10))] == [False, True, True]

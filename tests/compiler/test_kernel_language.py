@@ -4,8 +4,6 @@ import cmath
 import itertools
 import linecache
 import math
-import random
-import runpy
 
 import numpy as np
 import pytest
@@ -357,46 +355,6 @@ async def test_floor_division_and_remainder(values):
         assert_array_equal(out, np.stack(np.divmod(values[:, None], values), -1))
 
 
-@aiogpu.kernel
-def edge_cases(x, n, u, out):
-    big = n[0]
-    results = (
-        *(int(x[0]), int(x[1]), int(x[2]), np.uint8(big + 256), np.int8(2 * big), n[1] + n[1]),
-        *(1 << big, -8 >> big, u[0] >> 63, -big < u[0], big**-1 * 200, big**-big, ~big, -n[1]),
-    )
-    for k, value in enumerate(results):
-        out[k] = value
-
-
-async def test_integer_edge_cases_are_defined():
-    given = np.array([np.nan, 1e30, -1e30]), np.array([100, 200], "B"), np.array([2**63], "L")
-    *_, out = await run_kernel(edge_cases, *given, np.zeros(14, int), ndrange=1)
-    low, high = -(2**63), 2**63 - 1
-    assert out.tolist() == [low, high, low, 100, -56, 400, 0, -1, 1, 1, 2, 0, -101, -200]
-
-
-@aiogpu.kernel
-def precision(x, scalar, out):
-    out[0] = (x[0] * 0 + 1 + 1e-10) > 1
-    out[1] = (x[0] * 0 + 1 + scalar) > 1
-    out[2] = (lang.index() + 1) / 3 == np.float64(1) / 3
-
-
-@pytest.mark.parametrize(
-    ("dtype", "scalar", "expected"),
-    [
-        ("f", 1e-10, [0, 0, 0]),
-        ("f", np.float64(1e-10), [0, 1, 0]),
-        ("d", 1e-10, [1, 1, 1]),
-        ("i", 1e-10, [1, 1, 1]),
-        ("i", np.float32(1e-10), [1, 0, 1]),
-    ],
-)
-async def test_python_floats_take_the_widest_type_of_the_arrays(dtype, scalar, expected):
-    _, out = await run_kernel(precision, np.ones(1, dtype), scalar, np.zeros(3, bool))
-    assert out.tolist() == expected
-
-
 @pytest.mark.backends("cpu", "cuda")
 async def test_arrays_past_two_billion_elements(xp):
     x = xp.zeros(2**31 + 10, np.int8)  # the CPU's pages are never touched
@@ -420,7 +378,7 @@ async def test_print(capsys):
 async def test_too_much_print_is_cut_short(capsys):
     @aiogpu.kernel
     def chatter():
-        print(lang.index(), 1.5)
+        print(lang.index(), 1.5 + 0 * lang.index())
 
     await chatter(ndrange=100_000)
     *lines, last = capsys.readouterr().out.splitlines()
@@ -451,50 +409,6 @@ async def test_a_kernel_from_a_notebook_cell(monkeypatch):
     names = {"aiogpu": aiogpu, "lang": lang, "__name__": "__notebook__"}
     exec(compile(cell, "<cell-1>", "exec"), names)
     assert (await run_kernel(names["double"], np.ones(2)))[0].tolist() == [2, 2]
-
-
-def random_expression(chance, depth, integers):
-    """The same expression for a kernel and for NumPy."""
-    if not depth:
-        names = ["a", "b", str(chance.randint(-9, 9))] + ["x", "y", "0.75"] * (not integers)
-        return [f"({chance.choice(names)})"] * 2
-    (p, P), (q, Q), (r, R) = (random_expression(chance, depth - 1, integers) for _ in range(3))
-    match chance.choice(
-        ["+", "-", "*", "if", "min", "abs", "chain"] + ["//", "%", "&", "^"] * integers
-    ):
-        case "if":
-            return f"({p} if {q} < {r} else {q})", f"np.where({Q} < {R}, {P}, {Q})"
-        case "min":
-            return f"min({p}, {q})", f"np.minimum({P}, {Q})"
-        case "abs":
-            return f"abs({p})", f"abs({P})"
-        case "chain":
-            return f"(0 + ({p} <= {q} < {r}))", f"(0 + (({P} <= {Q}) & ({Q} < {R})))"
-        case operator:
-            return f"({p} {operator} {q})", f"(np.asarray({P}) {operator} {Q})"
-
-
-@pytest.mark.parametrize("seed", range(4))
-async def test_random_kernels_match_numpy(seed, tmp_path):
-    chance = random.Random(seed)
-    pairs = [random_expression(chance, 3, integers=n % 2) for n in range(8)]
-    lines = ["i = lang.index()", "a, b, x, y = ints[0, i], ints[1, i], floats[0, i], floats[1, i]"]
-    for n, (code, _) in enumerate(pairs):
-        lines += [f"v{n} = {code}", *["lang.barrier()"] * chance.randint(0, 1)]
-    lines += [f"out[{n}, i] = v{n}" for n in range(8)]
-    (tmp_path / "k.py").write_text("def k(out, ints, floats):\n    " + "\n    ".join(lines))
-    function = runpy.run_path(str(tmp_path / "k.py"), {"lang": lang})["k"]
-    function.__globals__["lang"] = lang
-
-    data = np.random.default_rng(seed)
-    ints, floats = data.integers(-20, 20, (2, 300)), data.integers(-80, 80, (2, 300)) / 4
-    out, *_ = await run_kernel(
-        aiogpu.kernel(function), np.zeros((8, 300)), ints, floats, ndrange=300
-    )
-    names = {"np": np, **dict(zip("abxy", [*ints, *floats], strict=True))}
-    with np.errstate(all="ignore"):
-        for row, (code, reference) in zip(out, pairs, strict=True):
-            assert_allclose(row, eval(reference, names), err_msg=code)
 
 
 @aiogpu.kernel

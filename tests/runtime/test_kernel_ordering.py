@@ -10,7 +10,7 @@ import pytest
 import aiogpu
 from aiogpu import download, lang, upload
 from aiogpu.testing import Latch, delay
-from tests.helpers import SLOW, fill_slowly, old_array, promptly, python, read, small_job, turns
+from tests.helpers import SLOW, fill_slowly, old_array, promptly, read, small_job, turns
 
 pytestmark = pytest.mark.usefixtures("installed")
 
@@ -198,25 +198,3 @@ class TestWhileCompiling:
         aiogpu.kernel(add_)(y, x, 1)
         view += 5.0
         assert await read(y + x) == 6
-
-
-@pytest.mark.one_loop
-@pytest.mark.backends("cpu")
-async def test_compiled_code_is_cached_on_disk(tmp_path):
-    program = """
-        import sys, aiogpu
-        assert "numba" not in sys.modules
-        from tests.compiler.test_kernel_language import count
-
-        async def main():
-            await count(aiogpu.xp.zeros(3))
-
-        aiogpu.run(main())
-    """
-    options = {"AIOGPU_BACKEND": "cpu", "NUMBA_DEBUG_CACHE": "1"}
-    first, second = (python(program, AIOGPU_CACHE_DIR=str(tmp_path), **options) for _ in range(2))
-    assert "data saved" in first.stdout, first.stderr
-    assert "data loaded" in second.stdout and "saved" not in second.stdout
-    (tmp_path / "file").touch()
-    refused = python(program, AIOGPU_CACHE_DIR=str(tmp_path / "file"), **options)
-    assert "set AIOGPU_CACHE_DIR" in refused.stderr

@@ -1,180 +1,230 @@
-"""Collects a program's statements, and makes its accesses to memory safe."""
+"""Collects a program's statements."""
 
 import contextlib
 import itertools
-from collections.abc import Iterator
-from typing import Any
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple, NoReturn
 
 import numpy as np
 
 from aiogpu._compiler import ir, log
-from aiogpu._compiler.frontend.numbers import binary, cast, common, part, widened
-from aiogpu._compiler.frontend.source import Line, Refusal
-from aiogpu._compiler.ir import BOOL, INT, UINT, Array, Block, Const, DType, Element, Expr, Var
+from aiogpu._compiler.frontend.values import Frame, Value
+from aiogpu._compiler.ir import (
+    BOOL,
+    HALF,
+    INT,
+    SINGLE,
+    UINT,
+    Array,
+    Block,
+    Const,
+    DType,
+    Expr,
+    Op,
+    Query,
+    Var,
+    integer,
+)
+from aiogpu._compiler.source import Line, Refusal
+from aiogpu._compiler.watching import Path, Watches
 
-FAILED = Var("failed", BOOL)  # whether this item has gone out of bounds
-_SIMPLE = 40  # nodes, in an expression that stands in for a variable
+SPACE_LIMITS = {"shared": 48 << 10, "private": 16 << 10, "constant": 256 << 10}  # bytes
+_INLINE = 16  # operations, in an expression that gets no variable of its own
+_STATEMENTS = 200_000
+_NEUTRAL = {"add": 0, "subtract": 0, "multiply": 1, "floor_divide": 1}
 
 
-def integer(value: int) -> Const:
-    return Const(value, INT)
+class DeadEnd(Exception):
+    """No item gets past this point, as after `return` or `raise`."""
 
 
-class Builder:
-    line: Line
+class Edge(NamedTuple):
+    """One of the paths that meet after a branch, a loop or a call."""
 
-    def __init__(self, types: dict[object, Var], checks: frozenset[int]) -> None:
+    block: Block  # where it ends
+    names: dict[str, Value]
+    value: Value
+
+
+class Builder(ABC):
+    """A variable is set once, or on each of the paths that meet. So no expression goes stale."""
+
+    frame: Frame
+
+    def __init__(
+        self, line: Line, group: tuple[int, ...], ndim: int, sizes: Mapping[Query, int]
+    ) -> None:
+        self.line = line
+        self.group = group
+        self.ndim = ndim  # of the range; with none, the group still has one axis
+        self.knows_its_group = False
         self.block: Block = []
-        self.types = types  # of variables, kept from the last attempt
-        self.widened = False  # whether this attempt changed one, and so has to be repeated
-        self.checks = checks  # the sites to check on the device
-        self.sites: list[log.Site] = []
-        self.accesses: list[tuple[Element, bool]] = []  # and whether each writes
-        self.prints: list[tuple[Any, ...]] = []
-        self.scratch: list[Array] = []
-        self.bounds: dict[Var, tuple[Expr, ...]] = {}
-        self.fixed: set[Var] = set()  # variables that keep their value wherever they are in scope
-        self.labels: dict[Array, str] = {}
-        self._numbers = itertools.count()
+        self.exits: list[tuple[str, Edge]] = []  # by the label of the scope that they leave
+        self.loop_depth = 0
+        self.clock = 0
+        self.sources: dict[Var, tuple[Expr, ...]] = {}  # each equals one of its expressions
+        self.printouts: list[log.Printout] = []
+        self.watches = Watches()
+        self.passed: dict[Path, Value] = {}  # numbers from outside that arrive as arguments
+        self.labels: dict[str, str] = {}  # of arrays, as the source names them
+        self.births: dict[str, tuple[int, Line]] = {}  # of the kernel's own arrays
+        self.shared_arrays = 0
+        self.tables: dict[object, Array] = {}
+        self.sizes = sizes  # of this launch's arrays
+        self.assumed: dict[Query, int] = {}  # the sizes that the program is only right for
+
+    @abstractmethod
+    def call(self, function: Value, /, *args: Value, **kwargs: Value) -> Value:
+        """Lower a call of anything that a kernel can call."""
+
+    def name(self, prefix: str) -> str:
+        self.clock += 1
+        if self.clock > _STATEMENTS:
+            raise Refusal("the kernel is too large once its helpers and tuples are written out")
+        return f"{prefix}{self.clock}"
+
+    def variable(self, dtype: DType) -> Var:
+        return Var(self.name("v"), dtype)
 
     def emit(self, statement: ir.Stmt) -> None:
         self.block.append(statement)
 
     @contextlib.contextmanager
-    def into(self, block: Block) -> Iterator[Block]:
+    def into(self, block: Block) -> Iterator[None]:
+        """Emit into another block, up to any dead end."""
         outer, self.block = self.block, block
         try:
-            yield block
+            with contextlib.suppress(DeadEnd):
+                yield
         finally:
             self.block = outer
 
-    def when(self, test: Expr) -> contextlib.AbstractContextManager[Block]:
+    def when(self, test: Expr) -> contextlib.AbstractContextManager[None]:
         """What is emitted inside runs only if `test` holds."""
         self.emit(statement := ir.If(test, [], []))
         return self.into(statement.body)
 
-    def temporary(self, dtype: DType) -> Var:
-        return Var(f"t{next(self._numbers)}", dtype)
+    def leave(self, label: str, value: Value = None) -> NoReturn:
+        self.emit(moves := ir.Scope("", []))  # filled in once all the paths are known
+        self.emit(ir.Leave(label))
+        self.exits.append((label, Edge(moves.body, self.frame.names, value)))
+        raise DeadEnd
 
-    def variable(self, key: object, dtype: DType) -> Var:
-        """A variable of the source, whose type is wide enough for all that it is given."""
-        old = self.types.get(key)
-        if old is None:
-            self.types[key] = Var(f"v{len(self.types)}", dtype)
-        elif common(old.dtype, dtype) != old.dtype:
-            self.types[key] = Var(old.name, common(old.dtype, dtype))
-            self.widened = True
-        return self.types[key]
+    def fail(self, message: str) -> NoReturn:
+        """Fail the launch if an item gets here."""
+        self.emit(ir.Check(integer(0), 0, integer(0), message, self.line, always=True))
+        self.emit(ir.STOP)
+        raise DeadEnd
 
-    def is_fixed(self, value: Expr) -> bool:
-        """Whether the expression can be used again later, in place of its value."""
-        nodes = [value]
-        for node in nodes:  # grows as it goes
-            if len(nodes) > _SIMPLE or (isinstance(node, Var) and node not in self.fixed):
-                return False
-            nodes += getattr(node, "args", ())
-        return isinstance(value, Const | Var) or value.dtype == INT
+    def check(self, value: Expr, low: int, stop: Expr, message: str, **how: bool) -> None:
+        """Fail the launch unless `low <= value < stop`."""
+        if isinstance(value, Const) and isinstance(stop, Const):
+            if low <= value.value < stop.value:
+                return
+            message = message.replace("{value}", str(value.value)).replace(
+                "{stop}", str(stop.value)
+            )
+            if not self.loop_depth:  # where a first turn's constants may not be the last's
+                raise Refusal(message)
+            self.fail(message)
+        self.emit(ir.Check(value, low, stop, message, self.line, **how))
 
-    def hold(self, value: Expr) -> Expr:
-        """The value as it is now, to use more than once."""
-        if self.is_fixed(value):
-            return value
-        self.emit(ir.Assign(held := self.temporary(value.dtype), value))
-        self.bounds[held] = (value,)
-        self.fixed.add(held)
+    def hold(self, value: Expr) -> Var:
+        self.emit(ir.Assign(held := self.variable(value.dtype), value))
+        self.sources[held] = (value,)
         return held
 
-    def size(self, array: Array, axis: int) -> Expr:
-        return integer(array.shape[axis]) if array.shape else ir.Query("size", axis, array.name)
+    def op(self, name: str, dtype: DType, *args: Expr) -> Expr:
+        whole = dtype.kind in "biu" and args[-1].dtype.kind in "biu"
+        if whole and all(isinstance(arg, Const) for arg in args) and hasattr(np, name):
+            with np.errstate(all="ignore"):
+                return Const(getattr(np, name)(*map(as_numpy, args)).item(), dtype)  # type: ignore[arg-type]
+        if whole and name in _NEUTRAL:
+            if args[1] == Const(_NEUTRAL[name], dtype):
+                return args[0]
+            if name in ("add", "multiply") and args[0] == Const(_NEUTRAL[name], dtype):
+                return args[1]
+        # A small expression of integers is cheaper to work out again than to keep past a barrier.
+        result = Op(name, args, dtype)
+        return result if whole and _size(result) <= _INLINE else self.hold(result)
 
-    def element(self, array: Array, index: Any) -> Element:
-        indices = index if type(index) is tuple else (index,)
-        if len(indices) != array.ndim:
-            raise Refusal(
-                f"{self.labels[array]} has {array.ndim} axes and takes an index for each, "
-                f"not {len(indices)}"
+    def test(self, name: str, a: Expr, b: Expr | int) -> Expr:
+        return self.op(name, BOOL, a, Const(b, a.dtype) if isinstance(b, int) else b)
+
+    def integers(self, name: str, a: Expr, b: Expr | int) -> Expr:
+        return self.op(name, a.dtype, a, Const(b, a.dtype) if isinstance(b, int) else b)
+
+    def negation(self, test: Expr) -> Expr:
+        return self.op("bitwise_xor", BOOL, test, ir.TRUE)
+
+    def where(self, test: Expr, a: Expr, b: Expr) -> Expr:
+        if isinstance(test, Const):
+            return a if test.value else b
+        return self.op("where", a.dtype, test, a, b)
+
+    def part(self, value: Expr, name: str) -> Expr:
+        """`real` or `imag`."""
+        if value.dtype.kind != "c":
+            return value if name == "real" else Const(0, value.dtype)
+        dtype = np.finfo(value.dtype).dtype
+        if isinstance(value, Const):
+            return Const(getattr(complex(value.value), name), dtype)
+        return Op(name, (value,), dtype)
+
+    def cast(self, value: Expr, dtype: DType) -> Expr:
+        """As `astype` does, but a float saturates at 64 bits on its way to an integer."""
+        source = value.dtype
+        if source == dtype:
+            return value
+        if isinstance(value, Const) and not (source.kind in "fc" and dtype.kind in "iu"):
+            number = as_numpy(value)
+            with np.errstate(all="ignore"):
+                return Const(
+                    (number if dtype.kind in "bc" else number.real).astype(dtype).item(), dtype
+                )
+        if dtype.kind == "c":
+            parts = (
+                self.cast(self.part(value, n), np.finfo(dtype).dtype) for n in ("real", "imag")
             )
-        resolved = []
-        for axis, value in enumerate(indices):
-            if not isinstance(value, Expr) or value.dtype.kind not in "iu":
-                raise Refusal("an index must be an integer: convert with int(), or divide with //")
-            if isinstance(value, Const) and value.value < 0:
-                value = binary("add", self.size(array, axis), value)
-            resolved.append(self.hold(cast(value, INT)))
-        return Element(array, tuple(resolved))
+            return self.op("complex", dtype, *parts)
+        if source.kind == "c":
+            real = self.cast(self.part(value, "real"), dtype)
+            if dtype != BOOL:
+                return real
+            return self.integers("bitwise_or", real, self.cast(self.part(value, "imag"), BOOL))
+        if HALF in (source, dtype) and SINGLE not in (source, dtype) and source != ir.DOUBLE:
+            return self.cast(self.cast(value, SINGLE), dtype)
+        if dtype == BOOL:
+            return self.test("not_equal", value, 0)
+        if source.kind == "f" and dtype.kind in "iu" and dtype not in (INT, UINT):
+            return self.cast(self.cast(value, INT), dtype)
+        return self.op("cast", dtype, value)
 
-    def load(self, element: Element) -> Expr:
-        dtype = element.array.dtype
-        loaded = self.temporary(dtype)
-        self.emit(ir.Assign(loaded, Const(0, dtype)))  # in case the load is skipped
-        with self._checked(element, write=False):
-            self.emit(ir.Load(loaded, element))
-        self.fixed.add(loaded)
-        if widened(dtype) == dtype:
-            return loaded
-        self.emit(ir.Assign(wide := self.temporary(INT), cast(loaded, INT)))
-        self.bounds[wide] = tuple(map(integer, (np.iinfo(dtype).min, np.iinfo(dtype).max + 1, 1)))
-        self.fixed.add(wide)
-        return wide
+    def allocate(
+        self, space: Value, shape: tuple[int, ...], dtype: DType, data: bytes = b""
+    ) -> Array:
+        """An array of the kernel's own. Only a shared one starts as zeros."""
+        if (nbytes := math.prod(shape) * dtype.itemsize) > SPACE_LIMITS[space]:
+            raise Refusal(too_much(nbytes, space))
+        # A shared array keeps its name when a loop around it is lowered again.
+        self.shared_arrays += space == "shared"
+        name = f"shared{self.shared_arrays}" if space == "shared" else self.name(space)
+        steps = itertools.accumulate(shape[:0:-1], int.__mul__, initial=dtype.itemsize)
+        strides = tuple(map(integer, steps))[::-1][: len(shape)]
+        self.births[name] = self.clock, self.line
+        self.labels[name] = f"a {space} array"
+        return Array(name, dtype, space, tuple(map(integer, shape)), strides, data=data)
 
-    def store(self, element: Element, value: Expr) -> None:
-        value = cast(value, element.array.dtype)
-        with self._checked(element, write=True):
-            self.emit(ir.Store(element, value))
 
-    def atomic(self, op: str, element: Element, *values: Expr) -> list[Expr]:
-        """The old value, in two parts if it is complex."""
-        dtype = element.array.dtype
-        if dtype.itemsize < 4 or (dtype.kind == "c" and op != "add"):
-            raise Refusal(f"atomic_{op} does not work on {dtype}")
-        values = tuple(self.hold(cast(value, dtype)) for value in values)
-        parts = [(part(values[0], n),) for n in ("real", "imag")] if dtype.kind == "c" else [values]
-        olds = [self.temporary(operands[0].dtype) for operands in parts]
-        self.block += [ir.Assign(old, Const(0, old.dtype)) for old in olds]
-        with self._checked(element, write=True):
-            for number, operands in enumerate(parts):
-                self.emit(ir.Atomic(olds[number], op, element, operands, number))
-        return [cast(old, widened(old.dtype)) for old in olds]
+def too_much(nbytes: int, space: str) -> str:
+    return f"{nbytes} bytes of {space} arrays is too much; {SPACE_LIMITS[space]} will fit"
 
-    def print(self, values: tuple[Any, ...]) -> None:
-        self.prints.append(values)
-        words: list[Expr] = [integer(len(self.prints))]
-        for value in log.numbers_in(values):
-            words += (
-                [part(value, n) for n in ("real", "imag")] if value.dtype.kind == "c" else [value]
-            )
-        start, count = self.temporary(INT), integer(len(words))
-        self.emit(ir.Atomic(start, "add", Element(log.INTEGERS, (integer(1),)), (count,), 0))
-        with self.when(binary("less_equal", start, integer(log.PRINT_WORDS - len(words)))):
-            for offset, word in enumerate(words, log.HEADER):
-                array = log.FLOATS if word.dtype.kind == "f" else log.INTEGERS
-                position = binary("add", start, integer(offset))
-                self.emit(ir.Store(Element(array, (position,)), cast(word, array.dtype)))
 
-    @contextlib.contextmanager
-    def _checked(self, element: Element, write: bool) -> Iterator[None]:
-        """An access that is out of bounds is skipped, and noted in the log."""
-        self.accesses.append((element, write))
-        with contextlib.ExitStack() as stack:
-            for axis, index in enumerate(element.indices):
-                site = log.Site(element, axis, self.labels[element.array], self.line)
-                self.sites.append(site)
-                if len(self.sites) - 1 in self.checks:
-                    size = self.size(element.array, axis)
-                    inside = binary("less", cast(index, UINT), cast(size, UINT))
-                    self.emit(check := ir.If(inside, [], self._report(index, len(self.sites))))
-                    stack.enter_context(self.into(check.body))
-            yield
+def as_numpy(constant: Const) -> np.generic:
+    return constant.dtype.type(constant.value)  # type: ignore[no-any-return]
 
-    @staticmethod
-    def _report(index: Expr, number: int) -> Block:
-        # One plain store: a million items may fail at once, and atomics would queue on the bus.
-        limit = 2 ** (log.INDEX_BITS - 1) - 1
-        clipped = binary("maximum", binary("minimum", index, integer(limit)), integer(-limit))
-        word = binary(
-            "add", binary("multiply", clipped, integer(2**log.SITE_BITS)), integer(number)
-        )
-        return [
-            ir.Store(Element(log.INTEGERS, (integer(0),)), word),
-            ir.Assign(FAILED, Const(True, BOOL)),
-        ]
+
+def _size(value: Expr) -> int:
+    return 1 + sum(map(_size, value.args)) if isinstance(value, Op) else 0

@@ -1,279 +1,289 @@
-"""Turns Python expressions into a program's."""
-
-from __future__ import annotations
+"""Lowers Python's expressions."""
 
 import ast
 import builtins
+import contextlib
 import functools
-import inspect
 import operator
-from collections.abc import Callable, Hashable
-from types import FunctionType, ModuleType
-from typing import TYPE_CHECKING, Any
+from abc import abstractmethod
+from collections.abc import Callable, Iterator
 
-import numpy as np
+from aiogpu._compiler.frontend import attributes, calls, operators, outside, paths, sequences
+from aiogpu._compiler.frontend.builder import Builder
+from aiogpu._compiler.frontend.printing import Formatted
+from aiogpu._compiler.frontend.values import (
+    UNBOUND,
+    Consumer,
+    Filter,
+    Frame,
+    Function,
+    Generator,
+    List,
+    Looper,
+    Mixed,
+    Value,
+    is_constant,
+    scalar,
+)
+from aiogpu._compiler.ir import Expr
+from aiogpu._compiler.source import Definition, Line, Refusal, Source
 
-from aiogpu._compiler import ir
-from aiogpu._compiler.frontend import functions, prelude
-from aiogpu._compiler.frontend.builder import integer
-from aiogpu._compiler.frontend.functions import number
-from aiogpu._compiler.frontend.numbers import binary, cast, common, literal, negation, part
-from aiogpu._compiler.frontend.source import Refusal
-from aiogpu._compiler.ir import BOOL, INT, NUMBERS, Array, Const, Expr
-
-if TYPE_CHECKING:
-    from aiogpu._compiler.frontend.lowering import Lowering
-
-_OPERATORS = {
-    ast.Add: "add",
-    ast.Sub: "subtract",
-    ast.Mult: "multiply",
-    ast.FloorDiv: "floor_divide",
-    ast.Mod: "remainder",
-    ast.LShift: "left_shift",
-    ast.RShift: "right_shift",
-    ast.BitAnd: "bitwise_and",
-    ast.BitOr: "bitwise_or",
-    ast.BitXor: "bitwise_xor",
-    ast.Eq: "equal",
-    ast.NotEq: "not_equal",
-    ast.Lt: "less",
-    ast.LtE: "less_equal",
-    ast.Gt: "greater",
-    ast.GtE: "greater_equal",
+OPERATORS: dict[type, Callable[..., Value]] = {
+    ast.Add: operator.add,
+    ast.Sub: operator.sub,
+    ast.Mult: operator.mul,
+    ast.MatMult: operator.matmul,
+    ast.Div: operator.truediv,
+    ast.FloorDiv: operator.floordiv,
+    ast.Mod: operator.mod,
+    ast.Pow: operator.pow,
+    ast.LShift: operator.lshift,
+    ast.RShift: operator.rshift,
+    ast.BitAnd: operator.and_,
+    ast.BitOr: operator.or_,
+    ast.BitXor: operator.xor,
+    ast.USub: operator.neg,
+    ast.UAdd: operator.pos,
+    ast.Invert: operator.invert,
+    ast.Eq: operator.eq,
+    ast.NotEq: operator.ne,
+    ast.Lt: operator.lt,
+    ast.LtE: operator.le,
+    ast.Gt: operator.gt,
+    ast.GtE: operator.ge,
 }
 
 
-def evaluate(kernel: Lowering, node: ast.expr) -> Any:
-    kernel.locate(node)
-    match node:
-        case ast.Constant():
-            return capture(kernel, node.value)
-        case ast.Name():
-            return _name(kernel, node.id)
-        case ast.Tuple():
-            return _items(kernel, node.elts)
-        case ast.Attribute():
-            return _attribute(kernel, evaluate(kernel, node.value), node.attr)
-        case ast.Subscript():
-            return _subscript(kernel, evaluate(kernel, node.value), node.slice)
-        case ast.UnaryOp():
-            return _unary(node.op, number(evaluate(kernel, node.operand)))
-        case ast.BinOp():
-            left = evaluate(kernel, node.left)
-            return arithmetic(kernel, node, left, evaluate(kernel, node.right))
-        case ast.Compare():
-            return _compare(kernel, node, evaluate(kernel, node.left), 0)
-        case ast.BoolOp():
-            return _logic(kernel, node, node.values)
-        case ast.IfExp():
-            branches = (functools.partial(evaluate, kernel, n) for n in (node.body, node.orelse))
-            return _choose(kernel, node, kernel.test(node.test), *branches)
-        case ast.Call():
-            return _call(kernel, node)
-        case ast.Slice():
-            raise Refusal("a kernel cannot slice: index one element, or pass a view as an argument")
-    raise Refusal(f"`{ast.unparse(node)}` cannot be used in a kernel")
+class Expressions(Builder):
+    """Has a method for each kind of expression."""
 
+    @abstractmethod
+    def inline(self, function: Function, arguments: dict[str, Value]) -> Value: ...
 
-def capture(kernel: Lowering, value: Any) -> Any:
-    """A Python object from outside the kernel."""
-    if isinstance(value, NUMBERS):
-        return literal(value, kernel.floats)
-    if isinstance(value, tuple) and not hasattr(value, "_fields"):
-        return tuple(capture(kernel, item) for item in value)
-    if isinstance(value, list | dict | set) or hasattr(type(value), "__dlpack__"):
-        raise Refusal("a kernel cannot capture an array or a list: pass an array, or use a tuple")
-    return value
+    @abstractmethod
+    def assign(self, target: ast.expr, value: Value) -> None: ...
 
+    def call(self, function: Value, /, *args: Value, **kwargs: Value) -> Value:
+        return calls.call(self, self.inline, function, args, kwargs)
 
-def arithmetic(kernel: Lowering, node: ast.BinOp | ast.AugAssign, a: Any, b: Any) -> Any:
-    kernel.locate(node)
-    match node.op:
-        case ast.Add() if type(a) is tuple and type(b) is tuple:
-            return a + b
-        case ast.Div():
-            return functions.divide(kernel, number(a), number(b))
-        case ast.Pow():
-            return functions.power(kernel, number(a), number(b))
-        case ast.FloorDiv() | ast.Mod() if (
-            dtype := common(number(a).dtype, number(b).dtype)
-        ).kind == "f":
-            helper = (
-                prelude.float_remainder if type(node.op) is ast.Mod else prelude.float_floor_divide
-            )
-            return kernel.inline(helper, cast(a, dtype), cast(b, dtype))
-        case ast.MatMult():
-            raise Refusal("`@` cannot be used in a kernel")
-    return binary(_OPERATORS[type(node.op)], number(a), number(b))
+    def locate(self, node: ast.expr | ast.stmt) -> None:
+        """Errors in our own functions are blamed on the user's line that called them."""
+        function = self.frame.function
+        if not outside.is_library(function.globals.get("__name__")):
+            text = function.source.lines.get(node.lineno, "")
+            self.line = Line(self.line.kernel, function.file, node.lineno, text)
 
+    def evaluate(self, node: ast.expr) -> Value:
+        self.locate(node)
+        if (method := getattr(self, f"_{type(node).__name__}", None)) is None:
+            raise Refusal(f"`{ast.unparse(node)}` cannot be used in a kernel")
+        return method(node)
 
-def _watched(kernel: Lowering, key: object, read: Callable[[], Any]) -> Any:
-    """Capture a value that the program may change, which then needs a new compilation."""
-    value = read()
-    if not isinstance(value, ModuleType):
-        kernel.constants[key] = (read, value)
-    return capture(kernel, value)
+    def condition(self, node: ast.expr) -> Expr:
+        if isinstance(node, ast.BoolOp):  # only the truth matters, and not which operand had it
+            return operators.truth(self, self._logic(node.op, node.values, self._as_bool))
+        return operators.truth(self, self.evaluate(node))
 
+    @contextlib.contextmanager
+    def inside(self, frame: Frame) -> Iterator[None]:
+        outer, self.frame = self.frame, frame
+        try:
+            yield
+        finally:
+            self.frame = outer
 
-def _name(kernel: Lowering, name: str) -> Any:
-    function = kernel.frame.function
-    code = function.__code__
-    if name in kernel.frame.names:
-        return kernel.frame.names[name]
-    if name in code.co_freevars and function.__closure__:
-        cell = function.__closure__[code.co_freevars.index(name)]
-        return _watched(kernel, id(cell), functools.partial(getattr, cell, "cell_contents"))
-    if name not in code.co_varnames:
-        if name in function.__globals__:
-            read = functools.partial(function.__globals__.get, name)
-            return _watched(kernel, (id(function.__globals__), name), read)
-        if hasattr(builtins, name):
-            return getattr(builtins, name)
-    raise Refusal(f"{name} has no value here")
+    def function(self, node: Definition) -> Function:
+        """A function that is defined inside the kernel."""
+        given, outer = node.args, self.frame.function
+        last = (*given.posonlyargs, *given.args)[::-1][: len(given.defaults)][::-1]
+        pairs = zip((*last, *given.kwonlyargs), (*given.defaults, *given.kw_defaults), strict=True)
+        defaults = {arg.arg: self.evaluate(default) for arg, default in pairs if default}
+        source = Source(node, outer.source.lines)
+        return Function(source, outer.file, outer.globals, defaults, outer.cells, self.frame)
 
+    def _as_bool(self, node: ast.expr) -> Value:
+        return scalar(self.condition(node), bool)
 
-def _items(kernel: Lowering, nodes: list[ast.expr]) -> tuple[Any, ...]:
-    items: list[Any] = []
-    for node in nodes:
-        if not isinstance(node, ast.Starred):
-            items.append(evaluate(kernel, node))
-        elif type(spread := evaluate(kernel, node.value)) is tuple:
-            items += spread
-        else:
-            raise Refusal("`*` spreads a tuple")
-    return tuple(items)
+    def _Constant(self, node: ast.Constant) -> Value:
+        return node.value
 
+    def _Name(self, node: ast.Name) -> Value:
+        name, function = node.id, self.frame.function
+        frame: Frame | None = self.frame
+        while frame and name not in frame.locals:
+            frame = frame.parent
+        if frame:
+            return self._local(frame, name)
+        if name in function.cells:
+            return function.cells[name]()
+        with contextlib.suppress(KeyError):
+            return outside.global_name(self, function.globals, name)
+        if not hasattr(builtins, name):
+            raise Refusal(f"{name} has no value here")
+        return getattr(builtins, name)
 
-def _attribute(kernel: Lowering, owner: Any, name: str) -> Any:
-    if isinstance(owner, Array):
-        shape = tuple(kernel.size(owner, axis) for axis in range(owner.ndim))
-        size = functools.reduce(functools.partial(binary, "multiply"), shape or [integer(1)])
-        known = {"shape": shape, "size": size, "ndim": integer(owner.ndim), "dtype": owner.dtype}
-        if name not in known:
-            raise Refusal(f"in a kernel, an array has only .{', .'.join(known)}")
-        return known[name]
-    if isinstance(owner, Expr):
-        if name in ("real", "imag"):
-            return part(owner, name)
-        if name == "conjugate":
-            return functools.partial(_conjugate, kernel, owner)
-        raise Refusal("in a kernel, a number has only .real, .imag and .conjugate()")
-    if not hasattr(owner, name):
-        raise Refusal(f"{getattr(owner, '__name__', type(owner).__name__)} has no attribute {name}")
-    value = getattr(owner, name)
-    if isinstance(value, (*NUMBERS, tuple)) and getattr(owner, "__name__", "") not in (
-        "math",
-        "numpy",
-    ):
-        return _watched(kernel, (id(owner), name), functools.partial(getattr, owner, name))
-    return capture(kernel, value)
+    def _local(self, frame: Frame, name: str) -> Value:
+        value, message = frame.names.get(name, UNBOUND), f"{name} has no value here"
+        if value is UNBOUND:
+            if not self.loop_depth:
+                raise Refusal(message)
+            frame.unsure.add(name)  # a later turn may have one
+            self.fail(message)
+        if not isinstance(value, Mixed) or all(
+            option is not UNBOUND for _, option in value.options
+        ):
+            return value
+        frame.unsure.add(name)
+        with self.when(next(test for test, option in value.options if option is UNBOUND)):
+            self.fail(message)
+        rest = tuple(pair for pair in value.options if pair[1] is not UNBOUND)
+        return Mixed(rest, value.casts) if len(rest) > 1 else rest[0][1]
 
+    def _NamedExpr(self, node: ast.NamedExpr) -> Value:
+        if node.target.id not in self.frame.locals:
+            raise Refusal("`:=` cannot be used in a kernel's comprehensions")
+        self.assign(node.target, value := self.evaluate(node.value))
+        return value
 
-def _conjugate(kernel: Lowering, value: Expr) -> Any:
-    return kernel.inline(prelude.conjugate, value) if value.dtype.kind == "c" else value
+    def _Tuple(self, node: ast.Tuple | ast.List | ast.Call) -> Value:
+        items: list[Value] = []
+        for part in node.args if isinstance(node, ast.Call) else node.elts:
+            if isinstance(part, ast.Starred):
+                items += sequences.items(self, self.evaluate(part.value))
+            else:
+                items.append(self.evaluate(part))
+        return tuple(items)
 
+    def _List(self, node: ast.List) -> Value:
+        return List(self._Tuple(node))
 
-def _subscript(kernel: Lowering, owner: Any, node: ast.expr) -> Any:
-    index = evaluate(kernel, node)
-    if isinstance(owner, Array):
-        return kernel.load(kernel.element(owner, index))
-    if type(owner) is not tuple:
-        raise Refusal("only arrays and tuples can be indexed")
-    if not (isinstance(index, Const) and index.dtype == INT):
-        raise Refusal("a tuple takes a constant index: use an array, or loop over the tuple")
-    if not -len(owner) <= index.value < len(owner):
-        raise Refusal(f"index {index.value} is out of range for a tuple of {len(owner)}")
-    return owner[index.value]
-
-
-def _unary(op: ast.unaryop, value: Expr) -> Expr:
-    match op:
-        case ast.Not():
-            return negation(value)
-        case ast.USub():
-            return functions.negative(value)
-        case ast.Invert() if value.dtype == BOOL:
-            return negation(value)
-        case ast.Invert():
-            return binary("bitwise_xor", value, integer(-1))
-    return value
-
-
-def _compare(kernel: Lowering, node: ast.Compare, left: Any, position: int) -> Any:
-    right, op = evaluate(kernel, node.comparators[position]), type(node.ops[position])
-    more = position + 1 < len(node.ops)
-    if op in (ast.Is, ast.IsNot) and (left is None or right is None):
-        result: Expr = Const((left is right) == (op is ast.Is), BOOL)
-    elif op not in _OPERATORS:
-        raise Refusal("`in` and `is` cannot be used in a kernel")
-    elif op in (ast.Eq, ast.NotEq) and isinstance(left, str | np.dtype):
-        result = Const((operator.eq if op is ast.Eq else operator.ne)(left, right), BOOL)
-    else:
-        right = kernel.hold(number(right)) if more else number(right)
-        result = binary(_OPERATORS[op], number(left), right)
-    if not more:
-        return result
-    rest = functools.partial(_compare, kernel, node, right, position + 1)
-    return _choose(kernel, (node, position), result, rest, lambda: Const(False, BOOL))
-
-
-def _logic(kernel: Lowering, node: ast.BoolOp, operands: list[ast.expr]) -> Any:
-    first = number(evaluate(kernel, operands[0]))
-    if len(operands) == 1:
-        return first
-    first = kernel.hold(first)
-    branches = [lambda: _logic(kernel, node, operands[1:]), lambda: first]
-    if isinstance(node.op, ast.Or):
-        branches.reverse()
-    return _choose(kernel, (node, len(operands)), cast(first, BOOL), *branches)
-
-
-def _choose(
-    kernel: Lowering,
-    place: object,
-    test: Expr,
-    then: Callable[[], Any],
-    otherwise: Callable[[], Any],
-) -> Any:
-    """Evaluates only the branch that is taken, since the other may index out of bounds."""
-    if isinstance(test, Const):
-        return then() if test.value else otherwise()
-    kernel.emit(choice := ir.If(test, [], []))
-    key, values = (*kernel.frame.path, place), []
-    for block, branch in ((choice.body, then), (choice.orelse, otherwise)):
-        with kernel.into(block):
-            values.append(kernel.keep(key, branch(), exact=False))
-    return kernel.merge(key, values[0], values[1], "the value")
-
-
-def _call(kernel: Lowering, node: ast.Call) -> Any:
-    function = evaluate(kernel, node.func)
-    args = _items(kernel, node.args)
-    if any(keyword.arg is None for keyword in node.keywords):
-        raise Refusal("`**` cannot be used in a kernel's calls")
-    kwargs = {str(keyword.arg): evaluate(kernel, keyword.value) for keyword in node.keywords}
-    kernel.locate(node)
-    name = ast.unparse(node.func)
-    if isinstance(function, functools.partial) and function.func is _conjugate and not args:
-        return function()
-    known = function if isinstance(function, Hashable) else None
-    handler = functions.HANDLERS.get(known)
-    if known in (bool, int, float) or (isinstance(known, type) and issubclass(known, np.generic)):
-        handler = functools.partial(functions.convert, known)
-    try:
-        if handler and function.__module__ == "aiogpu.lang":
-            args, kwargs = inspect.signature(function).bind(*args, **kwargs).args, {}
-        elif handler:
-            inspect.signature(handler).bind(kernel, *args, **kwargs)
-    except TypeError as error:
-        raise Refusal(f"{name}(): {error}") from None
-    if handler:
-        return handler(kernel, *args, **kwargs)
-    function = prelude.STANDS_FOR.get(known, function)
-    if not isinstance(function, FunctionType) or function.__module__.startswith(("numpy", "cupy")):
-        raise Refusal(
-            f"{name} cannot be called in a kernel. It can call aiogpu.lang, math, cmath, "
-            "abs, min, max, casts, and your own plain functions"
+    def _Slice(self, node: ast.Slice) -> Value:
+        return slice(
+            *(part and self.evaluate(part) for part in (node.lower, node.upper, node.step))
         )
-    return kernel.inline(function, *args, **kwargs)
+
+    def _JoinedStr(self, node: ast.JoinedStr) -> Value:
+        template, values = "", []
+        for part in node.values:
+            if isinstance(part, ast.FormattedValue):
+                values.append(self.evaluate(part.value))
+                spec = self.evaluate(part.format_spec) if part.format_spec else ""
+                if not isinstance(spec, str):
+                    raise Refusal("in a kernel, an f-string's formats must be constants")
+                template += f"{{{f'!{part.conversion:c}' if part.conversion > 0 else ''}:{spec}}}"
+            else:
+                template += self.evaluate(part).replace("{", "{{").replace("}", "}}")
+        return (
+            template.format(*values)
+            if is_constant(tuple(values))
+            else Formatted(template, tuple(values))
+        )
+
+    def _Attribute(self, node: ast.Attribute) -> Value:
+        owner = self.evaluate(node.value)
+        return paths.each(self, functools.partial(attributes.attribute, self, node.attr), owner)
+
+    def _Subscript(self, node: ast.Subscript) -> Value:
+        return self.subscript(self.evaluate(node.value), self.evaluate(node.slice))
+
+    def subscript(self, owner: Value, key: Value) -> Value:
+        return paths.each(self, functools.partial(operators.subscript, self, key), owner)
+
+    def _UnaryOp(self, node: ast.UnaryOp) -> Value:
+        if isinstance(node.op, ast.Not):
+            return scalar(self.negation(self.condition(node.operand)), bool)
+        return operators.operate(self, OPERATORS[type(node.op)], self.evaluate(node.operand))
+
+    def _BinOp(self, node: ast.BinOp) -> Value:
+        chain = [node]  # not by recursion, since a sum may have hundreds of terms
+        while isinstance(chain[-1].left, ast.BinOp):
+            chain.append(chain[-1].left)
+        value = self.evaluate(chain[-1].left)
+        for link in reversed(chain):
+            right = self.evaluate(link.right)
+            value = operators.operate(self, OPERATORS[type(link.op)], value, right)
+        return value
+
+    def _BoolOp(self, node: ast.BoolOp) -> Value:
+        return self._logic(node.op, node.values, self.evaluate)
+
+    def _logic(
+        self, op: ast.boolop, nodes: list[ast.expr], evaluate: Callable[[ast.expr], Value]
+    ) -> Value:
+        first = evaluate(nodes[0])
+        if len(nodes) == 1:
+            return first
+        branches = [lambda: self._logic(op, nodes[1:], evaluate), lambda: first]
+        return paths.choose(
+            self, operators.truth(self, first), *branches[:: -1 if isinstance(op, ast.Or) else 1]
+        )
+
+    def _IfExp(self, node: ast.IfExp) -> Value:
+        branches = (functools.partial(self.evaluate, part) for part in (node.body, node.orelse))
+        return paths.choose(self, self.condition(node.test), *branches)
+
+    def _Compare(self, node: ast.Compare) -> Value:
+        def link(left: Value, position: int) -> Value:
+            op, part = node.ops[position], node.comparators[position]
+            if isinstance(part, ast.Set) and isinstance(op, ast.In | ast.NotIn):
+                part = ast.copy_location(ast.Tuple(part.elts), part)
+            result = self._compare(op, left, right := self.evaluate(part))
+            if position + 1 == len(node.ops):
+                return result
+            test = operators.truth(self, result)
+            return paths.choose(self, test, lambda: link(right, position + 1), lambda: result)
+
+        return link(self.evaluate(node.left), 0)
+
+    def _compare(self, op: ast.cmpop, a: Value, b: Value) -> Value:
+        if type(op) in OPERATORS:
+            return operators.operate(self, OPERATORS[type(op)], a, b)
+        relation = operators.identity if isinstance(op, ast.Is | ast.IsNot) else operators.contains
+        holds = operators.truth(self, paths.each(self, functools.partial(relation, self), a, b))
+        return scalar(
+            self.negation(holds) if isinstance(op, ast.IsNot | ast.NotIn) else holds, bool
+        )
+
+    def _Call(self, node: ast.Call) -> Value:
+        function, args = self.evaluate(node.func), self._Tuple(node)
+        if any(keyword.arg is None for keyword in node.keywords):
+            raise Refusal("`**` cannot be used in a kernel's calls")
+        kwargs = {str(keyword.arg): self.evaluate(keyword.value) for keyword in node.keywords}
+        self.locate(node)
+        return self.call(function, *args, **kwargs)
+
+    def _Lambda(self, node: ast.Lambda) -> Value:
+        return self.function(node)
+
+    def _ListComp(self, node: ast.ListComp) -> Value:
+        return List(sequences.items(self, self._GeneratorExp(node)))
+
+    def _GeneratorExp(self, node: ast.GeneratorExp | ast.ListComp) -> Value:
+        targets = (inner for clause in node.generators for inner in ast.walk(clause.target))
+        names = frozenset(target.id for target in targets if isinstance(target, ast.Name))
+        frame = Frame(self.frame.function, names, self.clock, self.frame)
+        first = self.evaluate(node.generators[0].iter)
+
+        def own(function: Callable[..., Value], *args: Value) -> Value:
+            with self.inside(frame):
+                return function(*args)
+
+        def produce(loop: Looper, only_if: Filter, consume: Consumer) -> None:
+            def proceed(position: int, tests: list[ast.expr]) -> None:
+                """Go on after the `for` at a position, of whose conditions `tests` remain."""
+                if tests:
+                    only_if(own(self.condition, tests[0]), lambda: proceed(position, tests[1:]))
+                elif position + 1 == len(node.generators):
+                    consume(own(self.evaluate, node.elt))
+                else:
+                    clause = node.generators[position + 1]
+
+                    def turn(item: Value) -> None:
+                        own(self.assign, clause.target, item)
+                        proceed(position + 1, clause.ifs)
+
+                    loop(own(self.evaluate, clause.iter) if position >= 0 else first, turn)
+
+            proceed(-1, [])
+
+        return Generator(produce, (first,))

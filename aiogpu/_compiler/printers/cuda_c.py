@@ -1,175 +1,217 @@
 """Writes a program as CUDA C. Its one parameter is a struct of 8-byte fields."""
 
+import contextlib
 import math
 from collections.abc import Iterator
 from importlib.resources import files
-from typing import ClassVar
 
 import numpy as np
 
 from aiogpu._compiler import ir
-from aiogpu._compiler.printers.common import Printer
+from aiogpu._compiler.printers.arguments import fields
+
+OPTIONS = ("--std=c++17", "--fmad=false", "--ftz=false")
+"""Python rounds each product before it adds it, and keeps subnormal numbers."""
 
 _PRELUDE = files(__package__).joinpath("prelude.cuh").read_text()
+_TEMPLATES = {
+    "divide": "({0} / {1})",
+    "equal": "({0} == {1})",
+    "not_equal": "({0} != {1})",
+    "less": "({0} < {1})",
+    "less_equal": "({0} <= {1})",
+    "greater": "({0} > {1})",
+    "greater_equal": "({0} >= {1})",
+    "bitwise_and": "({type})({0} & {1})",
+    "bitwise_or": "({type})({0} | {1})",
+    "bitwise_xor": "({type})({0} ^ {1})",
+    "remainder": "floor_remainder({0}, {1})",
+    "where": "({0} ? {1} : {2})",
+    "complex": "{type}{{{0}, {1}}}",
+    "real": "{0}.real",
+    "imag": "{0}.imag",
+    "bits": "bits<{type}>({0})",
+    "cast": "({type})({0})",
+}
 
 
 def source(program: ir.Program, flat: bool) -> str:
     """With `flat`, the groups are numbered along the grid's x, whose limit is the highest."""
-    printer = _CudaPrinter(program)
-    printer.kernel(flat)
-    return _PRELUDE + printer.text()
+    return _PRELUDE + "\n".join(_Printer(program, flat).lines) + "\n"
 
 
-class _CudaPrinter(Printer):
-    opening, closing = " {", "}"
-    templates: ClassVar[dict[str, str]] = {
-        "complex": "{type}({0}, {1})",
-        "gamma": "tgamma({0})",
-        "imag": "{0}.imag",
-        "logical_not": "(!{0})",
-        "negative": "(-{0})",
-        "real": "{0}.real",
-        "remainder": "floor_remainder({0}, {1})",
-        "where": "({0} ? {1} : {2})",
-    }
+def _value(value: ir.Expr) -> str:
+    if isinstance(value, ir.Const):
+        return _constant(value)
+    if not isinstance(value, ir.Op):
+        return value.name
+    args, source = [_value(arg) for arg in value.args], value.args[0].dtype
+    if value.name == "cast" and ir.HALF in (source, value.dtype):
+        return f"{'from' if source == ir.HALF else 'to'}_half({args[0]})"
+    if value.name == "cast" and source.kind == "f" and value.dtype.kind in "iu":
+        return f"to_{value.dtype.name}({args[0]})"
+    if value.name in _TEMPLATES:
+        return _TEMPLATES[value.name].format(*args, type=value.dtype.name)
+    return f"{value.name}({', '.join(args)})"
 
-    def kernel(self, flat: bool) -> None:
-        program = self.program
-        fields = list(self._fields())
-        self.line(f"struct Arguments {{ {' '.join(f'{kind} {name};' for kind, name in fields)} }};")
-        bounds = f"__launch_bounds__({math.prod(program.group)}) " if program.group else ""
+
+def _constant(value: ir.Const) -> str:
+    kind, number = value.dtype.name, np.array(value.value, value.dtype)
+    if value.dtype.kind in "biu":
+        return f"({kind}){int(number) % 2**64}ULL"
+    if value.dtype.kind == "c":
+        parts = (_constant(ir.Const(part, part.dtype)) for part in (number.real, number.imag))
+        return f"{kind}{{{', '.join(parts)}}}"
+    return f"bits<{kind}>((uint{8 * number.itemsize}){number.view(f'u{number.itemsize}')}ULL)"
+
+
+def _address(element: ir.Element) -> str:
+    array = element.array
+    # The kernel's own arrays are small, and 32-bit addresses are cheaper.
+    kind = "uint64" if array.space in ("argument", "log") else "uint32"
+    terms = [f"({kind}){array.offset}"] + [
+        f"({kind}){_value(index)} * ({kind}){_value(stride)}"
+        for index, stride in zip(element.indices, array.strides, strict=True)
+    ]
+    return f"(char*){array.name} + ({kind[1:]})({' + '.join(terms)})"
+
+
+class _Printer:
+    """Has a method for each kind of statement."""
+
+    def __init__(self, program: ir.Program, flat: bool) -> None:
+        self.program = program
+        self.threads = math.prod(program.group or ())
+        self.lines: list[str] = []
+        self._depth = 0
+        self._regions = 0
+        members = [(dtype.name if dtype else "char*", name) for name, dtype in fields(program)]
+        self.line(f"struct Arguments {{ {' '.join(f'{k} {name};' for k, name in members)} }};")
+        bounds = f"__launch_bounds__({self.threads}) " if program.group else ""
         with self.nested(f'extern "C" __global__ void {bounds}{program.name}(const Arguments p)'):
-            for kind, name in fields:
+            for kind, name in members:
                 self.line(f"{kind} const {name} = p.{name};")
-            for parameter in program.parameters:
-                if parameter.dtype.kind == "c" and isinstance(parameter, ir.Var):
-                    name = parameter.name
-                    self.line(f"const complex128 {name}({name}_real, {name}_imag);")
             self._position(flat)
-            for variable in self.variables:
-                self.line(f"{self.type(variable.dtype)} {variable.name} = 0;")
-            self._scratch()
+            given = {name for _, name in members}
+            for variable in ir.variables(program.body):
+                if variable.name not in given:
+                    self.line(f"{variable.dtype.name} {variable.name} = {{}};")
+            self._own_arrays()
             self.block(program.body)
 
-    def _fields(self) -> Iterator[tuple[str, str]]:
-        """In the order in which `kernels.Prepared` packs them."""
-        parameters = self.program.parameters
-        for parameter in parameters:
-            if isinstance(parameter, ir.Array):
-                yield f"{self.type(parameter.dtype)}*", parameter.name
-            elif parameter.dtype.kind == "c":
-                yield "float64", f"{parameter.name}_real"
-                yield "float64", f"{parameter.name}_imag"
-            else:
-                yield self.type(parameter.dtype), parameter.name
-        for parameter in parameters:
-            if isinstance(parameter, ir.Array) and parameter.space == "argument":
-                for what in ("size", "stride"):
-                    yield from (
-                        ("int64", f"{parameter.name}_{what}{n}") for n in range(parameter.ndim)
-                    )
-        for what in ("start", "extent", "groups"):
-            yield from (("int64", f"{what}{axis}") for axis in self.axes)
+    def line(self, text: str) -> None:
+        self.lines.append("    " * self._depth + text)
+
+    @contextlib.contextmanager
+    def nested(self, head: str) -> Iterator[None]:
+        self.line(head + " {")
+        self._depth += 1
+        yield
+        self._depth -= 1
+        self.line("}")
+
+    def block(self, statements: ir.Block) -> None:
+        for statement in statements:
+            getattr(self, f"_{type(statement).__name__}")(statement)
 
     def _position(self, flat: bool) -> None:
-        group = self.program.group
-        for axis in self.axes:
-            xyz = "xyz"[self.program.ndim - 1 - axis]
-            size = group[axis] if group else f"blockDim.{xyz}"
-            local = (
-                f"threadIdx.x / {math.prod(group[axis + 1 :])} % {size}"
-                if group
-                else f"threadIdx.{xyz}"
-            )
-            later = "".join(f" / (uint32)groups{other}" for other in self.axes[axis + 1 :])
+        group, axes = self.program.group, range(len(self.program.stepped))
+        for axis in axes:
+            xyz = "xyz"[len(axes) - 1 - axis :][:1]  # none for the axes before the last three
+            if group:
+                size = str(group[axis])
+                local = f"threadIdx.x / {math.prod(group[axis + 1 :])} % {size}"
+            else:
+                size, local = (f"blockDim.{xyz}", f"threadIdx.{xyz}") if xyz else ("1", "0")
+            later = "".join(f" / (uint32)groups{other}" for other in axes[axis + 1 :])
             which = f"blockIdx.x{later} % (uint32)groups{axis}" if flat else f"blockIdx.{xyz}"
+            step = f" * (uint64)step{axis}" if self.program.stepped[axis] else ""
             self.line(f"const int64 local{axis} = {local}, group{axis} = {which};")
             self.line(f"const int64 offset{axis} = group{axis} * {size} + local{axis};")
-            self.line(f"const int64 index{axis} = start{axis} + offset{axis};")
-        self.line(
-            f"const bool active = {' && '.join(f'offset{n} < extent{n}' for n in self.axes)};"
-        )
+            self.line(f"const int64 index{axis} = start{axis} + offset{axis}{step};")
+        self.line(f"bool active = {' && '.join(f'offset{n} < extent{n}' for n in axes)};")
 
-    def _scratch(self) -> None:
-        for array in self.program.scratch:
-            size = math.prod(array.shape)
-            declaration = f"{self.type(array.dtype)} {array.name}[{size}]"
-            if array.space == "private":
-                self.line(f"{declaration} = {{}};")
-                continue
-            step = math.prod(self.program.group or ())
-            self.line(f"__shared__ {declaration};")
-            self.line(f"for (int n = threadIdx.x; n < {size}; n += {step}) {array.name}[n] = 0;")
-        if any(array.space == "shared" for array in self.program.scratch):
+    def _own_arrays(self) -> None:
+        arrays = ir.own_arrays(self.program.body)
+        for array in arrays:
+            size = array.nbytes // array.dtype.itemsize
+            declaration = f"{array.dtype.name} {array.name}[{max(size, 1)}]"
+            if array.space == "constant":
+                words = np.frombuffer(array.data + bytes(16 - len(array.data) % 16), np.uint64)
+                values = ", ".join(f"{word}ULL" for word in words)
+                self.line(f"alignas(16) static const uint64 {array.name}[] = {{{values}}};")
+            elif array.space == "private":
+                self.line(f"{declaration};")
+            else:
+                self.line(f"__shared__ {declaration};")
+                with self.nested(f"for (int n = threadIdx.x; n < {size}; n += {self.threads})"):
+                    self.line(f"{array.name}[n] = {{}};")
+        if any(array.space == "shared" for array in arrays):
             self.line("__syncthreads();")
 
-    def type(self, dtype: ir.DType) -> str:
-        return dtype.name
+    def _Assign(self, statement: ir.Assign) -> None:
+        self.line(f"{statement.target.name} = {_value(statement.value)};")
 
-    def constant(self, value: ir.Const) -> str:
-        kind = self.type(value.dtype)
-        if value.dtype.kind in "biu":
-            return f"{kind}({int(value.value) % 2**64}ULL)"
-        z = complex(value.value)
-        parts = (z.real, z.imag) if value.dtype.kind == "c" else (z.real,)
-        exact = (f"bits<float64>({np.float64(part).view(np.uint64)}ULL)" for part in parts)
-        return f"{kind}({', '.join(exact)})"
+    def _element(self, element: ir.Element) -> str:
+        kind = element.array.dtype.name
+        if element.array.aligned:
+            return f"*({kind}*)({_address(element)})"
+        return f"*(Unaligned<{kind}>*)({_address(element)})"
 
-    def call(self, op: ir.Op, args: list[str]) -> str:
-        name = op.name
-        if name == "cast":
-            name = self.type(op.dtype)
-            if op.args[0].dtype.kind == "f" and op.dtype.kind in "iu":
-                name = f"to_integer<{name}>"
-        return f"{name}({', '.join(args)})"
+    def _Load(self, statement: ir.Load) -> None:
+        self.line(f"{statement.target.name} = {self._element(statement.element)};")
 
-    def element(self, element: ir.Element) -> str:
-        array, terms = element.array, ["0"]
-        for axis, index in enumerate(element.indices):
-            if array.space != "argument":
-                terms.append(f"(int){self.value(index)} * {math.prod(array.shape[axis + 1 :])}")
-            elif array.dense and axis == array.ndim - 1:
-                terms.append(self.value(index))
-            else:
-                terms.append(f"{self.value(index)} * {array.name}_stride{axis}")
-        return f"{array.name}[{' + '.join(terms)}]"
+    def _Store(self, statement: ir.Store) -> None:
+        self.line(f"{self._element(statement.element)} = {_value(statement.value)};")
 
-    def assign_(self, statement: ir.Assign) -> None:
-        self.line(f"{statement.target.name} = {self.value(statement.value)};")
+    def _Atomic(self, statement: ir.Atomic) -> None:
+        operands = ", ".join(
+            [f"&{self._element(statement.element)}", *map(_value, statement.values)]
+        )
+        self.line(f"{statement.target.name} = atomic_{statement.op}({operands});")
 
-    def load_(self, statement: ir.Load) -> None:
-        self.line(f"{statement.target.name} = {self.element(statement.element)};")
+    def _If(self, statement: ir.If) -> None:
+        with self.nested(f"if ({_value(statement.test)})"):
+            self.block(statement.body)
+        if statement.orelse:
+            with self.nested("else"):
+                self.block(statement.orelse)
 
-    def store_(self, statement: ir.Store) -> None:
-        self.line(f"{self.element(statement.element)} = {self.value(statement.value)};")
-
-    def atomic_(self, statement: ir.Atomic) -> None:
-        target, element = statement.target, statement.element
-        pointer = f"({self.type(target.dtype)}*)&{self.element(element)} + {statement.part}"
-        values = ", ".join(map(self.value, statement.values))
-        self.line(f"{target.name} = atomic_{statement.op}({pointer}, {values});")
-
-    def loop_(self, statement: ir.Loop) -> None:
+    def _Loop(self, statement: ir.Loop) -> None:
         head = "while (true)"
         if statement.counter:
-            n, (start, stop, step) = statement.counter.name, map(self.value, statement.bounds)
-            test = f"{step} > 0 ? {n} < {stop} : {step} < 0 && {n} > {stop}"
-            head = f"for ({n} = {start}; {test}; {n} += {step})"
+            n = statement.counter.name
+            head = f"for ({n} = 0; {n} < {_value(statement.trips)}; {n}++)"
         with self.nested(head):
             self.block(statement.body)
 
-    def jump_(self, statement: ir.Jump) -> None:
-        self.line(f"{statement.word};")
+    def _Scope(self, statement: ir.Scope) -> None:
+        self.block(statement.body)
+        self.line(f"{statement.label}:;")
 
-    def barrier_(self, statement: ir.Barrier) -> None:
+    def _Leave(self, statement: ir.Leave) -> None:
+        if statement is ir.STOP:
+            self.line(f"active = false; goto region{self._regions};")
+        else:
+            self.line(f"goto {statement.label};")
+
+    def _Barrier(self, statement: ir.Barrier) -> None:
         if not (statement.target and statement.value):
             self.line("__syncthreads();")
             return
-        dtype, threads = statement.target.dtype, math.prod(self.program.group or ())
-        value = f"active ? {statement.value.name} : {self.value(ir.identity(statement.op, dtype))}"
-        reduce = f"reduce<{threads}, {self.type(dtype)}, {statement.op}<{self.type(dtype)}>>"
-        self.line(f"{statement.target.name} = {reduce}({value});")
+        op, dtype = statement.op, statement.target.dtype
+        value = f"active ? {statement.value.name} : {_value(ir.identity(op, dtype))}"
+        function = f"reduce<{self.threads}, {dtype.name}, {op}<{dtype.name}>>"
+        if op == "scan":
+            function = f"scan<{self.threads}, {dtype.name}>"
+        self.line(f"{statement.target.name} = {function}({value});")
 
-    def items_(self, statement: ir.Items) -> None:
+    def _Vote(self, statement: ir.Vote) -> None:
+        self.line("if (!__syncthreads_or(active)) return;")
+
+    def _Items(self, statement: ir.Items) -> None:
         with self.nested("if (active)"):
             self.block(statement.body)
+        if ir.stops(statement.body):
+            self.line(f"region{self._regions}:;")
+            self._regions += 1

@@ -1,0 +1,131 @@
+"""A kernel as it is lowered for one combination of types, and the plans for its launches."""
+
+import functools
+import re
+from collections.abc import Mapping, Sequence
+from types import FunctionType
+from typing import NamedTuple
+
+from aiogpu._compiler import groups, ir, log, passes
+from aiogpu._compiler.checks import Checks, Unsure
+from aiogpu._compiler.frontend import outside
+from aiogpu._compiler.frontend.builder import SPACE_LIMITS, too_much
+from aiogpu._compiler.frontend.lowering import Lowering
+from aiogpu._compiler.frontend.parameters import ArrayType, BadArgument, Parameters
+from aiogpu._compiler.ir import Layout, Plan, Program, Query
+from aiogpu._compiler.printers import arguments
+from aiogpu._compiler.source import Line, Refusal
+from aiogpu._compiler.spans import Span, Spans, hull
+from aiogpu._compiler.trees import Tree
+from aiogpu._compiler.watching import Path
+
+_REDUCTION_BYTES = 256  # of shared memory, for all of a kernel's group reductions
+
+
+class Signature(NamedTuple):
+    trees: tuple[tuple[str, Tree], ...]  # by the parameter's name
+    leaves: tuple[ArrayType | type, ...]
+    passed: tuple[Path, ...]  # the constants that arrive as the last leaves
+    ndim: int
+    group: tuple[int, ...]
+    chosen: bool  # whether the launch asked for that group
+
+
+class Lowered:
+    def __init__(
+        self, function: FunctionType, line: Line, signature: Signature, sizes: Mapping[Query, int]
+    ) -> None:
+        k = Lowering(line, signature.group, signature.ndim, sizes)
+        parameters = Parameters(k, signature.leaves)
+        try:
+            values = {name: parameters.argument(name, tree) for name, tree in signature.trees}
+            k.passed = {path: parameters.value(str(path[-1]), None) for path in signature.passed}
+            body = passes.tidy(k.kernel(outside.function(k, function, False), values))
+        except Refusal as refusal:
+            raise k.line.error(str(refusal)) from None
+        except RecursionError:
+            raise k.line.error("the kernel is nested too deeply: make parts of it loops") from None
+        _check_space(k, body)
+        groups.check(body)
+        self.watches, self.assumed, self.names = k.watches, k.assumed, parameters.names
+        self._inputs = parameters.inputs
+        self._name = "aiogpu_" + re.sub(r"\W", "_", line.kernel, flags=re.ASCII)
+        self._group = signature.group
+        self._fixed_group = signature.group if signature.chosen or k.knows_its_group else None
+        prints = log.WORDS.name in ir.written(body)
+        self._printouts = k.printouts if prints else []
+        self._programs: dict[object, Program] = {}
+
+        self._spans = spans = Spans(k.sources)
+        self._checks = Checks(body, spans)
+        self._positions = {parameter.name: n for n, parameter in enumerate(self._inputs)}
+        # By the argument's position and whether it is written: the indices used on each axis.
+        self._indices: dict[tuple[int, bool], list[set[int]]] = {}
+        for access in ir.accesses(body):
+            if (position := self._positions.get(access.element.array.name)) is not None:
+                empty: list[set[int]] = [set() for _ in self._inputs[position].shape]  # type: ignore[union-attr]
+                axes = self._indices.setdefault((position, not isinstance(access, ir.Load)), empty)
+                for places, index in zip(axes, access.element.indices, strict=False):
+                    places.add(spans.place(index))
+
+    def suits(self, layouts: Sequence[Layout | None]) -> bool:
+        """Whether the arrays have the sizes that it took for granted."""
+        return all(self._size(layouts, query) == size for query, size in self.assumed.items())
+
+    def plan(
+        self, ranges: tuple[range, ...], layouts: list[Layout | None], check_bounds: bool
+    ) -> Plan:
+        spans = self._spans.evaluate(functools.partial(self._span, ranges, layouts))
+        unsure = self._checks.unsure(spans, check_bounds)
+        program = self._program(unsure, tuple(axis.step != 1 for axis in ranges))
+        boxes: list[list[tuple[tuple[slice, ...], bool]]] = [[] for _ in layouts]
+        for (position, write), axes in sorted(self._indices.items()):
+            box = tuple(_slice(hull(*[spans[place] for place in places])) for places in axes)
+            boxes[position].append((box, write))
+        words = log.HEADER * (len(program.parameters) > len(layouts))
+        words += log.PRINT_WORDS * bool(self._printouts)
+        stop = functools.partial(self._checks.stop, spans)
+        read = functools.partial(log.read, self._checks.all, stop, self._printouts)
+        return Plan(program, ranges, layouts, boxes, words, read)
+
+    def _program(self, unsure: Unsure, stepped: tuple[bool, ...]) -> Program:
+        if (program := self._programs.get((unsure, stepped))) is None:
+            body = groups.split(passes.without_dead_code(self._checks.written_out(unsure)))
+            inputs = self._inputs + [log.WORDS] * bool(unsure.checks or self._printouts)
+            program = Program(self._name, inputs, stepped, self._fixed_group, body)
+            if len(list(arguments.fields(program))) >= arguments.LIMIT:
+                raise BadArgument("the arguments take more than 4 KiB: put the numbers in an array")
+            self._programs[unsure, stepped] = program
+        return program
+
+    def _size(self, layouts: Sequence[Layout | None], query: Query) -> int:
+        return layouts[self._positions[query.array]].shape[query.axis]  # type: ignore[union-attr]
+
+    def _span(self, ranges: tuple[range, ...], layouts: list[Layout | None], query: Query) -> Span:
+        kind, axis, _, _ = query
+        if kind == "size":
+            return (size := self._size(layouts, query)), size, 0
+        items = ranges[axis] or range(1)
+        if kind == "index":
+            first, last = items[0], items[-1]
+            return min(first, last), max(first, last), abs(items.step) * (first != last)
+        if kind == "extent":
+            return len(items), len(items), 0
+        size = self._group[axis]
+        return 0, min(size, len(items)) - 1 if kind == "local" else (len(items) - 1) // size, 1
+
+
+def _slice(span: Span) -> slice:
+    low, high, step = span
+    if low < 0:
+        low %= step or 1
+    return slice(low, max(high + 1, 0), step if step > 1 else None)
+
+
+def _check_space(k: Lowering, body: ir.Block) -> None:
+    reduces = any(isinstance(s, ir.Barrier) and s.target for s in ir.walk(body))
+    used = dict.fromkeys(SPACE_LIMITS, 0) | {"shared": _REDUCTION_BYTES * reduces}
+    for array in ir.own_arrays(body):
+        used[array.space] += array.nbytes
+        if used[array.space] > SPACE_LIMITS[array.space]:
+            raise k.births[array.name][1].error(too_much(used[array.space], array.space))

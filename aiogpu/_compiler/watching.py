@@ -1,0 +1,67 @@
+"""Notes what a kernel has read from outside itself, to tell when Python would see a change."""
+
+from collections.abc import Callable, Hashable
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from aiogpu._compiler.ir import NUMBERS
+
+Reader: TypeAlias = Callable[[], Any]
+Path: TypeAlias = tuple[Hashable, ...]
+"""How a value is reached, as `config.time.dt` is: it stays the same when `time` is replaced."""
+
+
+class Watches:
+    def __init__(self) -> None:
+        self._seen: dict[Path, list[Any]] = {}  # a reader, and what it gave
+        self.numbers: dict[Path, Reader] = {}  # those that could be passed as arguments instead
+
+    def read(self, path: Path, reader: Reader) -> Any:
+        value = reader()
+        self._seen[path] = [reader, value]
+        return value
+
+    def hold(self) -> bool:
+        """Whether everything is as it was."""
+        try:
+            for entry in self._seen.values():
+                if (now := entry[0]()) is not entry[1]:
+                    if not same(now, entry[1]):
+                        return False
+                    entry[1] = now
+        except Exception:  # compiling again will report it
+            return False
+        return True
+
+    def changed_numbers(self) -> dict[Path, Reader]:
+        changed = {}
+        for path, reader in self.numbers.items():
+            try:
+                if not same(reader(), self._seen[path][1]):
+                    changed[path] = reader
+            except Exception:
+                continue
+        return changed
+
+
+def same(a: Any, b: Any) -> bool:
+    """Whether no program could tell two values apart. `2` is not `2.0`, nor `0.0` `-0.0`."""
+    if a is b:
+        return True
+    if type(a) is not type(b):
+        return False
+    if type(a) is tuple:
+        return len(a) == len(b) and all(map(same, a, b))
+    if isinstance(a, NUMBERS) and not isinstance(a, int):
+        return np.array(a).tobytes() == np.array(b).tobytes()
+    return isinstance(a, int | str | bytes | range | np.dtype) and bool(a == b)
+
+
+def snapshot(value: Any) -> Any:
+    """What `same` can compare of a container, even if it is changed in place."""
+    if isinstance(value, np.ndarray):
+        return value.dtype, value.shape, value.tobytes()
+    if isinstance(value, list | tuple | set | frozenset):
+        return type(value), *map(snapshot, value)
+    return value

@@ -1,0 +1,55 @@
+"""Compiles LLVM's IR for this machine, and loads it."""
+
+import ctypes
+import functools
+import itertools
+from typing import Any
+
+from aiogpu._compiler import cache
+
+_SIGNATURE = ctypes.CFUNCTYPE(None, ctypes.c_char_p, *[ctypes.c_void_p] * 2, ctypes.c_int64)
+_names = itertools.count()
+
+
+@functools.lru_cache(32)
+def load(source: str) -> Any:
+    """The function `kernel`, which runs without the GIL. Its code is freed with it.
+
+    Only one thread may call this at a time.
+    """
+    llvm, machine, linker, target = _toolchain()
+    code = cache.compiled(f"{target} {source}", lambda: _compile(llvm, machine, source))
+    builder = llvm.JITLibraryBuilder().add_object_img(code).add_current_process()
+    library = builder.export_symbol("kernel").link(linker, f"kernel{next(_names)}")
+    function: Any = _SIGNATURE(library["kernel"])
+    function.library = library
+    return function
+
+
+@functools.cache
+def _toolchain() -> tuple[Any, Any, Any, str]:
+    import llvmlite.binding as llvm  # only those who use kernels pay for this
+
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
+    cpu, features = llvm.get_host_cpu_name(), llvm.get_host_cpu_features().flatten()
+    target = llvm.Target.from_triple(llvm.get_process_triple())
+    machine = target.create_target_machine(cpu, features, opt=3, reloc="pic", jit=True)
+    described = f"{llvm.llvm_version_info} {machine.triple} {cpu} {features}"
+    return llvm, machine, llvm.create_lljit_compiler(), described
+
+
+def _compile(llvm: Any, machine: Any, source: str) -> bytes:
+    head = f'target datalayout = "{machine.target_data}"\ntarget triple = "{machine.triple}"\n'
+    # A context of its own, since a context keeps every constant that it has seen.
+    with llvm.create_context() as context, llvm.parse_assembly(head + source, context) as module:
+        module.verify()
+        options = llvm.create_pipeline_tuning_options(speed_level=3)
+        options.slp_vectorization = True
+        builder = llvm.create_pass_builder(machine, options)
+        passes = builder.getModulePassManager()
+        passes.run(module, builder)
+        llvm.newpassmanagers.NewPassManager._dispose(passes)  # its own `close` frees nothing
+        passes.detach()
+        code: bytes = machine.emit_object(module)
+    return code
