@@ -134,3 +134,11 @@ def test_tasks_that_began_before_the_first_call_meet_their_twins():
     sweep = "assert await asyncio.gather(*map(case, range(3))) == [0, 2, 4]"
     result = two_ranks(sweep, sweep)
     assert (result.returncode, result.stderr) == (0, "")
+
+
+@pytest.mark.parametrize("ranks", [1, 2, 4])
+@pytest.mark.parametrize("example", ["stokes", "boltzmann"])
+def test_examples_agree_with_numpy(example, ranks, tmp_path):
+    pytest.importorskip("matplotlib")
+    result = on_ranks("cpu", ranks, str(ROOT / f"examples/{example}.py"), "8", cwd=tmp_path)
+    assert result.returncode == 0 and "from NumPy's result" in result.stdout, result.stderr
