@@ -1,6 +1,7 @@
-"""How much of a halo exchange is hidden: python benchmarks/exchange.py
+"""How much of a halo exchange is hidden: mpiexec -n 2 python benchmarks/exchange.py
 
-One periodic rank sends all its faces, edges and corners to itself, through the host and MPI.
+Each rank has a periodic cube. A single rank sends all its faces, edges and corners to itself,
+as it would to a neighbour on its node.
 """
 
 import statistics
@@ -9,12 +10,13 @@ from harness import now, row, us
 from kernels import diffuse
 
 import aiogpu
+from aiogpu import mpi
 from aiogpu._mpi import requests
 from aiogpu.halo import Grid, _stepping
 
 GPU = aiogpu.backend() == "cuda"
-_stepping.SHORTCUT_TO_SELF = False
-
+ROUNDS = 9
+_stepping.SHORTCUT_TO_SELF = mpi.size() > 1
 
 send, pending = requests.send, requests.Request.pending
 
@@ -31,48 +33,55 @@ def slow_link(seconds):
     requests.Request.pending = lambda r: pending(r) or (r._receives and now() < due[0])
 
 
-async def measure(n, steps, with_latency=False):
-    grid = Grid((n - 2,) * 3, periodic=True)
-    args = grid.zeros(), grid.zeros(), grid.zeros(), 0.1
+async def seconds(step, count):
+    await mpi.barrier()
+    start = now()
+    for _ in range(count):
+        await step()
+    await mpi.barrier()
+    return (now() - start) / count
+
+
+async def measure(n, count, fields=1, with_latency=False):
+    ranks = mpi.size()
+    grid = Grid(((n - 2) * ranks, n - 2, n - 2), periodic=True, parts=(ranks, 1, 1))
+    args = grid.zeros() + 1, grid.zeros() + 1, grid.zeros() + 1, 0.1
+    exchanged = [args[0], *(grid.zeros() for _ in range(fields - 1))]
 
     async def compute():
         diffuse(*args, ndrange=grid.owned)
 
     async def in_turn():
         await compute()
-        await grid.update(args[0])
+        await grid.update(*exchanged)
 
     async def hidden():
-        await grid.step(diffuse, *args, exchange=args[:1])
+        await grid.step(diffuse, *args, exchange=exchanged)
 
-    async def seconds(step):
-        times = []
-        for _ in range(6):
-            start = now()
-            for _ in range(steps):
-                await step()
-            await aiogpu.synchronize()
-            times.append((now() - start) / steps)
-        return statistics.median(times[1:])
-
-    alone = await seconds(compute)
+    steps = compute, in_turn, hidden
+    for step in steps:
+        await seconds(step, 3)
     if with_latency:
-        slow_link(alone)
-    serial, overlapped = await seconds(in_turn), await seconds(hidden)
+        slow_link(await seconds(compute, count))
+    rounds = [[await seconds(step, count) for step in steps] for _ in range(ROUNDS)]
+    alone, serial, overlapped = map(statistics.median, zip(*rounds, strict=True))
     requests.send, requests.Request.pending = send, pending
-    ratios = (
-        f"{alone / overlapped:.0%} of computation alone ({us(alone)})",
-        f"{serial / overlapped:.2f}x in turn",
-    )
-    row(f"Step of {n}³{', slow link' * with_latency}", us(overlapped), *ratios)
+    if mpi.rank() == 0:
+        row(
+            f"Step of {n}³{f', {fields} fields' * (fields > 1)}{', slow link' * with_latency}",
+            us(overlapped),
+            f"{alone / overlapped:.0%} of the speed of computation alone ({us(alone)})",
+            f"{serial / overlapped:.2f}x in turn",
+        )
 
 
 async def main():
-    for n in (8, 256, 384, 512, 768, 1024) if GPU else (8, 256):
-        await measure(n, 20 if GPU else 5)
+    for fields in (1, 8):
+        await measure(8, 50, fields)
+    for n in (256, 384, 512, 768, 1024) if GPU else (256,):
+        await measure(n, 20 if GPU else 8)
     if not GPU:
-        for n in (256, 512):
-            await measure(n, 3, with_latency=True)
+        await measure(256, 8, with_latency=True)
 
 
 aiogpu.run(main())

@@ -27,8 +27,7 @@ class _Exit(SystemExit):
 def watch() -> None:
     """Every rank of a job with several must call this."""
     world, show, pid = team_of(None), sys.excepthook, os.getpid()
-    while world not in teams:  # the user's own collective calls must not come in between
-        world.advance()
+    world.wait_until_open()
 
     def fail(*exception: Any) -> None:
         try:
@@ -50,7 +49,7 @@ def watch() -> None:
             for team in list(teams):
                 team.advance(*team.queues)  # calls that were cancelled still take part
             # A message that nobody expects is a halo, whose sender waits for ours.
-            if _Exit.status or any(team.comm.Iprobe() for team in teams):
+            if _Exit.status or any(team.has_mail() for team in teams):
                 needed_since = needed_since or time.monotonic()
                 if time.monotonic() > needed_since + _PATIENCE:
                     print(f"Rank {world.rank} of {world.size} exited early", file=sys.stderr)

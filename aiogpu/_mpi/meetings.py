@@ -31,7 +31,8 @@ from aiogpu._runtime.capture import refuse_in_a_graph
 Start: TypeAlias = Callable[[list[Any]], Sequence[Polled]]
 
 _PAUSE = 2e-3  # seconds before a rank with nothing new to offer asks again
-_KEYVAL = MPI and MPI.Comm.Create_keyval()
+# Open MPI crashes if a communicator is freed while it is being duplicated.
+_KEYVAL = MPI and MPI.Comm.Create_keyval(delete_fn=lambda comm, key, team: team.wait_until_open())
 
 teams: weakref.WeakSet[Team] = weakref.WeakSet()
 
@@ -118,12 +119,14 @@ class Team:
         self.exited = False
         self._ready: dict[Key, Note] = {}  # of the first meetings of some queues
         self._numbers = itertools.count()
-        self._round: Protocol | None = None
+        self._round: Polled | None = None
         self._idle_until = 0.0
         self.comm: Any = None  # a duplicate, so that our messages cannot meet the user's
         if comm:
             self.comm, request = comm.Idup()
-            self._round = Protocol(self._open(Request(request)))
+            self._round = self._opening = Request(request)
+            teams.add(self)
+            weakref.finalize(self, self.comm.free).atexit = False
 
     def advance(self, *keys: Key) -> None:
         """Offer the first meetings of these queues if they are ready, and get on with agreeing."""
@@ -146,10 +149,13 @@ class Team:
             return twins.current_path()
         return (("", id(asyncio._get_running_loop() and asyncio.current_task())),)
 
-    def _open(self, duplicating: Request) -> Iterator[None]:
-        yield from completion([duplicating])
-        weakref.finalize(self, self.comm.free).atexit = False
-        teams.add(self)
+    def wait_until_open(self) -> None:
+        """Block until `comm` can be used, which is when every rank has made this team."""
+        self._opening.block()
+
+    def has_mail(self) -> bool:
+        """Whether a message waits for which no receive has begun."""
+        return not self._opening.pending() and bool(self.comm.Iprobe())
 
     def _agree(self) -> Iterator[None]:
         oldest = next(iter(self._ready.items()), None)

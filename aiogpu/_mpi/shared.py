@@ -6,6 +6,7 @@ import os
 import shutil
 import weakref
 from collections import defaultdict
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -38,10 +39,16 @@ class Window:
         # A container's /dev/shm may be small, and touching a page that does not fit is fatal.
         room = shutil.disk_usage("/dev/shm").free // 4 if os.path.isdir("/dev/shm") else _MOST
         self._size = min(_MOST, room // NODE.size)
-        self._window = MPI.Win.Allocate_shared(self._size + mmap.PAGESIZE, comm=NODE)
-        self._window.Lock_all(MPI.MODE_NOCHECK)
-        atexit.register(lambda: MPI.Is_finalized() or self._window.Unlock_all())
-        self.sync = self._window.Sync
+        self.sync: Callable[[], object] = bool
+        """A memory barrier, for before a signal is sent and after one has come."""
+        if NODE.size > 1:
+            window = MPI.Win.Allocate_shared(self._size + mmap.PAGESIZE, comm=NODE)
+            window.Lock_all(MPI.MODE_NOCHECK)
+            atexit.register(lambda: MPI.Is_finalized() or window.Unlock_all())
+            self.sync = window.Sync
+            self._parts = [window.Shared_query(rank)[0] for rank in range(NODE.size)]
+        else:
+            self._parts = [MPI.buffer.allocate(self._size + mmap.PAGESIZE)]
         self._used = 0
         self._free: defaultdict[int, list[Block]] = defaultdict(list)
         self._pinned: set[Block] = set()
@@ -60,7 +67,7 @@ class Window:
 
     def bytes(self, block: Block) -> NDArray[np.uint8]:
         """Any rank's block, pinned for this one's device."""
-        memory, _ = self._window.Shared_query(block.owner)
+        memory = self._parts[block.owner]
         start = block.start + -memory.address % mmap.PAGESIZE
         data = np.frombuffer(memory, np.uint8, block.size, start)
         if block not in self._pinned and aiogpu.backend() == "cuda":
