@@ -25,3 +25,16 @@ class KernelError(AiogpuError):
 
 class Uncapturable(AiogpuError):
     """Names an operation that a graph cannot hold. The graph adds the user's line."""
+
+
+CUPY_RANGE = ">=14.2,<14.4"
+
+
+class UnsupportedCuPy(AiogpuError):
+    """A name that the CUDA backend hooks has gone from CuPy."""
+
+    def __init__(self, version: str, cause: Exception) -> None:
+        super().__init__(
+            f"aiogpu supports CuPy 14.2 and 14.3, and CuPy {version} lacks something that it needs "
+            f"({cause}). Run: pip install 'cupy-cuda13x{CUPY_RANGE}', or cupy-cuda12x for CUDA 12"
+        )

@@ -1,14 +1,21 @@
 """Reversible changes to other libraries' classes and modules."""
 
 import contextlib
+import copy
 import ctypes
 import functools
-from collections.abc import Callable, Iterator
+import importlib
+import inspect
+import sys
+from collections.abc import Callable, Collection, Iterable, Iterator
+from importlib.machinery import ModuleSpec
+from types import ModuleType
 from typing import Any, TypeAlias
 
 from aiogpu._errors import AiogpuError
 
 Function: TypeAlias = Callable[..., Any]
+Wrapper: TypeAlias = Callable[[Any], Any]
 
 _ABSENT = object()
 IMMUTABLE_TYPE = 1 << 8  # Py_TPFLAGS_IMMUTABLETYPE
@@ -19,27 +26,91 @@ class Patches:
     """A group of attribute changes that can be taken back together."""
 
     def __init__(self) -> None:
-        self._replaced: list[tuple[object, str, object]] = []
+        self._undo: list[Callable[[], object]] = []
+        self._wrapped: list[tuple[object, object]] = []  # functions of modules, and their wrappers
 
     def set(self, owner: object, name: str, value: object) -> None:
         before = vars(owner).get(name, _ABSENT)
-        with _writable(owner):
-            setattr(owner, name, value)
-        self._replaced.append((owner, name, before))
+        _assign(owner, name, value)
+        self._undo.append(lambda: _assign(owner, name, before))
 
-    def wrap(self, owner: object, name: str, wrapper: Callable[[Any], Function]) -> None:
-        """Replace the function `owner.name` with `wrapper(owner.name)`."""
+    def wrap(self, owner: object, name: str, wrapper: Wrapper) -> None:
+        """Replace `owner.name` with `wrapper(owner.name)`. Of a property, wrap the getter."""
         original = getattr(owner, name)
-        self.set(owner, name, functools.wraps(original, updated=())(wrapper(original)))
+        declared = inspect.getattr_static(owner, name) if isinstance(owner, type) else None
+        if inspect.isdatadescriptor(declared):
+            self.set(owner, name, property(wrapper(original.__get__), doc=original.__doc__))
+            return
+        new = wrapper(original)
+        if inspect.isfunction(new):
+            functools.update_wrapper(new, original, updated=())
+        if isinstance(owner, ModuleType):
+            self._wrapped.append((original, new))
+        elif declared is not None and (
+            isinstance(declared, staticmethod) or not hasattr(declared, "__get__")
+        ):
+            new = staticmethod(new)
+        self.set(owner, name, new)
+
+    def follow_imports(self) -> None:
+        """Give the wrappers to modules that have run `from module import function` already."""
+        _rebind(self._wrapped)
+        self._undo.append(lambda: _rebind((new, old) for old, new in self._wrapped))
+
+    def when_imported(self, names: Collection[str], patch: Callable[[ModuleType], None]) -> None:
+        """Call `patch` with each of these modules, now or as soon as someone imports it."""
+        sys.meta_path.insert(0, watcher := _ImportWatcher(names, patch))
+        self._undo.append(lambda: sys.meta_path.remove(watcher))
+        for name in [name for name in names if sys.modules.get(name)]:
+            patch(importlib.import_module(name))  # waits if another thread is still importing it
 
     def undo(self) -> None:
-        while self._replaced:
-            owner, name, before = self._replaced.pop()
-            with _writable(owner):
-                if before is _ABSENT:
-                    delattr(owner, name)
-                else:
-                    setattr(owner, name, before)
+        while self._undo:
+            self._undo.pop()()
+        self._wrapped.clear()
+
+
+class _ImportWatcher:
+    def __init__(self, names: Collection[str], patch: Callable[[ModuleType], None]) -> None:
+        self._names = names
+        self._patch = patch
+
+    def find_spec(self, name: str, path: Any, target: Any = None) -> ModuleSpec | None:
+        if name not in self._names:
+            return None
+        finders = sys.meta_path[sys.meta_path.index(self) + 1 :]
+        spec = next(filter(None, (each.find_spec(name, path, target) for each in finders)), None)
+        if spec is not None:
+            loader: Any = copy.copy(spec.loader)  # it may serve other modules too
+            execute = loader.exec_module
+
+            def exec_module(module: ModuleType) -> None:
+                del loader.exec_module
+                execute(module)
+                self._patch(module)
+
+            loader.exec_module, spec.loader = exec_module, loader
+        return spec
+
+
+def _rebind(pairs: Iterable[tuple[object, object]]) -> None:
+    """In every module but ours, make names for the first of each pair mean the second."""
+    replacements = {id(old): new for old, new in pairs}
+    for module_name, module in list(sys.modules.items()):
+        if issubclass(type(module), ModuleType) and not module_name.startswith("aiogpu."):
+            names = object.__getattribute__(module, "__dict__")  # a lazy module must not load
+            if not replacements.keys().isdisjoint(map(id, list(names.values()))):
+                for name, value in list(names.items()):
+                    if id(value) in replacements:
+                        names[name] = replacements[id(value)]
+
+
+def _assign(owner: object, name: str, value: object) -> None:
+    with _writable(owner):
+        if value is _ABSENT:
+            delattr(owner, name)
+        else:
+            setattr(owner, name, value)
 
 
 @contextlib.contextmanager

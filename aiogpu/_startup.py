@@ -3,10 +3,11 @@
 import ctypes
 import importlib.util
 import os
+import sys
 import threading
 import warnings
 
-from aiogpu._errors import AiogpuError
+from aiogpu._errors import CUPY_RANGE, AiogpuError, UnsupportedCuPy
 from aiogpu._runtime.backend import Backend
 from aiogpu._runtime.current import current
 from aiogpu._runtime.placement import this_thread
@@ -59,10 +60,12 @@ def _cuda(version: int | None) -> Backend:
         raise AiogpuError("this machine has no NVIDIA driver")
     if importlib.util.find_spec("cupy") is None:
         wheel = "cupy-cuda13x" if version >= 13 else "cupy-cuda12x"
-        raise AiogpuError(f"CuPy is not installed. Run: pip install '{wheel}[ctk]>=14.2'")
+        raise AiogpuError(f"CuPy is not installed. Run: pip install '{wheel}[ctk]{CUPY_RANGE}'")
     try:
         from aiogpu._cuda.backend import CudaBackend
-    except ImportError as error:
+    except (ImportError, AttributeError, KeyError) as error:
+        if cupy := sys.modules.get("cupy"):  # it imports, so a name that we need has gone
+            raise UnsupportedCuPy(cupy.__version__, error) from error
         raise AiogpuError(f"CuPy does not import: {error}") from error
     return CudaBackend()
 

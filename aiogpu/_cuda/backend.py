@@ -14,14 +14,14 @@ from cupy.cuda import get_current_stream, runtime
 from aiogpu._compiler.ir import HostArray
 from aiogpu._cuda import kernels
 from aiogpu._cuda.context import Context, new_handle
-from aiogpu._cuda.cupy import arrays, hooks
+from aiogpu._cuda.cupy import arrays
+from aiogpu._cuda.cupy.installation import Installation
 from aiogpu._cuda.cupy.scopes import Scopes, on_device
 from aiogpu._cuda.graphs.recording import CudaRecording
 from aiogpu._cuda.stopwatch import CudaStopwatch
 from aiogpu._cuda.streams import PRIORITIES, CudaStream
 from aiogpu._cuda.transfers.routes import Transfers
 from aiogpu._errors import AiogpuError
-from aiogpu._patches import Patches
 from aiogpu._runtime.addresses import block_at
 from aiogpu._runtime.backend import Backend, Caller, Memory
 from aiogpu._runtime.blocks import Use
@@ -65,9 +65,7 @@ class CudaBackend(Backend):
         self.context = Context(self)
         self.transfers = Transfers()
         self._scopes = Scopes(self.context)
-        self._patches = Patches()
-        hooks.install(self.context, self._scopes, self._patches)
-        cupy.cuda.set_allocator(cupy.cuda.get_allocator())
+        self._hooks = Installation(self.context, self._scopes)
 
     def new_stream(self, place: Place) -> CudaStream:
         context = self.context
@@ -162,6 +160,4 @@ class CudaBackend(Backend):
             if isinstance(stream, CudaStream) and stream.host_queue:
                 stream.host_queue.thread.shutdown()
         self.transfers.close()
-        self._patches.undo()
-        allocator = cupy.cuda.get_allocator()
-        cupy.cuda.set_allocator(getattr(allocator.__self__, "wrapped", allocator))
+        self._hooks.undo()

@@ -1,6 +1,7 @@
 """What all of the CUDA backend's streams share."""
 
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import cupy
 from cupy.cuda import runtime
@@ -9,7 +10,13 @@ from aiogpu._cuda import faults
 from aiogpu._cuda.host_work import ThreadWork
 from aiogpu._cuda.memory.reclaim import Reclaimer
 from aiogpu._runtime.backend import Backend
+from aiogpu._runtime.blocks import Block
+from aiogpu._runtime.layouts import Region
 from aiogpu._runtime.streams import Stream
+
+
+class Touched(WeakKeyDictionary[Block, set[tuple[Region | None, bool]]]):
+    """What a graph of the user's uses. Like the graph, it keeps no array alive."""
 
 
 class Context:
@@ -19,6 +26,7 @@ class Context:
         self.spare_events: list[list[int]] = [[] for _ in range(backend.device_count)]
         self.reclaimer = Reclaimer()
         self.unqueued: set[ThreadWork] = set()  # device work that threads have yet to queue
+        self.user_captures: dict[int, Touched] = {}  # that are under way, by their first stream
         self._homes: dict[int, Any] = {}
 
     def home(self, device: int) -> Any:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import ctypes
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from time import perf_counter
 from typing import Any
 
@@ -22,6 +22,7 @@ from cupy.cuda.runtime import (
 )
 
 from aiogpu._cuda import host_work, spin
+from aiogpu._cuda.capture_mode import capture_mode
 from aiogpu._cuda.context import Context
 from aiogpu._cuda.host_work import Callback, HostQueue, HostWork, Progress, ThreadWork
 from aiogpu._cuda.memory.reclaim import ReusingStream
@@ -58,6 +59,8 @@ class CudaEvent(Event):
         stream = self.stream
         if self.seq <= stream.reached:
             return False
+        if not capture_mode.relaxed:
+            capture_mode.relax()
         status = eventQuery(self.ptr)
         if status:
             return status == NOT_READY or stream.context.fail(status)
@@ -69,6 +72,8 @@ class CudaEvent(Event):
 
     def spin_until_done(self) -> bool:
         if self.seq > self.stream.reached:
+            if not capture_mode.relaxed:
+                capture_mode.relax()
             ptr = self.ptr
             deadline = perf_counter() + _SPIN
             while status := eventQuery(ptr):
@@ -116,6 +121,8 @@ class CudaStream(ReusingStream):
         self._twin: CudaStream | None = None
 
     def enter(self) -> None:
+        if not capture_mode.relaxed:
+            capture_mode.relax()
         push_stream(self.handle)
         self.threads += 1
 
@@ -124,6 +131,8 @@ class CudaStream(ReusingStream):
         pop_stream(self.handle)
 
     def busy(self) -> bool:
+        if not capture_mode.relaxed:
+            capture_mode.relax()
         status = streamQuery(self.ptr)
         if status:
             return status == NOT_READY or self.context.fail(status)
@@ -176,6 +185,7 @@ class CudaStream(ReusingStream):
 
             def set_up_thread() -> None:
                 stop_tracking()
+                capture_mode.relax()
                 context.set_device(device)
 
             self.host_queue = HostQueue(set_up_thread)
@@ -225,6 +235,16 @@ class UserStream(CudaStream):
             return bool(self.ptr and streamIsCapturing(self.ptr))
         except CUDARuntimeError:
             return True
+
+    def takes_into_graph(self, uses: Iterable[Any]) -> bool:
+        captures = self.context.user_captures
+        if not captures or not self.capturing():
+            return False
+        # A stream that has joined a capture through an event may be part of any.
+        for touched in [captures[self.ptr]] if self.ptr in captures else list(captures.values()):
+            for block, region, write in uses:
+                touched.setdefault(block, set()).add((region, write))
+        return True
 
     def busy(self) -> bool:
         if self.last:

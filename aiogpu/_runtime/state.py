@@ -110,6 +110,8 @@ class State(Placement):
         """Note `uses` under a segment, and return the events that they must follow."""
         if self.capture is not None:
             uses = self.capture.shadows(uses)
+        elif self.user_streams and segment.stream.takes_into_graph(uses):
+            return []
         waits: list[Event] = []
         try:
             with hazards.lock:

@@ -66,6 +66,10 @@ class Stream(ABC):
     def activate(self) -> None:  # noqa: B027
         """Called before an operation, unless the process's latest one was on this stream too."""
 
+    def takes_into_graph(self, uses: Iterable[object]) -> bool:
+        """Whether the user is capturing it, so that these uses are their graph's, for later."""
+        return False
+
     @abstractmethod
     def busy(self) -> bool: ...
 

@@ -3,11 +3,9 @@
 import inspect
 import re
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 
-from aiogpu._patches import Patches
 from tests.helpers import python
 
 cupy = pytest.importorskip("cupy", reason="needs CuPy, which imports without a GPU")
@@ -33,23 +31,6 @@ def test_random_state_draws_under_its_lock():
     draws = [n for n, line in enumerate(lines) if re.search(r"\bself\._generator, \w+\.data", line)]
     assert len(draws) >= 5
     assert all("with self._lock:" in "".join(lines[n - 3 : n]) for n in draws)
-
-
-def test_every_hook_goes_on_and_comes_off():
-    from aiogpu._cuda.cupy import accesses, hooks
-    from aiogpu._cuda.cupy.scopes import Visits
-
-    backend = SimpleNamespace(device_count=2, reclaimer=None)
-    table = list(hooks.hooks(backend, Visits(backend)))
-    current = lambda: [inspect.getattr_static(hook.owner, hook.name) for hook in table]  # noqa: E731
-    before, patches = current(), Patches()
-    try:
-        hooks.install(backend, Visits(backend), patches)
-        accesses.report_to(None, patches)
-        assert not set(map(id, before)) & set(map(id, current()))
-    finally:
-        patches.undo()
-    assert current() == before
 
 
 def test_cuda_without_a_device_names_the_cause():

@@ -3,10 +3,11 @@
 import threading
 from typing import Any
 
+from aiogpu._cuda.cupy.operations import reading
+from aiogpu._cuda.cupy.states import running
 from aiogpu._errors import Uncapturable
 from aiogpu._patches import Function
 from aiogpu._runtime.blocks import Block
-from aiogpu._runtime.current import current
 
 
 class GeneratorState(Block):
@@ -19,7 +20,7 @@ class GeneratorState(Block):
         return GeneratorState, ()  # a copy of a generator has a state of its own
 
     def __enter__(self) -> None:
-        state = current.state or current.find()
+        state = running()
         if state.capture is not None:
             raise Uncapturable("random numbers")
         self._lock.acquire()
@@ -31,7 +32,7 @@ class GeneratorState(Block):
 
     def __exit__(self, *exc_info: object) -> None:
         try:
-            (current.state or current.find()).end()
+            running().end()
         finally:
             self._lock.release()
 
@@ -42,11 +43,16 @@ def state_of(generator: Any) -> GeneratorState:
     return state or attributes.setdefault("_aiogpu", GeneratorState())
 
 
+LOCK = property(state_of, lambda generator, lock: vars(generator).update(_lock=lock))
+"""A `RandomState` holds its `_lock` around each draw. A property reaches older ones too."""
+
+
 def drawing(method: Function) -> Function:
     """For a method of a `Generator` or of its bit generator, whose state it advances."""
+    ordered = reading(method)
 
     def draw(generator: Any, *args: Any, **kwargs: Any) -> Any:
         with state_of(getattr(generator, "bit_generator", generator)):
-            return method(generator, *args, **kwargs)
+            return ordered(generator, *args, **kwargs)
 
     return draw

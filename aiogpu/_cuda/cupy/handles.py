@@ -8,10 +8,10 @@ import threading
 from collections import defaultdict
 from typing import Any
 
+from aiogpu._cuda.cupy.states import running_stream
 from aiogpu._cuda.graphs.recording import between_captures
 from aiogpu._cuda.streams import CudaStream
 from aiogpu._patches import Function
-from aiogpu._runtime.current import current
 
 
 class _Holders(threading.local):
@@ -25,7 +25,7 @@ def for_each_stream(get_handle: Function) -> Function:
     holders = _Holders()
 
     def _get_handle(device: Any, name: str, create_func: Function, destroy_func: Any) -> Any:
-        stream: Any = (current.state or current.find()).prepare().stream
+        stream = running_stream()
         if stream is not None and stream.place.device == device.id:
             number = _take(holders.streams[name, device.id], stream)
             name += str(number or "")  # the first is CuPy's own

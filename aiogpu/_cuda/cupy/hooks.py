@@ -1,184 +1,230 @@
-"""Every change that aiogpu makes to CuPy, with its reason."""
+"""Every change that aiogpu makes to CuPy, with its reason.
 
-import contextlib
-from collections.abc import Callable, Iterator
+Compiled code reads an array's address without asking Python, so each way into compiled code that
+touches an array's memory needs a row. A function that only calls hooked ones needs none.
+"""
+
+from collections.abc import Iterator
+from types import ModuleType
 from typing import Any, NamedTuple
 
-import cupy
-from cupy._core import _fusion_kernel, _reduction, _routines_math
-from cupy.random import _bit_generator
-
 from aiogpu._cuda.context import Context
-from aiogpu._cuda.cupy import fft, foreign, generators, handles, operations
-from aiogpu._cuda.cupy.arrays import add_uses, data_of
-from aiogpu._cuda.cupy.operations import operation
-from aiogpu._cuda.cupy.scopes import Scopes, on_device
+from aiogpu._cuda.cupy import (
+    allocators,
+    copies,
+    fft,
+    foreign,
+    generators,
+    handles,
+    kernels,
+    operations,
+    settings,
+    user_graphs,
+    waiting,
+)
+from aiogpu._cuda.cupy.copies import byte_copy
+from aiogpu._cuda.cupy.operations import (
+    exposing,
+    on_the_stream,
+    operation,
+    reading,
+    using_no_elements,
+)
+from aiogpu._cuda.cupy.scopes import Scopes
 from aiogpu._cuda.graphs.recording import between_captures
-from aiogpu._cuda.memory.allocator import wrap_allocator
-from aiogpu._patches import Function, Patches
-from aiogpu._runtime.blocks import Use
-from aiogpu._runtime.current import current
-from aiogpu._runtime.layouts import region_of
-from aiogpu._runtime.observers import observers
+from aiogpu._patches import Patches, Wrapper
 
 
 class Hook(NamedTuple):
-    owner: Any
-    name: str
-    wrapper: Callable[[Function], Function]
+    owner: str  # "module", or "module:Class Class"
+    names: str
+    wrapper: Wrapper
+    since: tuple[int, int] = (14, 2)
+
+    def owners(self, module: ModuleType) -> list[Any]:
+        return [getattr(module, name) for name in self.owner.partition(":")[2].split()] or [module]
 
 
-def _out(position: int | None) -> Callable[[Function], Function]:
-    return operation(lambda args, kw: (kw.get("out"), *(args[position:] if position else ())[:1]))
+_CORE = "cupy._core.core"
+_ARRAY = f"{_CORE}:ndarray"
+_POINTER = "cupy.cuda.memory:MemoryPointer"
+_STREAM = "cupy.cuda.stream:_BaseStream"
+_DEVICE = "cupy.cuda.device:Device"
+_PLANS = "cupy.cuda.cufft:Plan1d PlanNd XtPlanNd"
+_NVMATH = "cupy.fft._fft_nvmath"
+_CONFIG = "cupy.fft._config:_FFTConfig"
+_NEW = (14, 3)
+
+KERNELS = [
+    Hook("cupy._core._kernel:ufunc", "__call__", kernels.ufunc),
+    Hook("cupy._core._kernel:ElementwiseKernel", "__call__", kernels.elementwise_or_reduction),
+    Hook("cupy._core._reduction:ReductionKernel", "__call__", kernels.elementwise_or_reduction),
+    Hook("cupy._core._reduction:_SimpleReductionKernel", "__call__", kernels.builtin_reduction),
+    Hook("cupy._core.raw:RawKernel", "__call__", kernels.raw_kernel),
+    Hook("cupy._core.raw:RawModule", "get_global", kernels.module_variable),
+    Hook("cupy.cuda.function:Function", "__call__", kernels.function),
+    Hook("cupy.cuda.function:Function", "linear_launch", kernels.linear_launch),
+    Hook("cupyx.jit._interface:_JitRawKernel", "__call__", kernels.jit_kernel),
+    Hook("cupy._core._fusion_trace", "trace", kernels.tracing_fusion),
+    Hook("cupy._core._fusion_kernel:FusedKernel", "execute", kernels.fused_kernel),
+]
+
+COPIES = [
+    Hook(_CORE, "array", copies.creation),
+    Hook(_ARRAY, "copy", copies.duplication),
+    Hook(_ARRAY, "get", copies.download),
+    Hook(_ARRAY, "set", copies.upload),
+    Hook(_ARRAY, "fill", operation("self")),
+    Hook(_ARRAY, "__setitem__ _scatter_op", operations.assignment),
+    Hook("cupy._core._routines_manipulation", "concatenate_method", operations.concatenation),
+    Hook(_POINTER, "memset memset_async", byte_copy()),
+    Hook(_POINTER, "copy_from_device copy_from_device_async", byte_copy("src")),
+    Hook(_POINTER, "copy_from copy_from_async", byte_copy("mem")),
+    Hook(_POINTER, "copy_from_host copy_from_host_async", byte_copy("mem")),
+    Hook(_POINTER, "copy_to_host copy_to_host_async", byte_copy("mem", writes_self=False)),
+    Hook("cupy.cuda.texture:CUDAarray", "copy_from", operation("self")),
+    Hook("cupy.cuda.texture:CUDAarray", "copy_to", operation("out_arr")),
+]
+
+# Compiled code that hands addresses to cuBLAS, Thrust, CUB, cuda.compute, cuSOLVER or cuTENSOR.
+LIBRARIES = [
+    Hook(_ARRAY, "dot __matmul__ argsort argpartition", reading),
+    Hook(_ARRAY, "sort partition", operation("self")),
+    Hook(_CORE, "asfortranarray _internal_asfortranarray", reading),
+    Hook("cupy._core._routines_linalg", "dot matmul tensordot_core", reading),
+    Hook("cupy._core._gufuncs:_GUFunc", "__call__", operations.matrix_product),
+    Hook("cupy._core._routines_math", "scan_core", reading),
+    # `x.sum()` and the like look these up at each call.
+    Hook("cupy.cuda.cub", "device_reduce device_segmented_reduce", reading),
+    Hook("cupy.cuda.cub", "device_scan", operation("x")),
+    Hook("cupy.cuda.cub", "device_histogram", operation("y")),
+    Hook("cupyx._cusolver", "gesvdj _gesvdj_batched", operation("a", only_if="overwrite_a")),
+    Hook("cupyx._cusolver", "gesvda syevj gesv gels csrlsvqr", reading),
+    Hook("cupyx._cusolver", "_gesvd_batched _syevj_batched _geqrf_orgqr_batched", reading),
+    Hook("cupyx._cutensor", "elementwise_binary elementwise_trinary", reading),
+    Hook("cupyx._cutensor", "_try_reduction_routine _try_elementwise_binary_routine", reading),
+    Hook("cupyx._cutensor", "contraction reduction", operation("C")),
+    Hook("cupyx._cutensor", "copyMg", operation("dst")),
+    Hook("cupyx._cutensor", "contractionMg", operation("C D")),
+    Hook(_DEVICE, "_get_handle", handles.for_each_stream),
+]
+
+# Addresses on their way to code that we cannot see into, and arrays on their way back.
+ADDRESSES = [
+    Hook(_ARRAY, "data", operations.exposing_pointer),
+    Hook(_ARRAY, "__cuda_array_interface__ __dlpack__ toDlpack cstruct mdspan", exposing),
+    Hook("cupy._core.dlpack", "toDlpack", exposing),
+    Hook("cupy._core._routines_linalg", "_mat_ptrs", exposing),
+    Hook("cupy.cuda.memory", "alloc", allocators.exporting),
+    Hook("cupy._core.dlpack", "from_dlpack", foreign.importing_dlpack),
+]
+
+# Python code that takes `x.data`, which would count as a write. These rows only add overlap.
+READERS = [
+    Hook("cupy._creation.basic", "zeros zeros_like", using_no_elements),
+    Hook("cupy.lib.stride_tricks", "as_strided", using_no_elements),
+    Hook("cupy.fft._fft", "_align_real_input", using_no_elements, _NEW),
+    Hook("cupy._manipulation.basic", "copyto", operation("dst")),
+    Hook("cupy._sorting.sort", "lexsort", reading),
+    Hook("cupy.cublas", "iamax iamin asum dot dotu dotc nrm2 gemm geam dgmm syrk", reading),
+    Hook("cupy.cublas", "axpy gemv sbmv", operation("y")),
+    Hook("cupy.cublas", "ger geru gerc", operation("a")),
+    Hook("cupyx.lapack", "potrs", operation("b")),
+    Hook("cupyx.scipy.linalg._decomp_lu", "lu_solve", operation("b", only_if="overwrite_b")),
+    Hook(
+        "cupyx.scipy.linalg._solve_triangular",
+        "solve_triangular",
+        operation("b", only_if="overwrite_b"),
+    ),
+    Hook("cupyx.cusparse", "csrmv spmv", operation("y")),
+    Hook("cupyx.cusparse", "csrmm csrmm2 spmm", operation("c")),
+    Hook("cupyx.cusparse", "csrgeam csrgeam2 spgeam csrgemm csrgemm2 spgemm spsm", reading),
+    Hook("cupyx.cusparse", "csr2dense csc2dense sparseToDense", reading),
+    Hook("cupyx.cusparse", "dense2csr dense2csc denseToSparse csr2csr_compress", reading),
+    Hook("cupyx.cusparse", "coo2csr coo2csc csr2coo csc2coo", reading),
+    Hook("cupyx.cusparse", "csr2csc csr2cscEx2 csc2csr csc2csrEx2", reading),
+    Hook("cupyx.cusparse", "csrsm2", operation("b")),
+    Hook("cupyx.cusparse", "csrsort cscsort coosort", operation("x")),  # those above may call them
+    Hook("cupyx.cusparse:SpMatDescriptor", "create", operations.describing_a_matrix),
+    Hook("cupyx.cusparse:_SpSM", "solve", operations.with_cached_analysis, _NEW),
+    Hook("cupyx.scipy.sparse.linalg._solve", "lsqr", reading),
+    Hook("cupyx.linalg.sparse._solve", "lschol", reading),
+]
+
+# Draws that overlap would repeat each other's numbers. `generators.LOCK` covers `RandomState`.
+GENERATORS = [
+    Hook("cupy.random._bit_generator:_cuRANDGenerator", "__init__ random_raw", generators.drawing),
+    Hook(
+        "cupy.random._generator_api:Generator",
+        "beta binomial chisquare dirichlet exponential f gamma geometric hypergeometric integers "
+        "logseries poisson power random standard_exponential standard_gamma standard_normal "
+        "uniform",
+        generators.drawing,
+    ),
+]
+
+# A `with` block that is held across an await must not reach other tasks.
+SETTINGS = [
+    Hook(_PLANS, "__enter__", settings.enter_plan),
+    Hook(_PLANS, "__exit__", settings.exit_plan),
+    Hook("cupy.cuda.cufft", "get_current_plan", settings.current_plan),
+    Hook("cupy.fft._callback:set_cufft_callbacks", "__enter__", settings.enter_callbacks),
+    Hook("cupy.fft._callback:set_cufft_callbacks", "__exit__", settings.exit_callbacks),
+    Hook(_CONFIG, "get_current_callback_manager", settings.current_callbacks),
+    Hook("cupyx._ufunc_config", "_config", settings.ContextLocal),
+    Hook("cupy._core.syncdetect", "_thread_local", settings.ContextLocal),
+    Hook("cupy.cuda.memory_hook:MemoryHook", "__enter__", settings.enter_memory_hook),
+    Hook("cupy.cuda.memory_hook:MemoryHook", "__exit__", settings.exit_memory_hook),
+    Hook("cupy._core._optimize_config", "set_current_context", settings.optimizing),
+]
 
 
-def _waiting_first(get: Function) -> Function:
-    """A copy to pageable memory waits inside the driver, where it holds up other threads."""
+def table(
+    context: Context, scopes: Scopes, memory: allocators.Allocators, patches: Patches
+) -> Iterator[Hook]:
+    yield from KERNELS + COPIES + LIBRARIES + ADDRESSES + READERS + GENERATORS + SETTINGS
 
-    def get_(
-        array: Any, stream: Any = None, order: Any = "C", out: Any = None, blocking: Any = True
-    ) -> Any:
-        state = current.state or current.find()
-        uses: list[Use] = []
-        add_uses(uses, (array,), False)
-        if hasattr(out, "ctypes") and out.size and not blocking:
-            uses.append((state.runtime.host, region_of(out), True))
-        with on_device(data_of(array).device_id):
-            ours: Any = state.begin(uses)
-            state.end()
-            if blocking and ours is not None and not ours.captured and ours.busy():
-                observers.about_to_block()
-                if not current.runs_a_loop():
-                    ours.handle.synchronize()
-            state.begin(uses)
-            try:
-                return get(array, stream, order, out, blocking)
-            finally:
-                state.end()
-
-    return get_
-
-
-def hooks(context: Context, scopes: Scopes) -> Iterator[Hook]:
-    # A `with` block held across an await must not leak into other tasks.
-    stream = cupy.cuda.stream._BaseStream
-    yield Hook(stream, "__enter__", scopes.enter)
-    yield Hook(stream, "__exit__", scopes.exit)
-    yield Hook(stream, "use", scopes.use)
+    # The user's streams and devices move the task, not the thread.
+    yield Hook(_STREAM, "__enter__", scopes.enter)
+    yield Hook(_STREAM, "__exit__", scopes.exit)
+    yield Hook(_STREAM, "use", scopes.use)
     if context.backend.device_count > 1:
-        yield Hook(cupy.cuda.Device, "__enter__", scopes.enter_device)
-        yield Hook(cupy.cuda.Device, "__exit__", scopes.exit_device)
-        yield Hook(cupy.cuda.Device, "use", scopes.use_device)
+        yield Hook(_DEVICE, "__enter__", scopes.enter_device)
+        yield Hook(_DEVICE, "__exit__", scopes.exit_device)
+        yield Hook(_DEVICE, "use", scopes.use_device)
+    yield Hook("cupy.cuda.stream", "get_current_stream", on_the_stream)
+    yield Hook("cupy.cuda.stream:Event", "record", on_the_stream)
 
-    # Kernels.
-    for kind in (cupy.ufunc, cupy.ElementwiseKernel, cupy.ReductionKernel):
-        yield Hook(kind, "__call__", operations.elementwise)
-    yield Hook(_reduction._SimpleReductionKernel, "__call__", _out(4))
-    raw = operation(lambda args, kw: kw.get("args") or args[3])
-    yield Hook(cupy.cuda.Function, "__call__", raw)
-    yield Hook(_fusion_kernel.FusedKernel, "execute", operation(lambda args, kw: args[1]))
+    # Debug mode reports these. One task's capture must not make another's call fail.
+    yield Hook("cupy.cuda.stream:_BaseStream Event", "synchronize", waiting.for_a_stream_or_event)
+    yield Hook(_DEVICE, "synchronize", waiting.for_the_device(context))
+    yield Hook("cupy.cuda.runtime", "deviceSynchronize", waiting.for_the_device(context))
 
-    # Compiled code that passes an array's address to CUDA or a library by itself.
-    yield Hook(cupy.ndarray, "__setitem__", operations.assignment)
-    yield Hook(cupy.ndarray, "get", _waiting_first)
-    for name in ("fill", "set", "sort", "partition"):
-        yield Hook(cupy.ndarray, name, operation(lambda args, kw: args[:1]))
-    for names, position in (
-        ("__matmul__ argsort argpartition copy", None),
-        ("dot max min argmax argmin", 2),
-        ("sum prod mean cumsum cumprod", 3),
-    ):
-        for name in names.split():
-            yield Hook(cupy.ndarray, name, _out(position))
-    for name, position in (
-        ("dot", 2),
-        ("matmul", 2),
-        ("tensordot_core", 2),
-        ("concatenate_method", 2),
-        ("asfortranarray", None),
-        ("array", None),
-    ):
-        yield Hook(cupy._core, name, _out(position))
-    yield Hook(type(cupy.matmul), "__call__", _out(3))
-    yield Hook(_routines_math, "scan_core", _out(4))
-    yield Hook(cupy.ndarray, "__dlpack__", operations.exposing(False))
+    graphs = user_graphs.UserGraphs(context, scopes)
+    yield Hook(_STREAM, "begin_capture", graphs.begin)
+    yield Hook(_STREAM, "end_capture", graphs.end)
+    yield Hook("cupy.cuda.graph:Graph", "launch", user_graphs.launching)
 
-    for owner, names in (
-        (cupy.cuda.MemoryPointer, "copy_from_async copy_from_device_async memset_async"),
-        (cupy.cuda.Event, "record"),
-        (cupy.cuda.Graph, "launch"),
-        (cupy.cuda, "get_current_stream"),
-        (cupy.cuda.stream, "get_current_stream"),
-    ):
-        for name in names.split():
-            yield Hook(owner, name, operations.on_the_stream)
+    yield Hook("cupy.cuda.memory", "set_allocator", memory.set_for_all)
+    yield Hook("cupy.cuda.memory", "_set_thread_local_allocator", memory.set_for_a_block)
+    yield Hook("cupy.cuda.memory", "get_allocator", allocators.chosen_first)
+    yield Hook("cupy.cuda.memory", "_get_thread_local_allocator", allocators.chosen_first)
+    yield Hook("cupy.cuda.memory:MemoryPool", "free_all_blocks", memory.collecting_first)
 
-    # `stream=` moves the task for one call.
-    for owner, name, position in (
-        (cupy.ndarray, "get", 1),
-        (cupy.ndarray, "set", 2),
-        (cupy.cuda.Graph, "launch", 1),
-        (cupy.cuda.Function, "__call__", 5),
-        (cupy.ElementwiseKernel, "__call__", None),
-        (cupy.ReductionKernel, "__call__", None),
-    ):
-        yield Hook(owner, name, scopes.taking_a_stream(position))
-
-    # Another library's array must not block the loop on its way in.
-    for name in ("array", "asarray"):
-        yield Hook(cupy, name, foreign.waiting_on_the_device)
-
-    # An allocator that the user sets later must be wrapped too.
-    def wrapping(install: Function) -> Function:
-        default = cupy.cuda.memory._malloc
-        return lambda allocator=None: install(wrap_allocator(context, allocator or default))
-
-    def wrapping_locally(install: Function) -> Function:
-        return lambda allocator: install(allocator and wrap_allocator(context, allocator))
-
-    yield Hook(cupy.cuda, "set_allocator", wrapping)
-    yield Hook(cupy.cuda.memory, "set_allocator", wrapping)
-    yield Hook(cupy.cuda.memory, "_set_thread_local_allocator", wrapping_locally)
-
-    # `del x; pool.free_all_blocks()` should release x.
-    def collecting(free: Function) -> Function:
-        def free_all_blocks(*args: Any, **kwargs: Any) -> None:
-            context.reclaimer.collect()
-            free(*args, **kwargs)
-
-        return free_all_blocks
-
-    yield Hook(cupy.cuda.MemoryPool, "free_all_blocks", collecting)
-
-    # Transforms that overlap need a work area each. Without cuFFT there are none.
-    with contextlib.suppress(ImportError):
-        cufft = cupy.cuda.cufft
-        for plan in (cufft.Plan1d, cufft.PlanNd, cufft.XtPlanNd):
-            yield Hook(plan, "fft", fft.with_own_work_area)
-            yield Hook(plan, "fft", _out(2))
-            yield Hook(plan, "__init__", between_captures)
-
-    yield Hook(cupy.cuda.Device, "_get_handle", handles.for_each_stream)
-
-    # One task's capture must not make another's calls fail.
-    yield Hook(cupy.cuda.Device, "synchronize", between_captures)
-    yield Hook(cupy.cuda.runtime, "deviceSynchronize", between_captures)
-
-    # Draws that overlap would repeat each other's numbers.
-    yield Hook(_bit_generator._cuRANDGenerator, "__init__", generators.drawing)
-    yield Hook(_bit_generator._cuRANDGenerator, "random_raw", generators.drawing)
-    for name, value in list(vars(cupy.random.Generator).items()):
-        if callable(value) and not name.startswith("_"):
-            yield Hook(cupy.random.Generator, name, generators.drawing)
-
-
-def install(context: Context, scopes: Scopes, patches: Patches) -> None:
-    for hook in hooks(context, scopes):
-        patches.wrap(*hook)
-    # Python code that takes an array's address may do anything with it.
-    for name in ("data", "__cuda_array_interface__"):
-        getter = operations.exposing(True)(vars(cupy.ndarray.__base__)[name].__get__)
-        patches.set(cupy.ndarray, name, property(getter))
-    # A RandomState holds `_lock` around each draw. A property also reaches those made earlier.
-    lock = property(generators.state_of, lambda state, lock: vars(state).update(_lock=lock))
-    patches.set(cupy.random.RandomState, "_lock", lock)
+    plans = fft.Plans(context, patches)
+    yield Hook("cupy.fft._cache", "get_plan_cache", plans.one_cache)
+    yield Hook(_CONFIG, "get_plan_cache", plans.one_cache)
+    yield Hook(
+        "cupy.fft._cache:PlanCache", "__getitem__ __setitem__ __delitem__", plans.on_any_stream
+    )
+    yield Hook(_PLANS, "fft", fft.with_own_work_area)
+    yield Hook(
+        "cupy.fft._callback:_LegacyCallbackManager", "create_plan", plans.with_legacy_callbacks
+    )
+    yield Hook(_NVMATH, "_try_use_nvmath", plans.through_nvmath, _NEW)
+    yield Hook(f"{_NVMATH}:CachedFFT", "execute", fft.after_its_scale, _NEW)
+    yield Hook(f"{_NVMATH}:CachedFFT", "_cupy_fft_cache_cleanup", fft.once_unused, _NEW)
+    # Planning waits for the whole device.
+    yield Hook(_PLANS, "__init__", between_captures)
+    yield Hook("cupy.cuda.cufft:Plan1d PlanNd", "_create", between_captures, _NEW)
+    yield Hook(f"{_NVMATH}:CachedFFT", "plan", between_captures, _NEW)

@@ -1,104 +1,174 @@
-"""Wrappers that tell the tracker what each way into CuPy's compiled code reads and writes."""
+"""Wrappers that tell the tracker what a way into CuPy's compiled code reads and writes."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Sequence
 from typing import Any
 
-from aiogpu._cuda.cupy.arrays import add_uses, data_of
+import cupy
+import numpy as np
+
+from aiogpu._cuda.cupy.arrays import NUMBERS, add_array, add_uses, data_of, ndarray
+from aiogpu._cuda.cupy.scopes import on_stream
+from aiogpu._cuda.cupy.signatures import argument, parameters_of
+from aiogpu._cuda.cupy.states import find, running
 from aiogpu._cuda.memory.allocator import Allocation
-from aiogpu._patches import Function
+from aiogpu._patches import Function, Wrapper
 from aiogpu._runtime.addresses import export
 from aiogpu._runtime.blocks import Use
 from aiogpu._runtime.current import current
 from aiogpu._runtime.layouts import is_basic_index
 
-Outputs = Callable[[tuple[Any, ...], dict[str, Any]], Iterable[Any]]
-"""From a call's arguments to those that it writes. It reads all the others."""
+_view = ndarray.__base__.__getitem__
 
 
-def operation(outputs: Outputs) -> Callable[[Function], Function]:
+def run(
+    uses: Sequence[Use],
+    original: Function,
+    args: Sequence[Any],
+    kwargs: dict[str, Any],
+    stream: Any = None,
+) -> Any:
+    """Make a call as one operation. `stream` is its `stream` argument, if it was given one."""
+    if stream is not None:
+        with on_stream(stream):
+            return run(uses, original, args, kwargs)
+    state = current.state or find()
+    state.begin(uses)
+    try:
+        return original(*args, **kwargs)
+    finally:
+        state.end()
+
+
+def operation(writes: str = "", only_if: str = "") -> Wrapper:
+    """For a call that writes `out` and the parameters named here, and reads all the others.
+
+    `only_if` names a flag, such as `overwrite_b`, without which the named ones are only read.
+    """
+
     def wrapper(original: Function) -> Function:
+        parameters = parameters_of(original)
+        named = [argument(original, name) for name in writes.split()]
+        outs = [argument(original, "out")] if "out" in parameters else []
+        flag = argument(original, only_if) if only_if else None
+        stream = argument(original, "stream") if "stream" in parameters else None
+
         def call(*args: Any, **kwargs: Any) -> Any:
             uses: list[Use] = []
-            add_uses(uses, (*args, *kwargs.values()), False)
-            add_uses(uses, outputs(args, kwargs), True)
-            state = current.state or current.find()
-            state.begin(uses)
-            try:
-                return original(*args, **kwargs)
-            finally:
-                state.end()
+            add_uses(uses, args, False)
+            if kwargs:
+                add_uses(uses, kwargs.values(), False)
+            for written in outs + named if not flag or flag(args, kwargs) else outs:
+                add_uses(uses, (written(args, kwargs),), True)
+            return run(uses, original, args, kwargs, stream and stream(args, kwargs))
 
         return call
 
     return wrapper
 
 
-def elementwise(original: Function) -> Function:
-    """For ufuncs and the like, where each tenth of a microsecond shows."""
-
-    def __call__(kernel: Any, *args: Any, **kwargs: Any) -> Any:
-        uses: list[Use] = []
-        inputs = kernel.nin
-        add_uses(uses, args[:inputs], False)
-        if len(args) > inputs:
-            add_uses(uses, args[inputs:], True)
-        if kwargs:
-            add_uses(uses, (kwargs.get("_where"),), False)
-            add_uses(uses, (kwargs.get("out"),), True)
-        state = current.state or current.find()
-        state.begin(uses)
-        try:
-            return original(kernel, *args, **kwargs)
-        finally:
-            state.end()
-
-    return __call__
+reading = operation()
 
 
-def assignment(original: Function) -> Function:
-    def __setitem__(array: Any, key: Any, value: Any) -> None:
-        uses: list[Use] = []
-        add_uses(uses, (key, value), False)
-        add_uses(uses, (array[key] if is_basic_index(key) else array,), True)
-        state = current.state or current.find()
-        state.begin(uses)
-        try:
-            original(array, key, value)
-        finally:
-            state.end()
-
-    return __setitem__
-
-
-def expose(array: Any, write: bool) -> None:
-    """Its address is about to go to code that we cannot see into."""
-    if (data := data_of(array)) is None:  # it is still being made
-        return
-    state = current.state or current.find()
-    if type(data.mem) is Allocation and not data.mem.exported:
-        export(data.mem)
-    uses: list[Use] = []
-    # Inside an operation, that operation has said what it writes.
-    add_uses(uses, (array,), write and not state.depth)
-    state.expose(uses)
-
-
-def exposing(write: bool) -> Callable[[Function], Function]:
-    def wrapper(original: Function) -> Function:
-        def call(array: Any, *args: Any, **kwargs: Any) -> Any:
-            expose(array, write)
-            return original(array, *args, **kwargs)
-
-        return call
-
-    return wrapper
+def using_no_elements(original: Function) -> Function:
+    """For Python code that takes an array's address, but only to test it or to make a view."""
+    return lambda *args, **kwargs: run((), original, args, kwargs)
 
 
 def on_the_stream(original: Function) -> Function:
     """For a call that uses the current stream, or hands it out, and names no array."""
 
     def call(*args: Any, **kwargs: Any) -> Any:
-        (current.state or current.find()).expose(())
+        running().expose(())
         return original(*args, **kwargs)
 
     return call
+
+
+def assignment(original: Function) -> Function:
+    """`x[key] = value` is a plain copy if the layouts agree. Otherwise it calls hooked kernels."""
+
+    def call(array: Any, key: Any, value: Any, *rest: Any) -> None:
+        if type(value) in NUMBERS or _has_index_arrays(key):
+            original(array, key, value, *rest)
+            return
+        uses: list[Use] = []
+        add_uses(uses, (value,), False)
+        add_array(uses, _view(array, key) if is_basic_index(key) else array, True)
+        run(uses, original, (array, key, value, *rest), {})
+
+    return call
+
+
+def _has_index_arrays(key: Any) -> bool:
+    return any(
+        isinstance(part, list) or (isinstance(part, ndarray | np.ndarray) and part.ndim)
+        for part in (key if isinstance(key, tuple) else (key,))
+    )
+
+
+def concatenation(original: Function) -> Function:
+    """It takes any iterable, and hands many small arrays to one kernel by their addresses."""
+    concatenate = reading(original)
+
+    def concatenate_method(tup: Any, *args: Any, **kwargs: Any) -> Any:
+        return concatenate(list(tup), *args, **kwargs)
+
+    return concatenate_method
+
+
+def matrix_product(original: Function) -> Function:
+    """`cupy.matmul` keeps its compiled function. Other gufuncs run the user's code."""
+    product = reading(original)
+    return lambda self, *args, **kwargs: (product if self is cupy.matmul else original)(
+        self, *args, **kwargs
+    )
+
+
+def with_cached_analysis(original: Function) -> Function:
+    """A sparse triangular solver keeps its matrix, and a buffer that each solve may write."""
+
+    def solve(solver: Any, *args: Any, **kwargs: Any) -> Any:
+        uses: list[Use] = []
+        add_uses(uses, (solver._a, *args, *kwargs.values()), False)
+        add_uses(uses, (solver._buff,), True)
+        return run(uses, original, (solver, *args), kwargs)
+
+    return solve
+
+
+def exposing(original: Function) -> Function:
+    """For a call that gives out an array's address. Who takes it may write until the step ends.
+
+    Inside an operation, that operation has said what it uses.
+    """
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        array = args[0] if args else next(iter(kwargs.values()), None)
+        if isinstance(array, ndarray) and (data := data_of(array)) is not None:
+            if type(data.mem) is Allocation and not data.mem.exported:
+                export(data.mem)
+            if not (state := running()).depth:
+                uses: list[Use] = []
+                add_array(uses, array, True)
+                state.expose(uses)
+        return original(*args, **kwargs)
+
+    return call
+
+
+def exposing_pointer(original: Function) -> Function:
+    """The same for `x.data`, which operations take often, and never pass on."""
+    exposed = exposing(original)
+    return lambda array: original(array) if running().depth else exposed(array)
+
+
+def describing_a_matrix(original: Function) -> Function:
+    """Iterative solvers make one cuSPARSE descriptor, and read the matrix through it many times."""
+
+    def create(*args: Any, **kwargs: Any) -> Any:
+        uses: list[Use] = []
+        add_uses(uses, (*args, *kwargs.values()), False)
+        running().expose(uses)
+        return run((), original, args, kwargs)
+
+    return create

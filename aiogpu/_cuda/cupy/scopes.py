@@ -6,16 +6,17 @@ move the running task or thread instead, which also keeps its work in order.
 
 import contextlib
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextvars import ContextVar
 from typing import Any
 
 from cupy.cuda.runtime import getDevice, setDevice
+from cupy.cuda.stream import _BaseStream
 
 from aiogpu._cuda.context import Context
+from aiogpu._cuda.cupy.states import running
 from aiogpu._cuda.streams import UserStream
 from aiogpu._patches import Function
-from aiogpu._runtime.current import current
 from aiogpu._runtime.placement import close_scope, this_thread
 from aiogpu._runtime.places import Choice, Place
 from aiogpu._runtime.state import State
@@ -38,7 +39,7 @@ class Scopes:
 
     def enter(self, enter: Function) -> Function:
         def __enter__(handle: Any) -> Any:
-            state = current.state or current.find()
+            state = running()
             if type(state) is Untracked or handle.device_id not in (-1, getDevice()):
                 return enter(handle)  # raises if the stream is another device's
             self._enter(state, handle)
@@ -49,7 +50,7 @@ class Scopes:
 
     def exit(self, exit: Function) -> Function:
         def __exit__(handle: Any, *exc_info: object) -> None:
-            state = current.state or current.find()
+            state = running()
             if type(state) is Untracked:
                 exit(handle, *exc_info)
                 return
@@ -58,7 +59,7 @@ class Scopes:
                 handle._aiogpu_entered -= 1
             # It may be another task's, whose abandoned coroutine the collector is closing.
             if state.user_streams and state.user_streams[0].handle == handle:
-                self._exit(state)
+                self.leave(state)
             if not hooked:  # it was entered before the backend started, so it lies beneath ours
                 this_thread.leave()
                 exit(handle, *exc_info)
@@ -67,30 +68,24 @@ class Scopes:
 
     def use(self, use: Function) -> Function:
         def use_(handle: Any) -> Any:
-            state = current.state or current.find()
+            state = running()
             if type(state) is Untracked or handle.device_id not in (-1, getDevice()):
                 return use(handle)
-            self._exit(state)
+            self.leave(state)
             self._enter(state, handle)
             return handle
 
         return use_
 
-    def taking_a_stream(self, position: int | None) -> Callable[[Function], Function]:
-        """For a call whose `stream` argument, given by name or at `position`, overrides ours."""
-
-        def wrapper(original: Function) -> Function:
-            def call(*args: Any, **kwargs: Any) -> Any:
-                given = position is not None and len(args) > position
-                handle = args[position] if given else kwargs.get("stream")  # type: ignore[index]
-                if not hasattr(handle, "device_id"):
-                    return original(*args, **kwargs)
-                with on_device(handle.device_id), handle:  # type: ignore[union-attr]
-                    return original(*args, **kwargs)
-
-            return call
-
-        return wrapper
+    def leave(self, state: State) -> None:
+        """Go back from the innermost of the user's streams."""
+        stream = state.exit_user_stream()
+        if type(stream) is UserStream and stream not in state.user_streams:
+            stream.depart()  # the user may now destroy it
+            state.prepare()  # our stream waits for it, and so holds back what it may still use
+            self._context.reclaimer.flush(stream)
+        elif stream is not None:
+            state.prepare()
 
     def enter_device(self, enter: Function) -> Function:
         def __enter__(device: Any) -> Any:
@@ -125,7 +120,7 @@ class Scopes:
 
     def _task_state(self, device: Any) -> State | None:
         """A thread's state follows the thread's device by itself."""
-        state = current.state or current.find()
+        state = running()
         is_valid = 0 <= device.id < self._context.backend.device_count
         return state if is_valid and not isinstance(state, ThreadState | Untracked) else None
 
@@ -135,15 +130,6 @@ class Scopes:
             stream = self._context.by_ptr.get(handle.ptr) or self.user_stream(handle)
         state.enter_user_stream(stream)
         state.expose(())
-
-    def _exit(self, state: State) -> None:
-        stream = state.exit_user_stream()
-        if type(stream) is UserStream and stream not in state.user_streams:
-            stream.depart()  # the user may now destroy it
-            state.prepare()  # our stream waits for it, and so holds back what it may still use
-            self._context.reclaimer.flush(stream)
-        elif stream is not None:
-            state.prepare()
 
 
 @contextlib.contextmanager
@@ -155,3 +141,15 @@ def on_device(device: int) -> Iterator[None]:
         yield
     finally:
         setDevice(before)
+
+
+@contextlib.contextmanager
+def on_stream(handle: Any) -> Iterator[None]:
+    """A call's `stream` argument moves the task for that one call."""
+    if not hasattr(handle, "ptr"):  # it is None, or CuPy will refuse it
+        yield
+        return
+    if not isinstance(handle, _BaseStream):
+        handle = _BaseStream(handle.ptr, -1)
+    with on_device(handle.device_id), handle:
+        yield

@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Callable
+from contextvars import ContextVar
 from typing import Any
 
 import cupy
@@ -20,6 +21,9 @@ from aiogpu._runtime.streams import poll
 Key = tuple[object, int, int]  # the wrapped allocator, the device and the size
 
 _SPARE_SIZES = 256  # different sizes of block that one stream keeps for itself
+
+chosen_allocator: ContextVar[Any] = ContextVar("aiogpu.allocator", default=None)
+"""The wrapped allocator of the innermost `using_allocator` block."""
 
 # The wrapped allocator's pointer for each live block. Kept apart, because the collector finalises
 # everything in a dead cycle at once, and would not wait for the block to hand its memory on.
@@ -74,6 +78,8 @@ class Allocator:
         self.stream_ordered = not isinstance(pool, cupy.cuda.MemoryPool)
 
     def malloc(self, size: int) -> Any:
+        if (chosen := chosen_allocator.get()) is not None:
+            return _ask(chosen, size)
         state = current.state or current.find()
         segment = state.segment
         if not state.depth or segment is None or state.several_devices:
@@ -155,6 +161,14 @@ class Allocator:
         if self.stream_ordered:
             streamSynchronize(home.ptr)
         return memory
+
+
+def _ask(chosen: Callable[[int], Any], size: int) -> Any:
+    token = chosen_allocator.set(None)  # it may pass the request on to the usual allocator
+    try:
+        return chosen(size)
+    finally:
+        chosen_allocator.reset(token)
 
 
 def wrap_allocator(context: Context, allocator: Callable[[int], Any]) -> Callable[[int], Any]:

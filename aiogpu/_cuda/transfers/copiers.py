@@ -14,6 +14,7 @@ import numpy as np
 from cupy.cuda import runtime
 
 from aiogpu._compiler.ir import HostArray
+from aiogpu._cuda.capture_mode import capture_mode
 from aiogpu._cuda.context import new_handle
 from aiogpu._cuda.transfers.pinned import PinnedPool, address
 from aiogpu._runtime.helpers import with_helpers
@@ -49,7 +50,7 @@ class Copiers:
     """Each method blocks until its copy is done. Device arrays must be contiguous."""
 
     def __init__(self) -> None:
-        self._threads = ThreadPoolExecutor(THREADS, "aiogpu-copier")
+        self._threads = ThreadPoolExecutor(THREADS, "aiogpu-copier", capture_mode.relax)
         self._pool = PinnedPool(THREADS * LARGEST_PIECE, LARGEST_PIECE, lambda pages: pages.fill(0))
         self._buffers: LifoQueue[CopyBuffer] = LifoQueue()
         for _ in range(THREADS):

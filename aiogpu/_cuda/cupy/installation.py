@@ -1,0 +1,52 @@
+"""Puts the table of hooks on CuPy, and takes it off again."""
+
+import re
+from collections import defaultdict
+from types import ModuleType
+
+import cupy
+
+from aiogpu._cuda.context import Context
+from aiogpu._cuda.cupy import generators, hooks, states
+from aiogpu._cuda.cupy.allocators import Allocators
+from aiogpu._cuda.cupy.scopes import Scopes
+from aiogpu._errors import UnsupportedCuPy
+from aiogpu._patches import Patches
+
+VERSION = tuple(map(int, re.findall(r"\d+", cupy.__version__)[:2]))
+
+
+class Installation:
+    """Modules that load a large library are hooked when the program imports them."""
+
+    def __init__(self, context: Context, scopes: Scopes) -> None:
+        self._patches = patches = Patches()
+        self._allocators = Allocators(context)
+        self.by_module: dict[str, list[hooks.Hook]] = defaultdict(list)
+        for hook in hooks.table(context, scopes, self._allocators, patches):
+            if hook.since <= VERSION:
+                self.by_module[hook.owner.partition(":")[0]].append(hook)
+        try:
+            patches.when_imported(self.by_module, self._hook)
+            patches.set(cupy.random.RandomState, "_lock", generators.LOCK)
+            patches.follow_imports()
+        except BaseException:
+            patches.undo()
+            raise
+        self._allocators.wrap_those_in_use()
+        states.installed.append(self)
+
+    def undo(self) -> None:
+        if self in states.installed:
+            states.installed.remove(self)
+            self._patches.undo()
+            self._allocators.unwrap_those_in_use()
+
+    def _hook(self, module: ModuleType) -> None:
+        try:
+            for hook in self.by_module[module.__name__]:
+                for owner in hook.owners(module):
+                    for name in hook.names.split():
+                        self._patches.wrap(owner, name, hook.wrapper)
+        except AttributeError as error:
+            raise UnsupportedCuPy(cupy.__version__, error) from error

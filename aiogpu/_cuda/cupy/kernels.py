@@ -1,0 +1,262 @@
+"""Wrappers for CuPy's kinds of kernel. Nearly all array work comes through one of these."""
+
+import ctypes
+import itertools
+from collections.abc import Collection, Iterable
+from typing import Any
+
+import cupy
+import numpy as np
+from cupy._core._carray import CArray, mdspan
+from cupy.cuda import MemoryPointer
+
+from aiogpu._cuda.cupy import sources
+from aiogpu._cuda.cupy.arrays import (
+    NUMBERS,
+    Variable,
+    add_array,
+    add_pointer,
+    add_uses,
+    block_of,
+    byte_range,
+    data_of,
+    ndarray,
+)
+from aiogpu._cuda.cupy.foreign import native
+from aiogpu._cuda.cupy.operations import run
+from aiogpu._cuda.cupy.signatures import argument
+from aiogpu._cuda.cupy.sources import Access
+from aiogpu._cuda.cupy.states import find, running
+from aiogpu._cuda.memory.allocator import Allocation
+from aiogpu._patches import Function
+from aiogpu._runtime.addresses import FOREIGN, block_at
+from aiogpu._runtime.blocks import Block, Use
+from aiogpu._runtime.current import current
+from aiogpu._runtime.layouts import bounds
+
+_launch = cupy.cuda.Function.__call__  # from before it is hooked
+_LOWEST_ADDRESS = 1 << 32  # of device memory. A smaller integer is just a number
+_variables: dict[str, Block] = {}  # of each module that has any, by its source or its path
+
+
+def ufunc(original: Function) -> Function:
+    """Each tenth of a microsecond shows here, so the usual call is written out."""
+
+    def __call__(kernel: Any, *args: Any, **kwargs: Any) -> Any:
+        if kwargs:
+            return _call(original, kernel, args, kwargs, range(kernel.nin))
+        uses: list[Use] = []
+        inputs = kernel.nin
+        for value in args:
+            if type(value) is ndarray:
+                block = data_of(value).mem
+                if type(block) is Allocation and value.nbytes == block.size:
+                    uses.append((block, None, inputs <= 0))
+                else:
+                    add_array(uses, value, inputs <= 0)
+            elif type(value) not in NUMBERS:
+                return _call(original, kernel, args, kwargs, range(kernel.nin))
+            inputs -= 1
+        state = current.state or find()
+        state.begin(uses)
+        try:
+            return original(kernel, *args)
+        finally:
+            state.end()
+
+    return __call__
+
+
+def builtin_reduction(original: Function) -> Function:
+    return lambda kernel, *args, **kwargs: _call(original, kernel, args, kwargs, (0,))
+
+
+def elementwise_or_reduction(original: Function) -> Function:
+    def __call__(kernel: Any, *args: Any, **kwargs: Any) -> Any:
+        return _call(original, kernel, args, kwargs, sources.only_read(kernel))
+
+    return __call__
+
+
+def _call(
+    original: Function,
+    kernel: Any,
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    only_read: Collection[int],
+) -> Any:
+    uses: list[Use] = []
+    given = [kernel]
+    for position, value in enumerate(args):
+        write = position not in only_read
+        if type(value) is ndarray:
+            add_array(uses, value, write)
+        elif type(value) not in NUMBERS:
+            if hasattr(value, "__cupy_override_elementwise_kernel__"):  # it calls kernels itself
+                return original(kernel, *args, **kwargs)
+            add_uses(uses, (value := native(value),), write)
+        given.append(value)
+    for name, value in kwargs.items():
+        if name in ("out", "_where", "a"):
+            add_uses(uses, (value,), name == "out")
+    return run(uses, original, given, kwargs, kwargs.get("stream"))
+
+
+def raw_kernel(original: Function) -> Function:
+    """Takes the place of `RawKernel.__call__`, which would go through `Function`'s hook as well."""
+
+    def __call__(kernel: Any, grid: Any, block: Any, args: Any, **kwargs: Any) -> None:
+        code = kernel.code
+        accesses, changes_variables = sources.raw_kernel(code, kernel.name, len(args))
+        state = current.state or find()
+        uses = _raw_uses(args, accesses, not state.depth)
+        if changes_variables and code:
+            uses.append((_variables.setdefault(code, Block()), None, True))
+        elif _variables and (variables := _variables.get(code or kernel.file_path)):
+            uses.append((variables, None, changes_variables))
+        if kwargs:
+            run(uses, _launch_raw, (kernel, grid, block, args), kwargs, kwargs.get("stream"))
+            return
+        state.begin(uses)
+        try:
+            _launch(kernel.kernel, grid, block, args, 0, None, kernel.enable_cooperative_groups)
+        finally:
+            state.end()
+
+    return __call__
+
+
+def _launch_raw(kernel: Any, *args: Any, **kwargs: Any) -> None:
+    cooperative = kernel.enable_cooperative_groups
+    _launch(kernel.kernel, *args, enable_cooperative_groups=cooperative, **kwargs)
+
+
+def function(original: Function) -> Function:
+    """A compiled function has no source, so it may write all its arguments."""
+
+    def __call__(
+        self: Any,
+        grid: Any,
+        block: Any,
+        args: Any,
+        shared_mem: int = 0,
+        stream: Any = None,
+        enable_cooperative_groups: bool = False,
+    ) -> None:
+        given = (self, grid, block, args, shared_mem, stream, enable_cooperative_groups)
+        run(_unknown_uses(args), original, given, {}, stream)
+
+    return __call__
+
+
+def linear_launch(original: Function) -> Function:
+    arguments, stream = argument(original, "args"), argument(original, "stream")
+    return lambda *args, **kwargs: run(
+        _unknown_uses(arguments(args, kwargs) or ()), original, args, kwargs, stream(args, kwargs)
+    )
+
+
+def jit_kernel(original: Function) -> Function:
+    def __call__(
+        self: Any, grid: Any, block: Any, args: Any, shared_mem: int = 0, stream: Any = None
+    ) -> None:
+        ranks = tuple(arg.ndim if isinstance(arg, ndarray) else 0 for arg in args)
+        uses = _raw_uses(args, sources.jit_kernel(self._func, ranks), True)
+        run(uses, original, (self, grid, block, args, shared_mem, stream), {}, stream)
+
+    return __call__
+
+
+def _unknown_uses(args: Iterable[Any]) -> list[Use]:
+    return _raw_uses(args, itertools.repeat(Access.UNKNOWN), not running().depth)
+
+
+def _raw_uses(args: Iterable[Any], accesses: Iterable[Access], may_write: bool) -> list[Use]:
+    """Inside an operation `may_write` is false, since that operation has said what it writes."""
+    uses: list[Use] = []
+    read = Access.READ
+    for value, access in zip(args, accesses, strict=False):
+        write = may_write and access is not read
+        if type(value) is ndarray:
+            block = data_of(value).mem
+            if type(block) is Allocation and value.nbytes == block.size:
+                uses.append((block, None, write))
+            else:
+                _add_view(uses, value, write)
+        elif isinstance(value, int | np.integer):
+            if value >= _LOWEST_ADDRESS:
+                _add_address(uses, int(value), access, write)
+        elif type(value) not in NUMBERS:
+            _add_other(uses, value, access, write)
+    return uses
+
+
+def _add_view(uses: list[Use], array: Any, write: bool) -> None:
+    """The kernel gets only the address, so it need not keep to the view's strides."""
+    if array.flags.forc:
+        add_array(uses, array, write)
+    elif (block := block_of(array)) is not FOREIGN:
+        uses.append((block, None, write))
+    else:
+        start = data_of(array).ptr
+        low, high = bounds((start, array.shape, array.strides, array.itemsize))
+        uses.append((block, byte_range(low, max(high, start + array.nbytes) - low), write))
+
+
+def _add_address(uses: list[Use], address: int, access: Access, write: bool) -> None:
+    if (block := block_at(address)) is not FOREIGN:
+        uses.append((block, None, write))
+    elif access is not Access.UNKNOWN:  # the parameter is a pointer
+        uses.append((block, byte_range(address, 1), write))
+
+
+def _add_other(uses: list[Use], value: Any, access: Access, write: bool) -> None:
+    if isinstance(value, ndarray):
+        _add_view(uses, value, write)
+    elif isinstance(value, MemoryPointer):
+        add_pointer(uses, value, write)
+    elif isinstance(value, CArray | mdspan):  # each starts with the array's address
+        _add_address(uses, ctypes.c_size_t.from_address(value.ptr).value, access, write)
+    elif isinstance(value, np.ndarray | np.void):  # passed by value, and may hold addresses
+        if value.size == 1:
+            for word in np.frombuffer(value.tobytes(), np.uint64, value.itemsize // 8).tolist():
+                _add_address(uses, word, Access.UNKNOWN, write)
+    else:
+        add_uses(uses, (value,), write)
+
+
+def module_variable(original: Function) -> Function:
+    """The module's kernels use a global variable without taking it as an argument."""
+
+    def get_global(module: Any, name: Any) -> Any:
+        pointer = original(module, name)
+        memory = Variable(pointer.ptr, 0, pointer, pointer.device_id)
+        memory.block = _variables.setdefault(module.code or module.file_path, Block())
+        return MemoryPointer(memory, 0)
+
+    return get_global
+
+
+def tracing_fusion(original: Function) -> Function:
+    """Only the trace says which of a fused function's arguments it changes."""
+
+    def trace(*args: Any, **kwargs: Any) -> Any:
+        result = original(*args, **kwargs)
+        written = [param.memory for op in result.op_list for param in op.out_params]
+        for param in result.params:
+            param._aiogpu_written = param.memory in written
+        return result
+
+    return trace
+
+
+def fused_kernel(original: Function) -> Function:
+    def execute(kernel: Any, args: tuple[Any, ...], shapes: Any) -> Any:
+        uses: list[Use] = []
+        add_uses(uses, args, False)
+        for param in kernel._params:
+            if param.input_index is not None and getattr(param, "_aiogpu_written", True):
+                add_uses(uses, (args[param.input_index],), True)
+        return run(uses, original, (kernel, args, shapes), {})
+
+    return execute
