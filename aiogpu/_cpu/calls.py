@@ -23,8 +23,8 @@ class Wrapper:
     _block: Block | None = None
 
     @staticmethod
-    def around(value: Any) -> Any:
-        """`namespace` replaces this."""
+    def _around(value: Any) -> Any:
+        """A stand-in for a result, if it needs one. `proxies` replaces this."""
         raise NotImplementedError
 
 
@@ -62,7 +62,7 @@ class Call:
                 return kind, tuple(map(freeze, (value.start, value.stop, value.step)))
             if kind is dict:
                 return kind, tuple((name, freeze(item)) for name, item in value.items())
-            return (int, int(value)) if kind is np.intp and value > 8 else (kind, value)
+            return (int, int(value)) if kind is np.intp and abs(value) > 8 else (kind, value)
 
         return freeze((self.args, self.kwargs))
 
@@ -125,7 +125,7 @@ class Call:
                 wrapped = {n: self._wrap(v, known) for n, v in fields.items() if n[0] != "_"}
                 vars(packed).update(fields, **wrapped)
             return packed
-        return Wrapper.around(result)
+        return Wrapper._around(result)
 
     def _wrap_array(self, data: HostArray, known: list[ndarray]) -> ndarray:
         for array in known:

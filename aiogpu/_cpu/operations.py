@@ -13,7 +13,7 @@ from aiogpu._cpu.arrays import check_dtype, ndarray, own, promise, uses_of
 from aiogpu._cpu.calls import Call, arrays_in
 from aiogpu._cpu.jobs import NOT_NOW
 from aiogpu._cpu.memory import Block, running
-from aiogpu._cpu.traits import VIEWS_OF_MANY, Traits
+from aiogpu._cpu.traits import SOMETIMES_VIEWS, VIEWS_OF_MANY, Traits
 from aiogpu._errors import AiogpuError
 from aiogpu._runtime import hazards
 from aiogpu._runtime.current import current
@@ -62,7 +62,7 @@ class Operation:
         written = arrays_in(traits.written(call.args, call.kwargs))
         uses = uses_of(call.arrays, False) + uses_of(written, True)
         uses += [(block, None, True) for block in (self.block, *call.states) if block]
-        if not uses and (call.foreign or not traits.maker):
+        if not uses and (call.foreign or not self._is_worth_queueing(call, launch)):
             return self._view(state, call)
         if call.foreign:
             jobs.wait_for(state, uses, _nothing)
@@ -74,9 +74,9 @@ class Operation:
             jobs.queue(state, traits.name, uses, lambda: setattr(launch, "value", compute()))
             return LATER
         forecast = self._forecast(call, written)
-        if forecast is trials.VIEW:
+        if forecast is trials.VIEW and traits.name in SOMETIMES_VIEWS:
             return compute()
-        if forecast is None:
+        if forecast is None or forecast is trials.VIEW:
             return jobs.wait_for(state, uses, compute)
         return self._queue(state, call, uses, forecast)
 
@@ -114,6 +114,12 @@ class Operation:
 
         return callback
 
+    def _is_worth_queueing(self, call: Call, launch: Outcome | None) -> bool:
+        """For a call without arrays, which need not wait for anything."""
+        if self.traits.scipys and launch is not None:
+            return True
+        return self.traits.maker and not self._is_brief(call)
+
     def _is_brief(self, call: Call) -> bool:
         size: float = 0
         for array in call.arrays:
@@ -138,8 +144,9 @@ class Operation:
         traits = self.traits
         if not traits.has_trial or any(array._block.is_shared() for array in call.arrays):
             return None
-        exact = traits.is_exact(call.args, len(call.arrays))
-        forecast = trials.forecast(self.stand_in, call.frozen(written), exact)
+        exact = traits.is_exact(call.args, call.kwargs, len(call.arrays))
+        checks = traits.checks_only_layouts and not (traits.draws and call.arrays)
+        forecast = trials.forecast(self.stand_in, call.frozen(written), exact, checks)
         if forecast is None and any(array._block.guessed for array in call.arrays):
             for array in call.arrays:
                 array._block.layout()

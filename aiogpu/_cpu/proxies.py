@@ -210,4 +210,4 @@ def _around(value: Any) -> Any:
     return Object(value) if _makes_arrays(type(value)) else value
 
 
-Wrapper.around = staticmethod(_around)  # type: ignore[method-assign]
+Wrapper._around = staticmethod(_around)  # type: ignore[method-assign]

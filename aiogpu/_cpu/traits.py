@@ -50,7 +50,7 @@ EXACT = _names("""
     fill_diagonal fix flatten getitem gradient hstack i0 inner interp isclose iscomplex isin
     isneginf isposinf isreal kron lexsort matmul matvec max mean median meshgrid min nan_to_num
     nanargmax nanargmin nancumprod nancumsum nanmax nanmean nanmedian nanmin nanpercentile nanprod
-    nanquantile nanstd nansum nanvar outer packbits partition percentile place polyval prod ptp put
+    nanquantile nanstd nansum nanvar outer partition percentile place polyval prod ptp put
     put_along_axis putmask quantile reduce reduceat roll round searchsorted select setitem shuffle
     sinc sort sort_complex stack std sum take take_along_axis tensordot trace trapezoid tril triu
     unpackbits unwrap vander var vdot vecdot vecmat vstack at
@@ -64,7 +64,13 @@ EXACT = _names("""
     uniform_filter uniform_filter1d
     convolve2d correlate2d detrend fftconvolve hilbert lfilter medfilt oaconvolve
     entropy log_softmax logsumexp softmax zmap zscore
+    binary_hit_or_miss binary_propagation black_tophat block_diag circulant fourier_ellipsoid
+    fourier_gaussian fourier_shift fourier_uniform hankel hilbert2 lambertw lu medfilt2d polygamma
+    morphological_gradient morphological_laplace resample row_stack sawtooth softplus sosfilt square
+    spline_filter1d toeplitz white_tophat wiener zeta filtfilt sosfiltfilt savgol_filter
 """)
+# These give views or copies, whatever the values and the strides.
+SOMETIMES_VIEWS = _names("around diag einsum meshgrid round")
 EXACT_FOR_ONE_ARRAY = _names("pad repeat resize tile")
 # Their numbers say how large the result is.
 MAKERS = _names("""
@@ -111,12 +117,16 @@ class Traits:
         self.gives_number = draws or (numpys and name in GIVES_NUMBER)
         self.maker = draws or not numpys or name in MAKERS
         self.grows = draws or fft or name in _GROWS or ".windows" in module
-        self.exact = draws or fft or name in EXACT or isinstance(function, np.ufunc)
+        self.exact = draws or fft or ".windows" in module
+        self.exact |= name in EXACT or isinstance(function, np.ufunc)
         self.has_trial = self.exact or not (
             name in _NO_TRIAL
             or ".testing" in module
             or module.startswith(("scipy.stats", "object"))
         )
+        # SciPy's functions check values too, so their errors on stand-ins prove nothing.
+        self.checks_only_layouts = (numpys or fft) and name != "place"
+        self.scipys = not numpys
         costly = ".linalg" in module or name in _QUADRATIC or not (numpys or fft)
         self.brief = BRIEF // 16 if costly else BRIEF // 4
         self.parameters = _parameters(function, name)
@@ -124,15 +134,17 @@ class Traits:
             self.parameters = _parameters(getattr(np, name), name)
         self.outputs = OUTPUTS | {"indices"} if name.startswith("distance_") else OUTPUTS
 
-    def is_exact(self, args: tuple[Any, ...], arrays: int) -> bool:
-        if self.name == "where":
+    def is_exact(self, args: tuple[Any, ...], kwargs: dict[str, Any], arrays: int) -> bool:
+        name = self.name
+        if name == "where":
             return len(args) == 3
-        if self.name in MAKERS:
-            whole = self.name != "arange" or (len(args) < 3 and all(type(n) is int for n in args))
-            return (
-                whole and not self.name.endswith("_indices") and (not arrays or self.name == "full")
-            )
-        return self.exact or (self.name in EXACT_FOR_ONE_ARRAY and arrays == 1)
+        if name == "arange":
+            return len(args) < 3 and set(kwargs) <= {"dtype"} and all(type(n) is int for n in args)
+        if name.startswith("histogram"):  # bins may be chosen by a named rule
+            return arrays == 1 and not any(type(arg) is str for arg in (*args, *kwargs.values()))
+        if name in MAKERS:
+            return not name.endswith("_indices") and (not arrays or name in ("full", "linspace"))
+        return self.exact or (name in EXACT_FOR_ONE_ARRAY and arrays == 1)
 
     def written(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
         """The arguments that a call may write."""

@@ -22,6 +22,7 @@ import numpy as np
 from aiogpu._compiler.ir import HostArray
 
 _KEPT = 8  # numbers up to this are left alone: they may be axes, or the extents of a kernel
+_LONGER = 64  # for a second try, with arrays of ones, as filters of signals need
 _MOST_NUMBERS = 6  # each costs a trial
 _MOST_ELEMENTS = 1 << 18  # of one trial's arrays
 
@@ -80,50 +81,62 @@ def leaves_of(result: Any) -> list[Any]:
 
 
 @functools.lru_cache(1024)
-def forecast(function: Callable[..., Any], call: Any, exact: bool) -> Forecast | None:
-    """None if only the call itself can tell. `call` is `(args, kwargs)`, from `calls.frozen`.
+def forecast(function: Callable[..., Any], call: Any, exact: bool, checks: bool) -> Forecast | None:
+    """None if only the call itself can tell. `call` is from `Call.frozen`.
 
-    With `exact`, the result's layout does not depend on the arrays' values.
+    With `exact`, the result's layout does not depend on the arrays' values. With `checks`,
+    nor does an error.
     """
     values = list(_flatten(call))
     sketches = [value for value in values if type(value) is Sketch]
     exact = exact and not any(s.guessed for s in sketches)
-    numbers = {n for n in values if type(n) is int}.union(*(s.shape for s in sketches))
+    numbers = {abs(n) for n in values if type(n) is int}.union(*(s.shape for s in sketches))
     large = sorted(n for n in numbers if n > _KEPT)
-    try:
-        with _quietly():
+    with _quietly():
+        for least in (_KEPT, _LONGER):
             try:
-                return _extrapolate(function, call, large, sketches, exact)
-            except (TypeError, ValueError, IndexError):
-                if not exact:
+                return _extrapolate(function, call, large, sketches, exact, least)
+            except _Unforeseeable:
+                if least == _KEPT:
                     return None
-            # This raises at once if the arguments are wrong, and its message has their sizes.
-            return _read(*_try(function, call, None))
-    except (_Unforeseeable, ArithmeticError, RuntimeError, LookupError, AttributeError) as error:
-        if exact and isinstance(error, IndexError):
-            raise
-        return None
+            except Exception:
+                continue
+        try:
+            # This raises at once if the arguments are wrong, and the message has their sizes.
+            return _read(*_try(function, call, None)) if exact and checks else None
+        except np.linalg.LinAlgError as error:
+            if "square" in str(error) or "dimension" in str(error):
+                raise
+        except (_Unforeseeable, ArithmeticError):
+            pass
+    return None
 
 
 def _extrapolate(
-    function: Callable[..., Any], call: Any, large: list[int], sketches: list[Sketch], exact: bool
+    function: Callable[..., Any],
+    call: Any,
+    large: list[int],
+    sketches: list[Sketch],
+    exact: bool,
+    least: int,
 ) -> Forecast:
     def small(*widened: int) -> dict[int, int]:
-        """A number for each large one. The gaps below the `widened` ones are two more."""
-        steps = (2 - gap % 2 + 2 * (rank in widened) for rank, gap in enumerate(gaps))
-        return dict(zip(large, (_KEPT + n for n in itertools.accumulate(steps)), strict=True))
+        """A number for each large one. Each mention of a rank widens the gap below it by two."""
+        steps = (2 - gap % 2 + 2 * widened.count(rank) for rank, gap in enumerate(gaps))
+        return dict(zip(large, (least + n for n in itertools.accumulate(steps)), strict=True))
 
     gaps = [high - low for low, high in itertools.pairwise([_KEPT, *large])]
+    widenings = [(gap - 1) // 2 for gap in gaps]  # that would give the real numbers
+    widenings[:1] = [n - (least - _KEPT) // 2 for n in widenings[:1]]
     ranks = range(len(large))
     singly = [small(rank) for rank in ranks] if len(large) <= _MOST_NUMBERS else []
-    choices = [small(), *singly, *([small(*ranks)] if len(large) > 1 else [])]
+    choices = [small(), *singly, *([small(*ranks, *ranks)] if large else [])]
     sizes = [[math.prod(c.get(n, n) for n in s.shape) for c in choices] for s in sketches]
     if sum(size[-1] for size in sizes) > _MOST_ELEMENTS:
         raise _Unforeseeable
-    first, *others = trials = [_read(*_try(function, call, choice)) for choice in choices]
+    ones = least > _KEPT
+    first, *others = trials = [_read(*_try(function, call, choice, ones)) for choice in choices]
     if first is VIEW:
-        if not exact:
-            raise _Unforeseeable
         return VIEW
     if any(_structure(other) != _structure(first) for other in others):
         raise _Unforeseeable
@@ -135,8 +148,8 @@ def _extrapolate(
         if seen in sizes:
             return math.prod(sketches[sizes.index(seen)].shape), True
         slopes = [n - seen[0] for n in seen[1 : len(singly) + 1]]
-        real = seen[0] + sum(s * ((gap - 1) // 2) for s, gap in zip(slopes, gaps, strict=False))
-        return max(real, 0), bool(singly) and seen[0] + sum(slopes) == seen[-1] and seen[0] > 0
+        real = seen[0] + sum(s * n for s, n in zip(slopes, widenings, strict=False))
+        return max(real, 0), bool(singly) and seen[0] + 2 * sum(slopes) == seen[-1] and seen[0] > 0
 
     leaves = list(first.leaves)
     for position, leaf in enumerate(leaves):
@@ -153,7 +166,7 @@ def _structure(trial: Forecast) -> list[object]:
 
 
 def _try(
-    function: Callable[..., Any], call: Any, small: dict[int, int] | None
+    function: Callable[..., Any], call: Any, small: dict[int, int] | None, ones: bool = True
 ) -> tuple[Any, list[HostArray]]:
     """Without `small`, the arrays have their real extents."""
     arrays: list[HostArray] = []
@@ -161,7 +174,7 @@ def _try(
     def thaw(frozen: Any) -> Any:
         kind, value = frozen
         if kind is Sketch:
-            arrays.append(_stand_in(value, small))
+            arrays.append(_stand_in(value, small, ones))
             return arrays[-1]
         if kind is dict:
             return {name: thaw(item) for name, item in value}
@@ -169,7 +182,9 @@ def _try(
             return kind(map(thaw, value))
         if kind is slice:
             return slice(*map(thaw, value))
-        return small.get(value, value) if small and kind is int else value
+        if small and kind is int and abs(value) in small:
+            return small[value] if value > 0 else -small[-value]
+        return value
 
     args, kwargs = thaw(call)
     return function(*args, **kwargs), arrays
@@ -184,22 +199,23 @@ def _flatten(frozen: Any) -> Iterator[Any]:
         yield value
 
 
-def _stand_in(like: Sketch, small: dict[int, int] | None) -> HostArray:
+def _stand_in(like: Sketch, small: dict[int, int] | None, ones: bool) -> HostArray:
     """Its values suit most functions: rising fractions, valid indices, and regular matrices."""
     shape = [small.get(n, n) for n in like.shape] if small else list(like.shape)
+    fill = np.array(like.dtype.kind in "bfc").astype(like.dtype)
+    if small is None and not like.written:
+        return np.broadcast_to(fill, shape)
     if like.dense:
         array = like.blank(shape)
     else:
         inner = like.axes[-1]
         array = like.blank([n * (1 + (axis == inner)) for axis, n in enumerate(shape)])
         array = array[(slice(None),) * inner + (slice(None, None, 2),)]
-    if like.dtype.kind in "fc" and small is not None:
+    if like.dtype.kind in "fc" and not ones:
         array[...] = np.arange(1, array.size + 1).reshape(shape) / (array.size + 1)
-    elif small is not None or like.written:
-        array[...] = like.dtype.kind == "b"
     else:
-        return np.broadcast_to(np.array(like.dtype.kind in "bfc").astype(like.dtype), shape)
-    if small is not None and len(shape) > 1 and shape[-1] == shape[-2] > 1:
+        array[...] = fill
+    if not ones and len(shape) > 1 and shape[-1] == shape[-2] > 1:
         np.einsum("...ii->...i", array)[...] = shape[-1] if like.dtype.kind in "fc" else 1
     array.flags.writeable = like.written  # so a write that the tables lack is not queued unseen
     return array
