@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+import weakref
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
@@ -114,6 +115,23 @@ def uses_of(arrays: Iterable[ndarray], write: bool) -> list[Use]:
             region = block.address(view), view.shape, view.strides, view.itemsize
             uses.append((block, region, write))
     return uses
+
+
+def release(arrays: list[Any]) -> tuple[list[Any], list[HostArray]]:
+    """Empty a job's list of operands. Return their values, and the memory that only it still had.
+
+    That can take a result: the temporary of `x * 2 + 1`, or an array that is dropped as it is
+    downloaded. Every array and every job that can touch a block refers to it.
+    """
+    values = [item._data if type(item) is ndarray else item for item in arrays]
+    wholes = [
+        (weakref.ref(item._block), item._data)
+        for item in arrays
+        if type(item) is ndarray and item.base is None
+        if not (item._block.exported or item._block.borrowed)
+    ]
+    arrays.clear()
+    return values, [data for block, data in wholes if block() is None and data.flags.writeable]
 
 
 def check_dtype(dtype: np.dtype[Any]) -> None:

@@ -14,8 +14,8 @@ from typing import Any, cast
 import numpy as np
 
 from aiogpu._compiler.ir import HostArray, Plan
-from aiogpu._cpu import jobs, kernels
-from aiogpu._cpu.arrays import address, ndarray, own
+from aiogpu._cpu import jobs, kernels, pool
+from aiogpu._cpu.arrays import address, ndarray, own, release
 from aiogpu._cpu.jobs import BRIEF, NOT_NOW
 from aiogpu._cpu.memory import block_at, in_use, running
 from aiogpu._cpu.namespace import Namespace, scipy_module
@@ -68,7 +68,7 @@ class CpuBackend(Backend):
     def memory(self) -> Memory:
         # A queued job holds its arrays, so nothing that is dropped is still in use.
         used = in_use[running.device]
-        return Memory(used, 0, used)
+        return Memory(used, 0, used + pool.idle_bytes())
 
     def describe(self, args: tuple[Any, ...]) -> tuple[list[Any], list[Any], list[Any]]:
         kinds: list[Any] = []
@@ -147,7 +147,7 @@ class CpuBackend(Backend):
     ) -> None:
         def copy() -> None:
             if out is None:
-                outcome.value = own(host.astype(*upload_layout(host, None)), running.device)
+                outcome.value = own(pool.copy(host, *upload_layout(host, None)), running.device)
             else:
                 np.copyto(out._data, host)
                 outcome.value = out
@@ -164,19 +164,24 @@ class CpuBackend(Backend):
     def download(
         self, state: Caller, outcome: Outcome, uses: list[Use], array: Any, out: HostArray | None
     ) -> None:
+        source = [array]
+
         def copy() -> None:
-            if out is None:
-                outcome.value = array._data.copy()
-            else:
-                np.copyto(out, array._data, "equiv")
+            (data,), spare = release(source)
+            if out is not None:
+                np.copyto(out, data, "equiv")
                 outcome.value = out
+            elif spare and data.flags.c_contiguous:
+                outcome.value = data
+            else:
+                outcome.value = pool.copy(data, data.dtype)
 
         _submit(state, outcome, uses, copy, array.size <= BRIEF)
 
     def copy(self, state: Caller, outcome: Outcome, uses: list[Use], array: Any, out: Any) -> None:
         def copy() -> None:
             if out is None:
-                outcome.value = own(array._data.copy(), running.device)
+                outcome.value = own(pool.copy(array._data, array.dtype), running.device)
             else:
                 np.copyto(out._data, array._data)
                 outcome.value = out

@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-import functools
 import math
+from collections.abc import Callable
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
 
-from aiogpu._cpu import jobs
-from aiogpu._cpu.arrays import check_dtype, ndarray, own, promise, uses_of
+from aiogpu._cpu import jobs, pool
+from aiogpu._cpu.arrays import check_dtype, ndarray, own, promise, release, uses_of
 from aiogpu._cpu.jobs import BRIEF, NOT_NOW, is_idle, is_quiet
-from aiogpu._cpu.memory import running
+from aiogpu._cpu.memory import Block, running
 from aiogpu._cpu.operations import Operation, inheriting
 from aiogpu._cpu.traits import Traits
 from aiogpu._runtime.current import current
@@ -30,6 +31,7 @@ class Ufunc(Operation):
     def __init__(self, ufunc: np.ufunc) -> None:
         super().__init__(ufunc, Traits(ufunc, "numpy"))
         self.inputs = ufunc.nin if ufunc.nout == 1 and ufunc.signature is None else -1
+        self.brief = max(self.traits.brief, BRIEF)
 
     def start(
         self, args: tuple[Any, ...], kwargs: dict[str, Any], launch: Outcome | None = None
@@ -66,13 +68,13 @@ class Ufunc(Operation):
                     else:
                         return NOT_NOW
                 else:
-                    if size <= BRIEF and out is None:
+                    if size <= self.brief and out is None:
                         result = self.function(*operands)
                         return own(result if type(result) is np.ndarray else np.array(result), 0)
                     if (
-                        size <= BRIEF
+                        size <= self.brief
                         and is_quiet(state, out._block, True)  # type: ignore[union-attr]
-                        and (target := out._data).size <= BRIEF  # type: ignore[union-attr]
+                        and (target := out._data).size <= self.brief  # type: ignore[union-attr]
                     ):
                         self.function(*operands, out=target)
                         return out
@@ -103,7 +105,7 @@ class Ufunc(Operation):
             compute(out._data)
             return out
 
-        result = jobs.try_now(state, uses, now, math.prod(shape) <= BRIEF)
+        result = jobs.try_now(state, uses, now, math.prod(shape) <= self.brief)
         if result is not NOT_NOW:
             return inheriting(state, result)
 
@@ -118,8 +120,20 @@ class Ufunc(Operation):
         state.prepare()
         result = promise(_blank(layouts, shape, dtype), running.device)
         block = result._block
-        jobs.queue(state, self.traits.name, uses, lambda: compute(block.pin()), (block,))
+        jobs.queue(
+            state, self.traits.name, uses, partial(_compute, ufunc, [*args], block), (block,)
+        )
         return result
+
+
+def _compute(ufunc: Callable[..., Any], args: list[Any], block: Block) -> None:
+    values, spare = release(args)
+    blank = block.root
+    for data in spare if block.movable else ():
+        if (data.shape, data.dtype, data.strides) == (blank.shape, blank.dtype, blank.strides):
+            block.deliver(ufunc(*values, out=data))
+            return
+    ufunc(*values, out=block.pin())
 
 
 def assign(target: ndarray, value: Any) -> None:
@@ -131,14 +145,14 @@ def assign(target: ndarray, value: Any) -> None:
     def work() -> None:
         view[...] = value._data if on_device else value
 
-    if view.size <= BRIEF and is_idle(state):
+    if view.size <= 4 * BRIEF and is_idle(state):
         with lock:
             if is_quiet(state, target._block, True) and (
                 not on_device or is_quiet(state, value._block, False)
             ):
                 return work()
     uses = uses_of([target], True) + (uses_of([value], False) if on_device else [])
-    if jobs.try_now(state, uses, work, view.size <= BRIEF) is not NOT_NOW:
+    if jobs.try_now(state, uses, work, view.size <= 4 * BRIEF) is not NOT_NOW:
         return None
     if target._block.is_shared() or (on_device and value._block.is_shared()):
         return jobs.wait_for(state, uses, work)
@@ -154,7 +168,7 @@ def assign(target: ndarray, value: Any) -> None:
     return jobs.queue(state, "assignment", uses, work, (), 0 if on_device else value.nbytes)
 
 
-@functools.cache
+@cache
 def _empty(dtype: np.dtype[Any]) -> Any:
     return np.empty(0, dtype)
 
@@ -176,7 +190,7 @@ def _broadcast(layouts: list[Any], has_output: bool) -> tuple[int, ...]:
 def _blank(layouts: list[Any], shape: tuple[int, ...], dtype: np.dtype[Any]) -> Any:
     """An array in the order that NumPy gives a ufunc's result."""
     if len(shape) < 2 or all(layout.flags.c_contiguous for layout in layouts):
-        return np.empty(shape, dtype)
+        return pool.blank(shape, dtype)
     dtypes: Any = [*[None] * len(layouts), dtype]
     return np.nditer([*layouts, None], ["zerosize_ok"], op_dtypes=dtypes).operands[-1]
 

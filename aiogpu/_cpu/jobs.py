@@ -56,13 +56,13 @@ class Job:
             self.number = failures.launched = failures.launched + 1
 
     def __call__(self) -> None:
-        for block, _, _ in self.uses:
-            if (failure := getattr(block, "failure", None) and block.problem()) is not None:
-                if self.outcome is None or self.outcome is failure:
-                    self._spoil(failure)
-                else:
-                    self._fail(failure.see())
-                return
+        if (failure := _problem(self.uses)) is not None:
+            if self.outcome is None or self.outcome is failure:
+                self._spoil(failure)
+            else:
+                self._fail(failure.see())  # type: ignore[arg-type]
+            return
+        self.uses = [use for use in self.uses if use[2]]  # so that `release` can tell
         try:
             self.context.run(self.work)
         except BaseException as error:  # also SystemExit, which would end the thread
@@ -120,7 +120,7 @@ def try_now(state: State, uses: Uses, work: Callable[[], T], brief: bool) -> T:
         return NOT_NOW  # type: ignore[no-any-return]
     stream: CpuStream = state.begin(uses)  # type: ignore[assignment]
     try:
-        if stream.busy() or _any_problem(uses):
+        if stream.busy() or _problem(uses):
             return NOT_NOW  # type: ignore[no-any-return]
         if brief:
             return work()
@@ -205,11 +205,11 @@ def _as_job(stream: CpuStream, work: Callable[[], T]) -> T:
         stream.give_back()
 
 
-def _any_problem(uses: Uses) -> bool:
-    for block, _, _ in uses:  # noqa: SIM110
-        if getattr(block, "failure", None) and block.problem():
-            return True
-    return False
+def _problem(uses: Uses) -> Outcome | None:
+    for block, _, _ in uses:
+        if getattr(block, "failure", None) and (failure := block.problem()):
+            return failure  # type: ignore[no-any-return]
+    return None
 
 
 def _callers_context() -> Context:

@@ -9,6 +9,7 @@ from collections import defaultdict
 import numpy as np
 
 from aiogpu._compiler.ir import HostArray
+from aiogpu._cpu import pool
 from aiogpu._errors import AiogpuError
 from aiogpu._runtime import addresses, blocks
 from aiogpu._runtime.failures import Outcome
@@ -32,9 +33,9 @@ running = Running()
 class Block(blocks.Block):
     """One allocation, shared by an array and its views.
 
-    NumPy allocates its own results. So the block of a queued result starts with a blank array of
-    the right layout, and is `movable`: the job puts its result in the blank's place, unless a view
-    or a kernel has come to rely on the blank's memory by then.
+    NumPy allocates its own results. So the block of a queued result starts with a blank array that
+    only has the right layout, and is `movable`: the job puts its result in the blank's place. If a
+    view has needed memory before that, the job copies its result there.
     """
 
     movable = False
@@ -74,9 +75,13 @@ class Block(blocks.Block):
     def pin(self) -> HostArray:
         """Its memory, which stays where it is from now on."""
         if self.movable:
-            self.layout()
+            blank = self.layout()
+            memory = (
+                pool.allocate(blank.shape, blank.dtype, blank.strides) if self.movable else None
+            )
             with _moving:
-                self.movable = False
+                if self.movable and memory is not None:
+                    self.root, self.movable = memory, False
         return self.root
 
     def deliver(self, result: HostArray) -> None:
@@ -94,8 +99,7 @@ class Block(blocks.Block):
                 self.root, self.size = result, result.nbytes
                 self.movable = self.guessed = False
                 return
-            self.movable = False
-        np.copyto(blank, result)
+        np.copyto(self.pin(), result)
 
     def problem(self) -> Outcome | None:
         """The failure that makes its values garbage, if that still counts."""

@@ -8,8 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from aiogpu._cpu import methods
+from aiogpu._cpu import methods, pool
 from aiogpu._cpu.arrays import check_dtype, ndarray, view_of, within
+from aiogpu._cpu.jobs import BRIEF
 from aiogpu._cpu.memory import block_at
 from aiogpu._cpu.proxies import Module, Object, function_for
 
@@ -65,10 +66,16 @@ class Namespace(Module):
 
 
 def _either(numpys: Any, scipys: Any) -> Any:
+    keeps_layout = numpys.__name__.removeprefix("i").startswith("fft")
+
     @functools.wraps(numpys)
     def transform(a: Any, *args: Any, **kwargs: Any) -> Any:
-        has_out = "out" in kwargs or len(args) > 3  # which only NumPy's take
-        return (numpys if has_out else scipys)(a, *args, **kwargs)
+        if "out" in kwargs or len(args) > 3:  # which only NumPy's take
+            return numpys(a, *args, **kwargs)
+        if keeps_layout and type(a) is np.ndarray and a.dtype.kind == "c" and a.size > BRIEF:
+            # A copy into a buffer that has been used before costs less than fresh pages do.
+            return scipys(pool.copy(a, a.dtype), *args, **kwargs, overwrite_x=True)
+        return scipys(a, *args, **kwargs)
 
     return transform
 

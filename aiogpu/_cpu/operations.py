@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from aiogpu._cpu import jobs, trials
+from aiogpu._cpu import jobs, pool, trials
 from aiogpu._cpu.arrays import check_dtype, ndarray, own, promise, uses_of
 from aiogpu._cpu.calls import Call, arrays_in
-from aiogpu._cpu.jobs import NOT_NOW
+from aiogpu._cpu.jobs import BRIEF, NOT_NOW
 from aiogpu._cpu.memory import Block, running
 from aiogpu._cpu.traits import SOMETIMES_VIEWS, VIEWS_OF_MANY, Traits
 from aiogpu._errors import AiogpuError
@@ -23,6 +23,7 @@ from aiogpu._runtime.threads import Untracked
 
 LATER: Any = object()
 """Returned for a call that will give its launch a value when it has run."""
+_BRIEF_IF_MIXED = 4096  # elements
 
 
 class Operation:
@@ -59,9 +60,12 @@ class Operation:
         def compute() -> Any:
             return call.wrap(call.run(self.function))
 
-        written = arrays_in(traits.written(call.args, call.kwargs))
-        uses = uses_of(call.arrays, False) + uses_of(written, True)
-        uses += [(block, None, True) for block in (self.block, *call.states) if block]
+        uses, written = uses_of(call.arrays, False), []
+        if kwargs or len(args) > traits.harmless:
+            written = arrays_in(traits.written(call.args, call.kwargs))
+            uses += uses_of(written, True)
+        if self.block or call.states:
+            uses += [(block, None, True) for block in (self.block, *call.states) if block]
         if not uses and (call.foreign or not self._is_worth_queueing(call, launch)):
             return self._view(state, call)
         if call.foreign:
@@ -121,24 +125,25 @@ class Operation:
         return self.traits.maker and not self._is_brief(call)
 
     def _is_brief(self, call: Call) -> bool:
-        size: float = 0
+        size, limit, shape = 0, self.traits.brief, None
         for array in call.arrays:
-            view = array._view
-            if view is None and array._block.guessed:
-                return False
-            size += (array._block.root if view is None else view).size
-        if self.traits.grows:
-            numbers = [_volume(value) for value in (*call.args, *call.kwargs.values())]
-            if self.traits.name == "arange":
-                return (
-                    max(numbers) / min(filter(None, numbers), default=1)
-                    <= jobs.BRIEF
-                    >= max(numbers)
-                )
-            size = max(size, 1) * math.prod(max(n, 1) for n in numbers)
-            size *= size if self.traits.name in ("eye", "identity", "tri") else 1
-            return size <= jobs.BRIEF
-        return size <= self.traits.brief
+            layout = array._view
+            if layout is None:
+                if array._block.guessed:
+                    return False
+                layout = array._block.root
+            if layout.ndim and layout.shape != shape:
+                if shape is not None:  # the result may be as large as their product
+                    limit = min(limit, _BRIEF_IF_MIXED)
+                shape = layout.shape
+            size += layout.size
+        if not self.traits.grows:
+            return size <= limit
+        numbers = [_volume(value) for value in (*call.args, *call.kwargs.values())]
+        if self.traits.name == "arange":
+            return max(numbers, default=0) <= BRIEF * min([1, *filter(None, numbers)])
+        volume = math.prod([max(n, 1) for n in (size, *numbers)])
+        return volume ** (2 if self.traits.name in ("eye", "identity", "tri") else 1) <= BRIEF
 
     def _forecast(self, call: Call, written: list[ndarray]) -> trials.Forecast | None:
         traits = self.traits
@@ -188,7 +193,7 @@ def read(array: ndarray, reader: Callable[[Any], Any]) -> Any:
     """Call `reader` on an array's values, blocking until they are ready."""
     state = current.state or current.find()
     view = array._view
-    if view is not None and view.size <= jobs.BRIEF and jobs.is_idle(state):
+    if view is not None and view.size <= BRIEF and jobs.is_idle(state):
         with hazards.lock:
             if jobs.is_quiet(state, array._block, False):
                 return reader(view)
@@ -219,7 +224,7 @@ def inheriting(state: State, result: Any) -> Any:
 
 def _blank(leaf: trials.Sketch) -> Any:
     if not leaf.guessed:
-        return leaf.blank()
+        return leaf.make(leaf.shape, pool.blank)
     # Only its shape matters, which may be far too large to allocate.
     shape = leaf.shape if math.prod(leaf.shape) < 1 << 48 else (1,) * len(leaf.shape)
     return np.broadcast_to(np.empty((), leaf.dtype), shape)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -81,6 +82,12 @@ _GROWS = MAKERS | _names("""
     affine_transform bincount full_like histogram ones_like pad repeat resample resample_poly resize
     tile zoom
 """)
+# They take about a nanosecond an element.
+SIMPLE = _names("""
+    absolute add all amax amin any astype bitwise_and bitwise_or bitwise_xor conjugate copy divide
+    dot equal greater greater_equal invert less less_equal logical_and logical_not logical_or matmul
+    max maximum mean min minimum multiply negative not_equal square subtract sum vdot where
+""")
 _QUADRATIC = _names("""
     convolve corrcoef correlate cov diag diagflat einsum inner isin kron meshgrid outer polyval
     roots tensordot vander
@@ -128,11 +135,19 @@ class Traits:
         self.checks_only_layouts = (numpys or fft) and name != "place"
         self.scipys = not numpys
         costly = ".linalg" in module or name in _QUADRATIC or not (numpys or fft)
-        self.brief = BRIEF // 16 if costly else BRIEF // 4
+        self.brief = BRIEF // 16 if costly else BRIEF // 4  # elements, in all of its arrays
+        if numpys and name in SIMPLE:
+            self.brief = BRIEF * 4
         self.parameters = _parameters(function, name)
         if self.parameters is None and method and hasattr(np, name):
             self.parameters = _parameters(getattr(np, name), name)
         self.outputs = OUTPUTS | {"indices"} if name.startswith("distance_") else OUTPUTS
+
+        risky = (n for n, p in enumerate(self.parameters or ()) if p in self.outputs or _is_flag(p))
+        self.harmless = next(risky, sys.maxsize) if self.parameters is not None else 0
+        """How many arguments a call can have by position and be sure to write none."""
+        if self.writes_first:
+            self.harmless = 0
 
     def is_exact(self, args: tuple[Any, ...], kwargs: dict[str, Any], arrays: int) -> bool:
         name = self.name
@@ -163,6 +178,10 @@ class Traits:
 
     def _in_place(self, copy: object) -> bool:
         return self.name == "nan_to_num" and not copy
+
+
+def _is_flag(parameter: str) -> bool:
+    return parameter.startswith("overwrite") or parameter in ("copy", "inplace")
 
 
 def _parameters(function: Callable[..., Any], name: str) -> tuple[str, ...] | None:

@@ -37,9 +37,8 @@ class Sketch(NamedTuple):
     written: bool = False
     guessed: bool = False
 
-    def blank(self, shape: Sequence[int] | None = None) -> HostArray:
-        shape = self.shape if shape is None else shape
-        array = np.empty([shape[axis] for axis in self.axes], self.dtype)
+    def make(self, shape: Sequence[int], allocate: Callable[..., HostArray]) -> HostArray:
+        array = allocate([shape[axis] for axis in self.axes], self.dtype)
         if self.axes == tuple(range(len(shape))):
             return array
         return array.transpose(np.argsort(self.axes))
@@ -206,10 +205,10 @@ def _stand_in(like: Sketch, small: dict[int, int] | None, ones: bool) -> HostArr
     if small is None and not like.written:
         return np.broadcast_to(fill, shape)
     if like.dense:
-        array = like.blank(shape)
+        array = like.make(shape, np.empty)
     else:
         inner = like.axes[-1]
-        array = like.blank([n * (1 + (axis == inner)) for axis, n in enumerate(shape)])
+        array = like.make([n * (1 + (axis == inner)) for axis, n in enumerate(shape)], np.empty)
         array = array[(slice(None),) * inner + (slice(None, None, 2),)]
     if like.dtype.kind in "fc" and not ones:
         array[...] = np.arange(1, array.size + 1).reshape(shape) / (array.size + 1)
