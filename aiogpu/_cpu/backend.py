@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import atexit
 import contextlib
+import functools
 import os
 import threading
 import weakref
@@ -99,6 +100,8 @@ class CpuBackend(Backend):
         args: tuple[Any, ...],
         kwargs: dict[str, Any],
     ) -> None:
+        if isinstance(fn, functools.partial) and isinstance(fn.func, Function | MethodType):
+            args, kwargs, fn = (*fn.args, *args), fn.keywords | kwargs, fn.func
         if type(fn) is MethodType and isinstance(fn.__func__, Function):
             fn, args = fn.__func__, (fn.__self__, *args)
         outer, running.outcome = running.outcome, outcome

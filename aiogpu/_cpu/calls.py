@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable
+from pathlib import PurePath
 from typing import Any
 
 import numpy as np
@@ -14,6 +16,7 @@ from aiogpu._cpu.trials import Sketch, sketch
 
 _PLAIN = {int, float, bool, complex, str, bytes, type(None), type(...), range, type}
 _HOSTS = (np.ndarray, memoryview, bytearray)
+_memory = operator.attrgetter("_data")
 
 
 class Wrapper:
@@ -23,7 +26,7 @@ class Wrapper:
     _block: Block | None = None
 
     @staticmethod
-    def _around(value: Any) -> Any:
+    def _around(value: Any, block: Block | None) -> Any:
         """A stand-in for a result, if it needs one. `proxies` replaces this."""
         raise NotImplementedError
 
@@ -31,20 +34,22 @@ class Wrapper:
 class Call:
     """A call's arguments as they were when it was made, and what is among them."""
 
-    __slots__ = ("args", "kwargs", "arrays", "states", "foreign", "takes_host")
+    __slots__ = ("args", "kwargs", "arrays", "states", "hosts", "foreign", "takes_host", "copies")
 
     def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any], takes_host: bool) -> None:
         self.arrays: list[ndarray] = []
         self.states: list[Block] = []
         self.foreign = False  # whether some argument may change later, or run the user's code
+        self.hosts: list[Any] = []
         self.takes_host = takes_host
+        self.copies = False  # whether the callee may keep its arguments, or give out its own arrays
         self.args: tuple[Any, ...] = self._capture(args)
         self.kwargs = kwargs and {name: self._capture(value) for name, value in kwargs.items()}
 
-    def run(self, function: Callable[..., Any]) -> Any:
+    def run(self, function: Callable[..., Any], get: Callable[[ndarray], Any] = _memory) -> Any:
         """Call NumPy. It is this operation's turn."""
-        kwargs = self.kwargs and {name: unwrap(value) for name, value in self.kwargs.items()}
-        return function(*unwrap(self.args), **kwargs)
+        get = _copy if self.copies else get
+        return function(*_unwrap(self.args, get), **(self.kwargs and _unwrap(self.kwargs, get)))
 
     def frozen(self, written: list[ndarray]) -> Any:
         """All of it but the arrays' values, as a key."""
@@ -86,6 +91,7 @@ class Call:
                     f"Unsupported type {kind}. Upload it first: `await aiogpu.upload(host)`"
                 )
             self.foreign = True
+            self.hosts.append(value)
         elif isinstance(value, tuple):
             return tuple(map(self._capture, value))
         elif kind is dict:
@@ -94,7 +100,7 @@ class Call:
             self.foreign = True
             self.states += [value._block] if value._block else []
             return value.__wrapped__
-        elif not isinstance(value, np.dtype | type):
+        elif not isinstance(value, np.dtype | type | PurePath):
             self.foreign = True
         return value
 
@@ -125,7 +131,7 @@ class Call:
                 wrapped = {n: self._wrap(v, known) for n, v in fields.items() if n[0] != "_"}
                 vars(packed).update(fields, **wrapped)
             return packed
-        return Wrapper._around(result)
+        return Wrapper._around(result, self.states[0] if self.states else None)
 
     def _wrap_array(self, data: HostArray, known: list[ndarray]) -> ndarray:
         for array in known:
@@ -138,7 +144,8 @@ class Call:
             for array in known:
                 if np.may_share_memory(data, array._data):
                     return view_of(array, data)
-        if self.foreign:  # it may be the host's own memory
+        fresh = self.hosts and data.flags.owndata and not any(data is h for h in self.hosts)
+        if self.copies or (self.foreign and not fresh):  # it may be the host's own memory
             data = data.copy("K")
         array = own(data, running.device)
         if len(known) < len(self.arrays) + 8:  # two results may share memory, but many do not
@@ -146,15 +153,19 @@ class Call:
         return array
 
 
-def unwrap(value: Any) -> Any:
+def _unwrap(value: Any, get: Callable[[ndarray], Any]) -> Any:
     kind = type(value)
     if kind is ndarray:
-        return value._data
+        return get(value)
     if kind is tuple or kind is list:
-        return kind(map(unwrap, value))
+        return kind([_unwrap(item, get) for item in value])
     if kind is dict:
-        return {name: unwrap(item) for name, item in value.items()}
+        return {name: _unwrap(item, get) for name, item in value.items()}
     return value
+
+
+def _copy(array: ndarray) -> HostArray:
+    return array._data.copy("K")
 
 
 def arrays_in(values: Any) -> list[ndarray]:

@@ -117,7 +117,7 @@ def _astype_method(
 
 def _conjugate(function: Any) -> Callable[..., ndarray]:
     general = Operation(function, Traits(function, "numpy"))
-    return lambda a, *out: general(a, *out) if out or a.dtype.kind == "c" else a
+    return lambda a: general(a) if a.dtype.kind == "c" else a
 
 
 def _fill(a: ndarray, value: Any) -> None:

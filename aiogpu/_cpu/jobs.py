@@ -56,28 +56,27 @@ class Job:
             self.number = failures.launched = failures.launched + 1
 
     def __call__(self) -> None:
-        if (failure := _problem(self.uses)) is not None:
-            if self.outcome is None or self.outcome is failure:
-                self._spoil(failure)
-            else:
-                self._fail(failure.see())  # type: ignore[arg-type]
-            return
+        failure = _problem(self.uses)
+        lacks_values = failure is not None and any(_is_lost(use[0]) for use in self.uses)
         self.uses = [use for use in self.uses if use[2]]  # so that `release` can tell
+        if failure is not None:
+            if self.outcome not in (None, failure):
+                self.outcome.fail(failure.see())  # type: ignore[arg-type]
+            self._spoil(self.outcome or failure, lacks_values)
+        if lacks_values:
+            return
         try:
             self.context.run(self.work)
         except BaseException as error:  # also SystemExit, which would end the thread
-            self._fail(error)
+            outcome = self.outcome or PlainFailure(self.name, self.failures, self.number)
+            outcome.fail(error)
+            self._spoil(outcome, True)
 
-    def _fail(self, error: BaseException) -> None:
-        outcome = self.outcome or PlainFailure(self.name, self.failures, self.number)
-        outcome.fail(error)
-        self._spoil(outcome)
-
-    def _spoil(self, failure: Outcome) -> None:
+    def _spoil(self, failure: Outcome, lost: bool) -> None:
         for block in self.made:
-            block.failure, block.lost = failure, True
-        for block, _, write in self.uses:
-            if write and type(block) is Block and not (block.lost or block.borrowed):
+            block.failure, block.lost = failure, lost
+        for block, _, _ in self.uses:
+            if type(block) is Block and not (block.lost or block.borrowed):
                 block.failure = failure
 
 
@@ -167,8 +166,8 @@ def wait_for(state: State, uses: Uses, work: Callable[[], T]) -> T:
     context = copy_context()
 
     def checked() -> T:
-        for block, _, _ in uses:
-            block.check()
+        if (failure := _problem(uses)) is not None:
+            raise failure.see()  # type: ignore[misc]
         return work()
 
     def job() -> None:
@@ -206,10 +205,16 @@ def _as_job(stream: CpuStream, work: Callable[[], T]) -> T:
 
 
 def _problem(uses: Uses) -> Outcome | None:
-    for block, _, _ in uses:
-        if getattr(block, "failure", None) and (failure := block.problem()):
+    """The failure that has spoilt what an operation reads. Some blocks are the runtime's own."""
+    for block, _, write in uses:
+        spoilt = getattr(block, "failure", None) and (block.lost or not write)
+        if spoilt and (failure := block.problem()):
             return failure  # type: ignore[no-any-return]
     return None
+
+
+def _is_lost(block: object) -> bool:
+    return type(block) is Block and block.lost
 
 
 def _callers_context() -> Context:

@@ -69,7 +69,8 @@ class Block(blocks.Block):
             if self.ready.pending() and not self.lost:
                 observers.about_to_block()
                 self.ready.block()
-            self.check()
+            if self.lost:
+                raise self.failure.see()  # type: ignore[misc,union-attr]
         return self.root
 
     def pin(self) -> HostArray:
@@ -104,13 +105,9 @@ class Block(blocks.Block):
     def problem(self) -> Outcome | None:
         """The failure that makes its values garbage, if that still counts."""
         failure = self.failure
-        if failure is not None and not self.lost and not is_unseen(failure):
+        if failure is not None and not self.lost and failure.is_seen():
             failure = self.failure = None
         return failure
-
-    def check(self) -> None:
-        if (failure := self.problem()) is not None:
-            raise failure.see()  # type: ignore[misc]
 
     def address(self, view: HostArray | None) -> int:
         """Where a view begins. Until the block is exported this is made up, since it may move."""
@@ -143,7 +140,3 @@ def block_at(address: int) -> Block:
     """The exported block that holds a real address, or the one for all that is not ours."""
     block = addresses.block_at(address)
     return block if type(block) is Block else _FOREIGN
-
-
-def is_unseen(failure: Outcome) -> bool:
-    return failure._number in failure._failures.unseen

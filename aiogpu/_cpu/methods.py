@@ -51,7 +51,7 @@ def _flat_setitem(out: HostArray, key: Any, value: Any) -> None:
     out.flat[key] = value
 
 
-# An index with a mask or with part of an axis gives a shape that trials cannot be sure of.
+# An index with a mask or with a long slice gives a shape that trials cannot be sure of.
 _get = {exact: _operation(operator.getitem, exact) for exact in (False, True)}
 _set = {exact: _operation(operator.setitem, exact) for exact in (False, True)}
 _get_flat, _set_flat = _operation(_flat_getitem, False), _operation(_flat_setitem, False)
@@ -220,7 +220,8 @@ def _index(key: Any) -> tuple[Any, bool]:
         if type(part) is ndarray:
             exact = exact and part._block.root.dtype != bool
         elif type(part) is slice:
-            exact = exact and part == slice(None)
+            ends = [end or 0 for end in (part.start, part.stop)]
+            exact = exact and part.step is None and all(abs(end) <= 4 for end in ends)
         parts.append(part)
     return (tuple(parts) if isinstance(key, tuple) else parts[0]), exact
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import importlib
+import math
 from typing import Any
 
 import numpy as np
@@ -15,7 +16,17 @@ from aiogpu._cpu.memory import block_at
 from aiogpu._cpu.proxies import Module, Object, function_for
 
 
+class broadcast:
+    """What broadcasting makes of some arrays: their `shape`, `size`, `nd` and `values`."""
+
+    def __init__(self, *arrays: Any) -> None:
+        self.shape = np.broadcast_shapes(*map(np.shape, arrays))
+        self.size, self.nd = math.prod(self.shape), len(self.shape)
+        self.values = tuple(np.broadcast_to(a, self.shape) if np.ndim(a) else a for a in arrays)
+
+
 class Namespace(Module):
+    broadcast = broadcast
     ndarray = ndarray
     flatiter = methods.flatiter
 

@@ -13,9 +13,10 @@ from aiogpu._cpu.arrays import check_dtype, ndarray, own, promise, uses_of
 from aiogpu._cpu.calls import Call, arrays_in
 from aiogpu._cpu.jobs import BRIEF, NOT_NOW
 from aiogpu._cpu.memory import Block, running
-from aiogpu._cpu.traits import SOMETIMES_VIEWS, VIEWS_OF_MANY, Traits
+from aiogpu._cpu.traits import FACTS, SOMETIMES_VIEWS, VIEWS_OF_MANY, Traits
 from aiogpu._errors import AiogpuError
 from aiogpu._runtime import hazards
+from aiogpu._runtime.blocks import Use
 from aiogpu._runtime.current import current
 from aiogpu._runtime.failures import Outcome
 from aiogpu._runtime.state import State
@@ -27,7 +28,7 @@ _BRIEF_IF_MIXED = 4096  # elements
 
 
 class Operation:
-    """One function. `block` is the state that it changes, such as a random generator's.
+    """One function. `own_use` is of its object's state, such as a random generator's.
 
     `stand_in` is what trials call in its place.
     """
@@ -36,10 +37,10 @@ class Operation:
         self,
         function: Callable[..., Any],
         traits: Traits,
-        block: Block | None = None,
+        own_use: Use | None = None,
         stand_in: Callable[..., Any] | None = None,
     ) -> None:
-        self.traits, self.block = traits, block
+        self.traits, self.own_use = traits, own_use
         self.function = _giving_arrays(function) if traits.gives_number else function
         stand_in = stand_in or function
         self.stand_in = _giving_arrays(stand_in) if traits.gives_number else stand_in
@@ -64,11 +65,14 @@ class Operation:
         if kwargs or len(args) > traits.harmless:
             written = arrays_in(traits.written(call.args, call.kwargs))
             uses += uses_of(written, True)
-        if self.block or call.states:
-            uses += [(block, None, True) for block in (self.block, *call.states) if block]
+        call.copies = traits.keeps_arrays and not written
+        if call.states:
+            uses += [(block, None, True) for block in call.states]
+        if self.own_use:
+            uses.append(self.own_use)
         if not uses and (call.foreign or not self._is_worth_queueing(call, launch)):
             return self._view(state, call)
-        if call.foreign:
+        if call.foreign or traits.runs_users_code:
             jobs.wait_for(state, uses, _nothing)
             return self._call_here(call)
         result = jobs.try_now(state, uses, compute, self._is_brief(call))
@@ -78,7 +82,7 @@ class Operation:
             jobs.queue(state, traits.name, uses, lambda: setattr(launch, "value", compute()))
             return LATER
         forecast = self._forecast(call, written)
-        if forecast is trials.VIEW and traits.name in SOMETIMES_VIEWS:
+        if (forecast is trials.VIEW and traits.name in SOMETIMES_VIEWS) or not (forecast or uses):
             return compute()
         if forecast is None or forecast is trials.VIEW:
             return jobs.wait_for(state, uses, compute)
@@ -94,22 +98,24 @@ class Operation:
         """Make a call that reads no device array's values."""
         if type(state) is not Untracked and state.several_devices:
             state.enter()
+        if self.traits.name in FACTS:  # which must not make a queued result take memory early
+            return call.wrap(call.run(self.function, lambda array: array._layout))
         result = self._call_here(call)
         if self.traits.name == "diagonal":  # CuPy's can be written
             result._data.flags.writeable = call.arrays[0]._data.flags.writeable
         return result
 
     def _call_here(self, call: Call) -> Any:
-        if call.foreign and (call.arrays or self.traits.calls_back):
+        if call.foreign and self.traits.calls_back:
             call.args = self._with_callbacks(call.args)
             call.kwargs = {name: self._with_callbacks(v) for name, v in call.kwargs.items()}
         return call.wrap(call.run(self.function))
 
     def _with_callbacks(self, value: Any) -> Any:
-        """The user's functions may return device arrays, and some are to be given them."""
+        """The user's functions take and return device arrays."""
         if type(value) in (tuple, list):
             return type(value)(map(self._with_callbacks, value))
-        if not self.traits.calls_back or not callable(value) or isinstance(value, type | np.ufunc):
+        if not callable(value) or isinstance(value, type | np.ufunc):
             return value
 
         def callback(*args: Any, **kwargs: Any) -> Any:
@@ -164,19 +170,26 @@ class Operation:
         state.prepare()
         values: list[Any] = []
         made: dict[int, Block] = {}
+        outputs: dict[int, ndarray] = {}
         for position, leaf in enumerate(forecast.leaves):
             if type(leaf) is trials.Sketch:
                 check_dtype(leaf.dtype)
                 values.append(promise(_blank(leaf), running.device, leaf.guessed))
                 made[position] = values[-1]._block
+            elif type(leaf) is trials.Argument:
+                outputs[position] = call.arrays[leaf.position]
+                values.append(outputs[position])
             else:
-                values.append(call.arrays[leaf.position] if leaf else None)  # type: ignore[union-attr]
+                values.append(None)
         function, name, count = self.function, self.traits.name, len(values)
 
         def work() -> None:
             results = trials.leaves_of(call.run(function))
             if len(results) != count or any(results[position] is None for position in made):
                 raise AiogpuError(f"{name}() cannot be queued: call it in aiogpu.to_thread()")
+            for position, array in outputs.items():
+                if results[position] is not array._data:  # `overwrite_x` only allows it
+                    np.copyto(array._data, results[position])
             taken = [array._data for array in call.arrays]
             for position, block in made.items():
                 data = np.asarray(results[position])

@@ -20,9 +20,10 @@ from aiogpu._cpu.traits import Traits
 from aiogpu._runtime.current import current
 
 _GENERATORS = (np.random.Generator, np.random.RandomState)
-_NOT_DRAWS = {"bytes", "get_state", "seed", "set_state", "spawn"}
+_NOT_DRAWS = {"bytes", "get_state", "set_state", "spawn"}
+_SPECIAL = "add contains exit getitem iter len mul neg pow radd rmul rsub str sub truediv"
 _INDEX_TRICKS = tuple({type(trick) for trick in (np.c_, np.r_, np.mgrid, np.ogrid)})
-_MAKE_ARRAYS = (*_GENERATORS, *_INDEX_TRICKS, np.vectorize, np.lib.npyio.NpzFile)
+_MAKE_ARRAYS = (*_GENERATORS, *_INDEX_TRICKS, np.poly1d, np.vectorize, np.lib.npyio.NpzFile)
 # Kinds of array that CuPy lacks. A device array would lose their masks or their operators.
 _REFUSED = {"asmatrix", "bmat", "char", "ma", "matlib", "matrix", "memmap", "mstats", "rec"}
 _REFUSED |= {"recarray", "strings"}
@@ -130,7 +131,7 @@ class Object(Wrapper):
         if isinstance(value, np.random.BitGenerator):
             return Object(value, self._block)
         call = Call((), {}, False)
-        call.foreign = True  # so that its arrays are copied
+        call.copies = True
         return call.wrap(value)
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -148,6 +149,9 @@ class Object(Wrapper):
     def __repr__(self) -> str:
         return f"<aiogpu's {self.__wrapped__!r} for device arrays on the CPU>"
 
+    def __enter__(self) -> Object:
+        return self
+
     def __bool__(self) -> bool:
         return True
 
@@ -159,20 +163,25 @@ class Object(Wrapper):
         method = getattr(target, name)
         if type(target) in _GENERATORS and name not in _NOT_DRAWS and not name.startswith("_"):
             traits, stand_in = _draw(type(target).__name__, name)
-            return Function(method, Operation(method, traits, self._block, stand_in))
+            return Function(method, Operation(method, traits, (self._block, None, True), stand_in))
         traits = Traits(method, "object")
-        block = self._block if isinstance(target, (*_GENERATORS, np.random.BitGenerator)) else None
-        return Function(method, Operation(method, traits, block))
+        traits.runs_users_code = isinstance(target, np.vectorize)
+        is_random = isinstance(target, (*_GENERATORS, np.random.BitGenerator))
+        use = self._block, None, is_random or name.startswith(("rvs", "resample", "set", "__set"))
+        return Function(method, Operation(method, traits, use))
 
 
 def _forward(name: str) -> Callable[..., Any]:
-    return lambda self, *args: self._method(name)(*args)
+    def special(self: Object, *args: Any) -> Any:
+        if not hasattr(self.__wrapped__, name):
+            raise TypeError(f"a {type(self.__wrapped__).__name__} has no {name}")
+        return self._method(name)(*args)
+
+    return special
 
 
-for _name in ("getitem", "len", "contains", "exit", "neg", "add", "sub", "mul", "truediv"):
+for _name in _SPECIAL.split():
     setattr(Object, f"__{_name}__", _forward(f"__{_name}__"))
-Object.__iter__ = lambda self: iter(self.__wrapped__)  # type: ignore[attr-defined]
-Object.__enter__ = lambda self: self  # type: ignore[attr-defined]
 
 
 @functools.cache
@@ -192,7 +201,7 @@ def function_for(function: Callable[..., Any], module: str = "") -> Function:
 @functools.cache
 def _draw(kind: str, name: str) -> tuple[Traits, Callable[..., Any]]:
     """Trials draw from a generator of their own."""
-    method = getattr(getattr(np.random, kind)(np.random.PCG64(0)), name)
+    method = getattr(getattr(np.random, kind)(np.random.MT19937(0)), name)
     return Traits(method, "numpy.random", draws=True), method
 
 
@@ -204,10 +213,13 @@ def _makes_arrays(kind: type) -> bool:
     return kind.__module__.startswith("scipy.") and not is_setting and not is_function
 
 
-def _around(value: Any) -> Any:
+def _around(value: Any, block: Block | None) -> Any:
+    """An object that is made from a random generator may share its state, and so has its block."""
     if isinstance(value, np.ufunc):  # from `frompyfunc`
-        return Function(value, Operation(value, Traits(value, "object")))
-    return Object(value) if _makes_arrays(type(value)) else value
+        traits = Traits(value, "object")
+        traits.runs_users_code = True
+        return Function(value, Operation(value, traits))
+    return Object(value, block) if _makes_arrays(type(value)) else value
 
 
 Wrapper._around = staticmethod(_around)  # type: ignore[method-assign]

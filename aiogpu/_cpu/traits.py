@@ -16,12 +16,15 @@ def _names(text: str) -> frozenset[str]:
     return frozenset(text.split())
 
 
-# They look only at their arrays' layouts, and return views or facts.
-VIEWS = _names("""
-    array_split as_strided atleast_1d atleast_2d atleast_3d broadcast_arrays broadcast_to can_cast
-    common_type diagonal dsplit empty_like expand_dims flip fliplr flipud getfield hsplit imag
-    iscomplexobj isfortran isrealobj matrix_transpose may_share_memory moveaxis ndim permute_dims
-    real result_type rollaxis rot90 shape shares_memory size sliding_window_view split squeeze
+# They look only at their arrays' layouts.
+FACTS = _names("""
+    can_cast common_type empty_like iscomplexobj isfortran isrealobj isscalar iterable ndim
+    result_type shape size
+""")
+VIEWS = FACTS | _names("""
+    array_split as_strided atleast_1d atleast_2d atleast_3d broadcast_arrays broadcast_to diagonal
+    dsplit expand_dims flip fliplr flipud getfield hsplit imag matrix_transpose may_share_memory
+    moveaxis permute_dims real rollaxis rot90 shares_memory sliding_window_view split squeeze
     swapaxes transpose unstack view vsplit
 """)
 VIEWS_OF_MANY = _names("""
@@ -126,11 +129,9 @@ class Traits:
         self.grows = draws or fft or name in _GROWS or ".windows" in module
         self.exact = draws or fft or ".windows" in module
         self.exact |= name in EXACT or isinstance(function, np.ufunc)
-        self.has_trial = self.exact or not (
-            name in _NO_TRIAL
-            or ".testing" in module
-            or module.startswith(("scipy.stats", "object"))
-        )
+        self.keeps_arrays = module.startswith(("scipy.stats", "object")) and not self.exact
+        self.has_trial = not (name in _NO_TRIAL or ".testing" in module or self.keeps_arrays)
+        self.runs_users_code = False
         # SciPy's functions check values too, so their errors on stand-ins prove nothing.
         self.checks_only_layouts = (numpys or fft) and name != "place"
         self.scipys = not numpys
@@ -151,6 +152,8 @@ class Traits:
 
     def is_exact(self, args: tuple[Any, ...], kwargs: dict[str, Any], arrays: int) -> bool:
         name = self.name
+        if "subset_by_value" in kwargs:
+            return False
         if name == "where":
             return len(args) == 3
         if name == "arange":
@@ -192,4 +195,6 @@ def _parameters(function: Callable[..., Any], name: str) -> tuple[str, ...] | No
         parameters = inspect.signature(function).parameters.values()
     except (TypeError, ValueError):
         return tuple(_PARAMETERS[name].split()) if name in _PARAMETERS else None
-    return tuple(p.name for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD)
+    names = tuple(p.name for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD)
+    # Some compiled methods take `out` by position although their signatures do not say so.
+    return names if any(p.kind == p.VAR_POSITIONAL for p in parameters) else (*names, *["out"] * 3)

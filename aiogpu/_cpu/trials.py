@@ -22,6 +22,7 @@ import numpy as np
 from aiogpu._compiler.ir import HostArray
 
 _KEPT = 8  # numbers up to this are left alone: they may be axes, or the extents of a kernel
+_HUGE = 1 << 40  # and from this on they are values, which may decide a dtype
 _LONGER = 64  # for a second try, with arrays of ones, as filters of signals need
 _MOST_NUMBERS = 6  # each costs a trial
 _MOST_ELEMENTS = 1 << 18  # of one trial's arrays
@@ -90,7 +91,7 @@ def forecast(function: Callable[..., Any], call: Any, exact: bool, checks: bool)
     sketches = [value for value in values if type(value) is Sketch]
     exact = exact and not any(s.guessed for s in sketches)
     numbers = {abs(n) for n in values if type(n) is int}.union(*(s.shape for s in sketches))
-    large = sorted(n for n in numbers if n > _KEPT)
+    large = sorted(n for n in numbers if _KEPT < n < _HUGE)
     with _quietly():
         for least in (_KEPT, _LONGER):
             try:
@@ -228,7 +229,7 @@ def _read(result: Any, arrays: list[HostArray]) -> Forecast:
             leaves.append(Argument(given[0]) if given else None)
         elif type(leaf) is not np.ndarray and not isinstance(leaf, np.generic):
             raise _Unforeseeable
-        elif any(np.may_share_memory(leaf, array) for array in arrays):
+        elif any(np.may_share_memory(leaf, array) for array in arrays if not array.flags.writeable):
             return VIEW
         else:
             leaves.append(sketch(np.asarray(leaf)))

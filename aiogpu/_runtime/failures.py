@@ -83,6 +83,10 @@ class Outcome:
         """Whether a device fault came first, which its task hears of anyway."""
         raise NotImplementedError
 
+    def is_seen(self) -> bool:
+        """Whether its error has been raised somewhere, or logged."""
+        return self._number not in self._failures.unseen
+
     def see(self) -> BaseException | None:
         """The exception, without the frames that earlier awaiters added to it."""
         if self._error is None:

@@ -1,10 +1,12 @@
 """`xp` gives NumPy's results, and has CuPy's boundary to the host, on both real backends."""
 
 import copy
+import inspect
 import pickle
 
 import numpy as np
 import pytest
+import scipy
 
 import aiogpu
 from aiogpu.testing import Latch
@@ -119,3 +121,78 @@ def test_a_transform_takes_numpys_keywords(xp):
     out = xp.zeros(2, complex)
     xp.fft.fft(a=xp.ones(2), out=out)
     assert out.get().tolist() == xp.fft.fft(a=xp.ones(2)).get().tolist() == [2, 0]
+
+
+@pytest.mark.parametrize(
+    "expression",
+    """
+    xp.ma.masked_less(x, 1); xp.asmatrix(x); xp.matrix(x); xp.bmat([[x]]); xp.rec.array(x); xp.char
+    x.astype(">f8"); xp.zeros(2, ">i4"); xp.array(["a"]); xp.empty(2, object); xp.empty(2, "M8[s]")
+    x.astype(np.longdouble); hash(x); range(xp.asarray(3)); x.resize(8)
+    """.replace("\n", ";").split(";")[1:-1],
+)
+def test_what_cupy_lacks_is_refused(xp, expression):
+    with pytest.raises((AttributeError, TypeError, ValueError)):
+        eval(expression.strip(), {"xp": xp, "np": np, "x": xp.empty((2, 2))})
+
+
+def test_what_cupy_has_beyond_functions(xp):
+    x = xp.arange(6.0).reshape(2, 3).copy()
+    assert x.base is None and x[1:][:, 1:].base is x and x.T.flat.base.base is x
+    x.T.flat[1:3] = 9
+    assert [float(item) for item in x.flat] == [0, 9, 2, 9, 4, 5]
+    assert isinstance(x.flat[4], xp.ndarray) and len(x.flat) == 6
+    assert xp.get_array_module(1, x) is xp and xp.get_array_module(np.zeros(1)) is np
+    assert xp.broadcast(x, x[0]).shape == (2, 3)
+    assert xp.asarray(np.ones(2, ">f8")).dtype.isnative
+    x.diagonal()[...] = 1
+    assert x.tolist() == [[1, 9, 2], [9, 1, 5]]
+
+
+def test_answers_and_callbacks_stay_on_the_device(xp):
+    x = xp.arange(6.0).reshape(2, 3)
+
+    def reverse(row):
+        assert isinstance(row, xp.ndarray)
+        return row[::-1]
+
+    assert xp.apply_along_axis(reverse, 1, x).tolist() == [[2, 1, 0], [5, 4, 3]]
+    for answer in (xp.array_equal(x, x), xp.count_nonzero(x), xp.random.rand()):
+        assert isinstance(answer, xp.ndarray) and answer.shape == ()
+
+
+@pytest.mark.backends("cuda")
+def test_the_cpu_has_the_names_that_cupy_shares_with_numpy(xp):
+    from aiogpu._cpu.namespace import Namespace
+
+    ours = Namespace()
+    for theirs, mine, numpys in [
+        (xp, ours, np),
+        (xp.ndarray, ours.ndarray, np.ndarray),
+        *[(getattr(xp, n), getattr(ours, n), getattr(np, n)) for n in ("fft", "linalg", "random")],
+    ]:
+        shared = {name for name in set(dir(theirs)) & set(dir(numpys)) if name[0] != "_"}
+        assert {name for name in shared if not hasattr(mine, name)} <= {"data"}  # a GPU's pointer
+
+
+@pytest.mark.backends("cpu")
+def test_functions_and_arrays_describe_themselves(xp):
+    pairs = [(xp.sum, np.sum), (xp.fft.fft, np.fft.fft), (xp.linalg.svd, np.linalg.svd)]
+    for ours, theirs in [*pairs, (aiogpu.scipy.ndimage.zoom, scipy.ndimage.zoom)]:
+        assert (ours.__name__, inspect.getdoc(ours)) == (theirs.__name__, inspect.getdoc(theirs))
+        assert inspect.signature(ours) == inspect.signature(theirs)
+    x = xp.ones(2)
+    assert (xp.sin.__doc__, x.sum.__doc__) == (np.sin.__doc__, np.ndarray.sum.__doc__)
+    assert repr(x) == "array([1., 1.], device='cpu:0')"
+
+
+@pytest.mark.backends("cpu")
+def test_functions_and_generators_can_be_copied(xp):
+    rng = xp.random.default_rng(0)
+    assert isinstance(rng, xp.random.Generator)
+    state, twin = rng.bit_generator.state, copy.deepcopy(rng)
+    first = rng.random(3).tolist()
+    rng.bit_generator.state = state
+    assert first == twin.random(3).tolist() == rng.random(3).tolist()
+    for function in (xp.sin, xp.sum):
+        assert float(pickle.loads(pickle.dumps(function))(xp.zeros(()))) == 0

@@ -1,0 +1,185 @@
+"""What becomes of queued work: its errors, its settings, its bounds, and the program's exit."""
+
+import asyncio
+import threading
+import warnings
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+from numpy.linalg import LinAlgError
+
+import aiogpu
+from aiogpu import download, launch, synchronize
+from aiogpu.testing import Latch
+from tests.cpu.test_queued import opened_by_a_wait
+from tests.helpers import PATIENCE, python
+
+pytestmark = [
+    pytest.mark.backends("cpu"),
+    pytest.mark.usefixtures("installed"),
+    pytest.mark.one_loop,
+]
+
+
+def fail_later():
+    """A result whose job fails."""
+    with Latch():
+        return aiogpu.xp.linalg.inv(aiogpu.xp.zeros((3, 3)))
+
+
+class TestErrors:
+    @pytest.mark.parametrize(
+        "need", [download, lambda x: download(x[0] + 1), lambda x: launch(lambda: x.sum())]
+    )
+    async def test_whoever_needs_the_value_gets_the_error(self, need):
+        x = fail_later()
+        for _ in range(2):
+            with pytest.raises(LinAlgError):
+                await need(x)
+        await synchronize()
+
+    async def test_blocking_calls_get_it_too(self, xp):
+        with Latch():
+            shapeless = xp.linalg.eigvals(xp.full((3, 3), np.nan))
+        for need in (fail_later().get, lambda: float(fail_later().max()), lambda: shapeless.shape):
+            with pytest.raises(LinAlgError):
+                need()
+
+    async def test_synchronize_raises_it_once_and_other_arrays_are_good(self, xp):
+        with Latch():
+            good = xp.ones(2) + 1
+            xp.linalg.inv(xp.zeros((3, 3)))
+        assert (await download(good)).tolist() == [2, 2]
+        with pytest.raises(LinAlgError):
+            await synchronize()
+        await synchronize()
+
+    async def test_the_end_of_the_task_raises_it(self):
+        async def child():
+            fail_later()
+
+        with pytest.raises(LinAlgError):
+            await asyncio.create_task(child())
+
+    async def test_it_belongs_to_the_launch_that_queued_it(self, xp):
+        with Latch():
+            failed, good = launch(lambda: xp.linalg.inv(xp.zeros((3, 3))) + 1), launch(xp.ones, 2)
+        await good
+        with pytest.raises(LinAlgError):
+            await failed
+
+    async def test_to_thread_raises_it(self, xp):
+        x, queued = xp.zeros((3, 3)), threading.Event()
+        with Latch() as latch, pytest.raises(LinAlgError):
+            await aiogpu.to_thread(lambda: (xp.linalg.inv(x), queued.set(), latch.release()))
+        assert queued.is_set()
+
+    async def test_a_failed_write_spoils_its_array_until_the_error_is_seen(self, xp):
+        x, index = xp.zeros(3), xp.asarray([7])
+        with Latch():
+            x[index] = 1
+            doubled = x * 2
+            x[:] = 5
+        with pytest.raises(IndexError):
+            doubled.get()
+        assert x.tolist() == [5] * 3
+
+
+class TestSettings:
+    async def test_errstate_goes_with_the_job(self, xp):
+        x = xp.zeros(3)
+        with Latch():
+            with np.errstate(divide="ignore"):
+                quiet = 1 / x
+            with np.errstate(divide="raise"):
+                loud = 1 / x
+        assert np.isinf(await download(quiet)).all()
+        with pytest.raises(FloatingPointError):
+            await download(loud)
+
+    async def test_ignored_warnings_stay_ignored(self, xp):
+        with Latch(), warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            y = xp.log(xp.zeros(3))
+        assert np.isinf(await download(y)).all()
+
+    async def test_a_job_warns_once_and_its_trials_never(self, xp):
+        with pytest.warns(RuntimeWarning, match="Mean of empty slice") as caught:
+            with Latch(), np.errstate(all="ignore"):
+                xp.zeros((0, 40)).mean(0)
+            await synchronize()
+        assert len(caught) == 1
+
+
+async def test_a_launched_function_may_use_a_thread_pool(xp):
+    x = xp.zeros((4, 100_000))
+
+    def work():
+        x.__iadd__(1)
+        with ThreadPoolExecutor(2) as pool:
+            rows = list(pool.map(lambda row: row * 2, x, timeout=PATIENCE))
+            return xp.stack(rows), sum(pool.map(lambda row: float(row[0]), rows, timeout=PATIENCE))
+
+    doubled, total = await launch(work)
+    assert total == 8 and (await download(doubled) == 2).all()
+
+
+async def test_plain_code_in_tasks_overlaps(xp):
+    """Each task's job waits, in NumPy's error callback, for the other's."""
+    both = threading.Barrier(2, timeout=PATIENCE)
+
+    async def divide():
+        with np.errstate(divide="call", call=lambda *_: both.wait()):
+            1 / xp.zeros(200_000)
+
+    await asyncio.gather(divide(), divide())
+
+
+@pytest.mark.parametrize(("size", "least", "most"), [(1, 1000, 1030), (1 << 20, 17, 40)])
+async def test_a_producer_that_never_awaits_is_held_back(xp, size, least, most):
+    total, count = xp.zeros(()), 0
+    with opened_by_a_wait(Latch()) as waits:
+        while not waits and count < 2000:
+            total += xp.zeros(size)[0]
+            count += 1
+    assert least <= count <= most
+
+
+async def test_plain_code_on_memory_that_another_library_shares_is_not_put_off(xp):
+    x = xp.zeros(300_000)
+    host = np.from_dlpack(x)
+    with opened_by_a_wait(Latch()):
+        x += 1
+        assert host[-1] == 1
+    del host
+    with opened_by_a_wait(Latch()) as waits:
+        x += 1
+    assert not waits
+
+
+@pytest.mark.parametrize("ending", ["sys.exit(0)", "asyncio.create_task(work()); await sleep(0)"])
+def test_a_program_ends_cleanly_with_work_in_flight(ending):
+    done = python(
+        f"""
+        import asyncio, sys, aiogpu
+        from asyncio import sleep
+        from aiogpu import xp
+
+        async def work():
+            x = xp.ones((64, 1 << 12), complex)
+            for _ in range(50):
+                aiogpu.launch(xp.fft.fft, x)
+            xp.linalg.inv(xp.zeros((3, 3)))
+
+        async def main():
+            if "exit" in {ending!r}:
+                await work()
+            {ending}
+
+        asyncio.run(main())
+        """,
+        AIOGPU_BACKEND="cpu",
+    )
+    assert done.returncode == 0, done.stderr
+    assert "Singular matrix" in done.stderr
