@@ -88,6 +88,8 @@ class Save:
 
     def _create(self, draft: Path) -> tuple[Path, int]:
         """Returns where the data begins."""
+        if self._path.exists() and not self._path.is_file():
+            raise ValueError(f"cannot save to {self._path}, which is not a regular file")
         (kind,) = self._copy.kinds
         shape = (*self._part.whole_shape(kind.stagger), *kind.components)
         return draft, npy.open_memmap(draft, "w+", kind.dtype, shape).offset
@@ -132,6 +134,9 @@ def _read(part: Part, path: str) -> tuple[Kind, NDArray[Any]]:
         if isinstance(error, OSError):
             raise
         raise ValueError(f"cannot load {path}: {_fault(path, error)}") from None
+    # NumPy would read such a file from the wrong byte on.
+    if np.fromfile(path, np.uint8, 1, offset=whole.offset - 1) == ord("\r"):
+        raise ValueError(f"cannot load {path}: it was copied as text, which changed its line ends")
     kind = kind_of_whole(part, whole, f"cannot load {path}: the grid needs")
     return kind, np.array(whole[as_box(part.points(kind.stagger))], kind.dtype)
 

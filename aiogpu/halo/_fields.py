@@ -45,7 +45,9 @@ def kind_of_whole(part: Part, whole: np.ndarray[Any, Any], needs: str) -> Kind:
     """The kind of field that a host array of the whole grid makes."""
     cells, dtype = part.whole_shape(part.centred), whole.dtype.newbyteorder("=")
     stagger = stagger_of(part, whole.shape, cells)
-    if stagger is None or dtype.kind not in "biufcV" or dtype.char in "gG" or dtype.hasobject:
+    if dtype.kind not in "biufcV" or dtype.char in "gG" or dtype.hasobject:
+        raise ValueError(f"{needs} numbers of up to 64 bits a part, not {dtype}: use astype()")
+    if stagger is None or not whole.size:
         raise ValueError(
             f"{needs} numbers of {_shapes(part, cells)}, not {dtype} of shape {whole.shape}"
         )

@@ -112,6 +112,8 @@ async def check_bad_files_raise_on_every_rank():
             await grid.load(path)
         with pytest.raises(FileNotFoundError, match=r"cannot save.*absent/u\.npy"):
             await grid.save(folder / "absent/u.npy", grid.zeros())
+        with pytest.raises(ValueError, match="not a regular file"):
+            await grid.save(folder, grid.zeros())
         for host, cause in [
             (HOST.T, r"shape \(9, 8\).* not float64 of shape \(8, 9\)"),
             (HOST.astype(str), "needs numbers"),
@@ -125,6 +127,7 @@ async def check_bad_files_raise_on_every_rank():
         for data, cause in [
             *((whole[:size], f"truncated, after {size} bytes") for size in (0, 4, 50, 128, 703)),
             (whole.replace(b"'shape'", b"'shape "), "header is damaged"),
+            (whole.replace(b"\n", b"\r\n"), "copied as text"),
             (b"1,2\n3,4\n", r"not a \.npy file"),
             (b"PK\x03\x04", r"\.npz archive"),
         ]:
