@@ -31,8 +31,6 @@ from aiogpu._runtime.capture import refuse_in_a_graph
 Start: TypeAlias = Callable[[list[Any]], Sequence[Polled]]
 
 _PAUSE = 2e-3  # seconds before a rank with nothing new to offer asks again
-# Open MPI crashes if a communicator is freed while it is being duplicated.
-_KEYVAL = MPI and MPI.Comm.Create_keyval(delete_fn=lambda comm, key, team: team.wait_until_open())
 
 teams: weakref.WeakSet[Team] = weakref.WeakSet()
 
@@ -202,6 +200,16 @@ class Team:
         request = self.comm.Iallgatherv(data, [joined, sizes.tolist()])
         yield from completion([Request(request, (data, joined))])
         return [pickle.loads(part.data) for part in np.split(joined, sizes.cumsum()[:-1])]
+
+
+def _before_it_is_freed(comm: Any, key: int, team: Team) -> None:
+    # Open MPI crashes if a communicator is freed while it is being duplicated. MPICH puts the
+    # freeing off, and then calls this from inside the test of that very request.
+    if MPI.get_vendor()[0] == "Open MPI":
+        team.wait_until_open()
+
+
+_KEYVAL = MPI and MPI.Comm.Create_keyval(delete_fn=_before_it_is_freed)
 
 
 def team_of(comm: Any) -> Team:

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -12,11 +12,13 @@ from aiogpu._mpi.meetings import Meeting, Team
 from aiogpu._mpi.requests import Protocol, completion
 from aiogpu._mpi.shared import WINDOW, on_this_node
 from aiogpu._mpi.world import MPI, TAKES_DEVICE_MEMORY
+from aiogpu.halo._launches import Transfer
 from aiogpu.halo._packing import Packing
 
 SHARES_MEMORY = True  # tests turn it off, to take the way that ranks on different nodes do
 
 _SIGNAL = np.empty(0, np.uint8)
+_deliveries: set[asyncio.Task[None]] = set()  # a loop does not keep its tasks alive
 
 
 class Channel:
@@ -40,7 +42,7 @@ class Channel:
         self._turns: list[_Turn] = []
         self._emptying: list[aiogpu.Launch[Any]] = []
         self._carrying: Protocol | None = None
-        self._task: asyncio.Task[None] | None = None
+        self._aside: asyncio.Task[None] | None = None
 
     async def open(self) -> None:
         """Meet the other ranks' channels, and tell them where their messages go."""
@@ -68,9 +70,8 @@ class Channel:
 
     async def settle(self) -> None:
         """Wait for an exchange that its task gave up on. Call this before packing."""
-        if self._task is not None:
-            await asyncio.wait([self._task])
-            self._task = None
+        if self._aside is not None:
+            await asyncio.wait([self._aside])
         if self._carrying is not None:
             await self._carrying
 
@@ -78,8 +79,7 @@ class Channel:
         """All between packing and unpacking. A cancel does not keep the others waiting."""
         turn = self._turns[0]
         self._turns.reverse()
-        copies: list[aiogpu.Launch[Any]] = [aiogpu.download(*copy) for copy in turn.copies]
-        copies = copies or [aiogpu.synchronize()]
+        copies = [download() for download in turn.downloads] or [aiogpu.synchronize()]
         self._carrying = carrying = Protocol(self._carry(turn, [*self._emptying, *copies]))
         try:
             await copies[-1]
@@ -88,22 +88,33 @@ class Channel:
             raise
         await carrying
         self._carrying = None
-        if not self._on_device:
-            self._emptying = [aiogpu.upload(turn.inbox, self._arrived)]
+        self._emptying = [turn.upload()] if turn.upload else []
 
     def deliver_aside(self) -> "asyncio.Future[None]":
-        """The same on a stream of its own, which the task's later work does not hold up."""
+        """The same on a stream of its own, which the task's later work does not hold up.
+
+        The future is done once the upload is queued. The task would wait for the device too.
+        """
+        queued = asyncio.get_running_loop().create_future()
 
         async def deliver_halos() -> None:
-            with aiogpu.priority("high"):
-                await self.deliver()
+            try:
+                with aiogpu.priority("high"):
+                    await self.deliver()
+                    if not queued.done():
+                        queued.set_result(None)
+            except Exception as error:
+                if queued.done():
+                    raise
+                queued.set_exception(error)
+            finally:
+                self._aside = None
+                queued.cancel()
 
-        def forget(task: "asyncio.Task[None]") -> None:
-            self._task = None
-
-        self._task = asyncio.create_task(deliver_halos())
-        self._task.add_done_callback(forget)
-        return asyncio.shield(self._task)
+        self._aside = task = asyncio.create_task(deliver_halos())
+        _deliveries.add(task)
+        task.add_done_callback(_deliveries.discard)
+        return queued
 
     def _carry(self, turn: "_Turn", launches: list[aiogpu.Launch[Any]]) -> Iterator[None]:
         comm, tag = self._team.comm, self._tag
@@ -116,29 +127,27 @@ class Channel:
         yield from completion(coming + going)
         WINDOW.sync()
 
-    def _turn(
-        self, inbox: Any, outbox: Any, signalling: set[int], theirs: dict[int, Any]
-    ) -> "_Turn":
-        """`theirs` has the inboxes that we map, and `signalling` the ranks that map ours."""
-        turn, nothing = _Turn(inbox), slice(0, 0)
+    def _turn(self, inbox: Any, outbox: Any, signals: set[int], theirs: dict[int, Any]) -> "_Turn":
+        """`theirs` has the inboxes that we map, and `signals` the ranks that map ours."""
+        turn, nothing = _Turn([], [], [], None), slice(0, 0)
         for rank in self._neighbours:
             out, into = (p.messages.get(rank, nothing) for p in (self._outgoing, self._incoming))
             turn.sends.append((rank, _SIGNAL if rank in theirs else outbox[out]))
-            turn.receives.append((rank, _SIGNAL if rank in signalling else inbox[into]))
+            turn.receives.append((rank, _SIGNAL if rank in signals else inbox[into]))
             if theirs:
-                turn.copies.append(
-                    (self._packed[out], theirs[rank] if rank in theirs else outbox[out])
-                )
-        if not theirs and outbox is not self._packed:
-            turn.copies.append((self._packed, outbox))
-        return turn
+                target = theirs[rank] if rank in theirs else outbox[out]
+                turn.downloads.append(Transfer(self._packed[out], target, up=False))
+        if self._on_device:
+            return turn
+        if not theirs:
+            turn.downloads.append(Transfer(self._packed, outbox, up=False))
+        return turn._replace(upload=Transfer(self._arrived, inbox, up=True))
 
 
-class _Turn:
-    """The buffers of one exchange, sliced beforehand."""
+class _Turn(NamedTuple):
+    """The copies and the messages of one exchange, made ready beforehand."""
 
-    def __init__(self, inbox: Any) -> None:
-        self.inbox = inbox
-        self.copies: list[tuple[Any, Any]] = []
-        self.sends: list[tuple[int, Any]] = []
-        self.receives: list[tuple[int, Any]] = []
+    downloads: list[Transfer]
+    sends: list[tuple[int, Any]]
+    receives: list[tuple[int, Any]]
+    upload: Transfer | None

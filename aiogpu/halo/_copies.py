@@ -1,87 +1,72 @@
 """The kernels that copy halos. Each handles all fields in one launch, whatever their shapes."""
 
 import functools
-from typing import Any
+from typing import Any, Literal
 
 import aiogpu
 from aiogpu import lang
-
-_AXES = (0, 1, 2)
-_LATER_AXES = (6, 5, 4, 3, 2, 1)  # of components, the last first
 
 
 @functools.cache
 def packer(ndim: int, packs: bool) -> aiogpu.Kernel:
     """Copies fields to a buffer, or back. A table's columns have a point, and its place there."""
 
-    def copy_messages(buffer: Any, table: Any, field: Any, first: int) -> None:
+    def copy_messages(groups: Any) -> None:
         n = lang.index()
-        if n < table.shape[1]:
-            point: Any = ()
-            for axis in _AXES:
-                if axis < ndim:
-                    point = (*point, table[axis, n])
-            place = table[ndim, n] + first
-            for c in range(_count(field, ndim)):
-                if packs:
-                    buffer[place + c] = field[point + _component(field, ndim, c)]
-                else:
-                    field[point + _component(field, ndim, c)] = buffer[place + c]
+        for buffer, table, fields in groups:
+            if n < table.shape[1]:
+                point = tuple(table[axis, n] for axis in range(ndim))
+                place = table[ndim, n]
+                for field in fields:
+                    for c in range(_count(field.shape[ndim:])):
+                        index = point + _unravel(c, field.shape[ndim:])
+                        if packs:
+                            buffer[place] = field[index]
+                        else:
+                            field[index] = buffer[place]
+                        place += 1
 
     copy_messages.__name__ = "pack_halos" if packs else "unpack_halos"
     return aiogpu.kernel(check_bounds=False)(copy_messages)
 
 
 @functools.cache
-def filler(ndim: int, along: int, mirrors: bool) -> aiogpu.Kernel:
-    """Fills the ends of an axis from within the same array: mirrored, or from the other end.
+def filler(ndim: int, along: int, how: Literal["wrap", "mirror", "constant"]) -> aiogpu.Kernel:
+    """Fills the ends of an axis: from its other end, from the points inside, or with a value.
 
     The index `along` it counts the points of the lower end, and then those of the upper.
     """
 
-    def fill_halos(field: Any, width: int, cells: int) -> None:
+    def fill_halos(fields: Any, width: int, cells: int, value: Any) -> None:
         index = lang.index() if ndim > 1 else (lang.index(),)
-        k, size = index[along], field.shape[along]
-        target = k if k < width else size - 2 * width + k
-        if not mirrors:
-            source = size - 2 * width + k if k < width else k
-        elif k < width:
-            source = 2 * width - 1 - k + (size - cells)  # a staggered field has a point on the wall
-        else:
-            source = cells - 1 - k
-        inside = True
-        for axis in _AXES:
-            if axis < ndim:
-                inside = inside and index[axis] < field.shape[axis]
-        if inside:
-            for c in range(_count(field, ndim)):
-                component = _component(field, ndim, c)
-                value = field[_moved(index, along, source) + component]
-                field[_moved(index, along, target) + component] = value
+        before, k, after = index[:along], index[along], index[along + 1 :]
+        for field in fields:
+            size = field.shape[along]
+            target = k if k < width else size - 2 * width + k
+            if how == "wrap":
+                source = size - 2 * width + k if k < width else k
+            else:  # a staggered field has a point more than there are cells, on the wall
+                source = size - cells + 2 * width - 1 - k if k < width else cells - 1 - k
+            if all(index[axis] < field.shape[axis] for axis in range(ndim)):
+                for c in range(_count(field.shape[ndim:])):
+                    rest = after + _unravel(c, field.shape[ndim:])
+                    if how == "constant":
+                        field[(*before, target, *rest)] = value
+                    else:
+                        field[(*before, target, *rest)] = field[(*before, source, *rest)]
 
     return aiogpu.kernel(check_bounds=False)(fill_halos)
 
 
-def _moved(index: Any, along: int, to: Any) -> Any:
-    point: Any = ()
-    for axis in _AXES:
-        if axis < len(index):
-            point = (*point, to if axis == along else index[axis])
-    return point
-
-
-def _count(field: Any, ndim: int) -> Any:
+def _count(shape: Any) -> Any:
     count = 1
-    for axis in _LATER_AXES:
-        if ndim <= axis < field.ndim:
-            count = count * field.shape[axis]
+    for size in shape:
+        count *= size
     return count
 
 
-def _component(field: Any, ndim: int, number: Any) -> Any:
+def _unravel(number: Any, shape: Any) -> Any:
     index: Any = ()
-    for axis in _LATER_AXES:
-        if ndim <= axis < field.ndim:
-            index = (number if axis == ndim else number % field.shape[axis], *index)
-            number = number // field.shape[axis]
-    return index
+    for size in reversed(shape[1:]):
+        number, index = number // size, (number % size, *index)
+    return (number, *index) if len(shape) else ()

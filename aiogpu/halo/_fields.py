@@ -69,8 +69,8 @@ def interior(part: Part, field: Any) -> Any:
 
 
 def plain(array: Any) -> Any:
-    """A view that any kernel can copy: records and float16 become an axis of integers."""
-    if array.dtype.char not in "Ve":
+    """A view that any kernel can copy: records become an axis of integers."""
+    if array.dtype.kind != "V":
         return array
     return array[..., None].view(f"u{math.gcd(array.dtype.itemsize, 8)}")
 

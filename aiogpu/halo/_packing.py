@@ -10,6 +10,7 @@ import numpy as np
 import aiogpu
 from aiogpu.halo._copies import packer
 from aiogpu.halo._fields import Kind
+from aiogpu.halo._launches import Repeated
 from aiogpu.halo._partition import Part, Ranges
 
 _ALIGNMENT = 16  # bytes, of the widest number
@@ -49,11 +50,16 @@ class Packing:
             for kind, some in columns.items()
         }
 
-    def bind(self, buffer: Any) -> "Packer":
+    def bind(self, buffer: Any) -> Repeated:
+        """Gives a function that queues the copy between some fields and `buffer`."""
         groups = [
             (buffer.view(k.dtype), table, self._kinds[k]) for k, table in self._tables.items()
         ]
-        return Packer(self._kernel, groups)
+
+        def arguments(fields: Sequence[Any]) -> tuple[Any]:
+            return (tuple((*group, tuple(fields[n] for n in some)) for *group, some in groups),)
+
+        return Repeated(self._kernel, max(table.shape[1] for _, table, _ in groups), arguments)
 
     def _place(self, kind: Kind, box: Ranges) -> Any:
         """Make room for a box, and return its columns of the table."""
@@ -63,18 +69,3 @@ class Packing:
         places = self.nbytes // kind.dtype.itemsize + step * np.arange(points.shape[1])
         self.nbytes += -(-places.size * step * kind.dtype.itemsize // _ALIGNMENT) * _ALIGNMENT
         return np.vstack([points, places])
-
-
-class Packer:
-    """Queues the copy between fields and one buffer."""
-
-    def __init__(self, kernel: aiogpu.Kernel, groups: list[tuple[Any, Any, list[int]]]) -> None:
-        self._kernel, self._groups = kernel, groups
-        self._items = max((table.shape[1] for _, table, _ in groups), default=0)
-
-    def __call__(self, fields: Sequence[Any]) -> None:
-        for buffer, table, positions in self._groups:
-            for n, position in enumerate(positions):
-                field = fields[position]
-                first = n * math.prod(field.shape[table.shape[0] - 1 :])
-                self._kernel(buffer, table, field, first, ndrange=self._items)

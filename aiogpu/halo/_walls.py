@@ -1,5 +1,6 @@
 """Fills what needs no other rank: ghost cells at walls, and halos that wrap round within a rank."""
 
+import functools
 import operator
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal, TypeAlias
@@ -8,8 +9,8 @@ import numpy as np
 
 from aiogpu._compiler.ir import NUMBERS
 from aiogpu.halo._copies import filler
-from aiogpu.halo._fields import plain
-from aiogpu.halo._partition import Part, replaced
+from aiogpu.halo._launches import Repeated
+from aiogpu.halo._partition import Part, Ranges, replaced
 
 Wall: TypeAlias = complex | Literal["mirror"] | None
 Walls: TypeAlias = Wall | Mapping[tuple[int, int], Wall]
@@ -52,32 +53,32 @@ class Edges:
     def __init__(self, part: Part, wrapped: Sequence[bool]) -> None:
         self._axes = part.axes
         self._wrapped = wrapped
-        self._cells = part.shape(part.centred)
         largest = part.shape(tuple(int(not axis.periodic) for axis in part.axes))
         self._ranges = tuple(map(range, largest))
+        self._copy = functools.cache(functools.partial(_copier, part, self._ranges))
 
     def fill(self, fields: Sequence[Any], walls: Mapping[tuple[int, int], Any]) -> None:
         for n, axis in enumerate(self._axes):
             if self._wrapped[n]:
-                self._copy(fields, n, (0, 1), mirrors=False)
+                self._copy(n, (0, 1), "wrap")(fields)
             elif walls and axis.width:
                 sides = {side: walls[n, side] for side in (0, 1) if (n, side) in walls}
-                if mirrored := [side for side, wall in sides.items() if isinstance(wall, str)]:
-                    self._copy(fields, n, mirrored, mirrors=True)
+                if mirrored := tuple(side for side, wall in sides.items() if isinstance(wall, str)):
+                    self._copy(n, mirrored, "mirror")(fields)
                 for side in sides.keys() - mirrored:
-                    ghosts = slice(-axis.width, None) if side else slice(axis.width)
-                    for field in fields:
-                        target = plain(field) if field.dtype.kind == "V" else field
-                        target[(slice(None),) * n + (ghosts,)] = sides[side]
+                    ndrange = _ends(self._ranges, n, axis.width, (side,))
+                    kernel = filler(len(ndrange), n, "constant")
+                    kernel(tuple(fields), axis.width, 0, sides[side], ndrange=ndrange)
 
-    def _copy(self, fields: Sequence[Any], axis: int, sides: Sequence[int], mirrors: bool) -> None:
-        width = self._axes[axis].width
-        ends = range(sides[0] * width, (sides[-1] + 1) * width)
-        ndrange = replaced(self._ranges, axis, ends)
-        for field in fields:
-            filler(len(ndrange), axis, mirrors)(
-                plain(field), width, self._cells[axis], ndrange=ndrange
-            )
+
+def _copier(part: Part, ranges: Ranges, axis: int, sides: tuple[int, ...], how: Any) -> Repeated:
+    width, cells = part.axes[axis].width, part.shape(part.centred)[axis]
+    kernel, ndrange = filler(len(ranges), axis, how), _ends(ranges, axis, width, sides)
+    return Repeated(kernel, ndrange, lambda fields: (tuple(fields), width, cells, 0))
+
+
+def _ends(ranges: Ranges, axis: int, width: int, sides: tuple[int, ...]) -> Ranges:
+    return replaced(ranges, axis, range(sides[0] * width, (sides[-1] + 1) * width))
 
 
 def _check(wall: Any, fields: Sequence[Any]) -> None:

@@ -114,7 +114,7 @@ async def scatter(team: Team, part: Part, host: ArrayLike | None) -> Any:
 
 async def field_from(part: Part, kind: Kind, owned: NDArray[Any]) -> Any:
     field = _fields.zeros(part, kind)
-    if kind.dtype.char in "Ve":
+    if kind.dtype.kind == "V":
         owned = await asyncio.to_thread(np.ascontiguousarray, owned, kind.dtype)
     await aiogpu.upload(_fields.plain(owned), out=_fields.plain(_fields.interior(part, field)))
     return field

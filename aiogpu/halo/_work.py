@@ -1,8 +1,8 @@
 """Calls the kernel or the function of a step, and watches what it launches."""
 
 import asyncio
-import contextlib
-from collections.abc import Callable, Sequence
+import functools
+from collections.abc import Sequence
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -12,6 +12,7 @@ from aiogpu._runtime.observers import KERNEL_OBSERVER
 from aiogpu._startup import runtime
 from aiogpu.halo._fields import kind_of
 from aiogpu.halo._footprints import Footprints, Sequel, Use
+from aiogpu.halo._launches import Planned
 from aiogpu.halo._partition import Part, Ranges, as_box
 
 
@@ -21,9 +22,11 @@ class Workshop:
     def __init__(self, part: Part) -> None:
         self.part = part
         self.footprints = Footprints(part)
+        self.owned = functools.cache(part.owned)
+        self.boxes: dict[aiogpu.Kernel, Ranges] = {}  # that kernels covered the last time
         self.in_one_piece: set[object] = set()  # the functions that cannot be run box by box
         # For each block of memory, what steps have written there since its last exchange.
-        self._unsent: WeakKeyDictionary[Any, set[Region]] = WeakKeyDictionary()
+        self.unsent: WeakKeyDictionary[Any, set[Region]] = WeakKeyDictionary()
 
     def prepare(
         self, fn: Any, identity: object, args: Sequence[Any], group: Any, fields: Sequence[Any]
@@ -36,23 +39,23 @@ class Workshop:
 
     def is_stale(self, use: Use) -> bool:
         """Whether it reads a halo that lacks what a step has written."""
-        if not self._unsent or use.access.write or not any(use.access.reach):
+        if not self.unsent or use.access.write or not any(use.access.reach):
             return False
-        return any(overlap(use.region(), region) for region in self._unsent.get(use.block, ()))
+        return any(overlap(use.region(), region) for region in self.unsent.get(use.block, ()))
 
     def note(self, work: "Work | None", fields: Sequence[Any]) -> None:
         """Call this when a step has computed, and has exchanged `fields`."""
         exchanged = set(map(id, fields))
         for use in work.written if work else ():
             if id(use.field) not in exchanged:
-                self._unsent.setdefault(use.block, set()).add(use.region())
-        if self._unsent and fields:
+                self.unsent.setdefault(use.block, set()).add(use.region())
+        if self.unsent and fields:
             described = runtime().backend.describe(tuple(fields))
             for (dtype, shape, strides, _), address, block in zip(*described, strict=True):
-                if regions := self._unsent.pop(block, None):
+                if regions := self.unsent.pop(block, None):
                     sent = (address, shape, strides, dtype.itemsize)
                     if left := {region for region in regions if not overlap(region, sent)}:
-                        self._unsent[block] = left
+                        self.unsent[block] = left
 
 
 class Work:
@@ -68,29 +71,26 @@ class Work:
         raise NotImplementedError
 
 
-class _Seen(Exception):
-    """Stops a launch that was made only for its footprint."""
-
-
 class _KernelWork(Work):
     def __init__(self, shop: Workshop, kernel: aiogpu.Kernel, args: Any, group: Any) -> None:
-        self._kernel, self._args, self._group = kernel, args, group
-        uses: list[Use] = []
-
-        def look(*launch: Any) -> None:
-            uses.extend(shop.footprints.uses(*launch))
-            raise _Seen
-
-        with contextlib.suppress(_Seen):
-            _watching(look, kernel, *args, ndrange=shop.part.cells, group=group)
+        self.box = shop.boxes.get(kernel, shop.part.cells)
+        launch = Planned(kernel, args, self.box, group)
+        described = launch.leaves, launch.addresses, launch.blocks
+        uses = shop.footprints.uses(kernel.__name__, launch.plan, *described)
         self.written = [use for use in uses if use.access.write]
-        stagger = self.written[0].access.stagger if self.written else ()
-        self.box = shop.part.owned(stagger) if any(stagger) else shop.part.cells
-        self.stale = [use.field for use in uses if shop.is_stale(use)]
+        box = shop.owned(self.written[0].access.stagger) if self.written else shop.part.cells
+        if box != self.box:
+            self.box = shop.boxes[kernel] = box
+            launch = Planned(kernel, args, box, group)
+        self._launch = launch
+        if shop.unsent:
+            self.stale = [use.field for use in uses if shop.is_stale(use)]
 
     def compute(self, *boxes: Ranges) -> None:
-        for box in boxes:
-            self._kernel(*self._args, ndrange=box, group=self._group)
+        if boxes[0] is self.box:
+            self._launch.queue()
+        else:
+            self._launch.queue_pieces(boxes)
 
 
 class _FunctionWork(Work):
@@ -101,13 +101,17 @@ class _FunctionWork(Work):
         self.written = []
         self._sequel: Sequel
         part = shop.part
-        self.box = part.owned(kind_of(part, fields[0]).stagger) if fields else part.cells
+        self.box = shop.owned(kind_of(part, fields[0]).stagger) if fields else part.cells
         self.can_be_cut = identity not in shop.in_one_piece
 
     def compute(self, *boxes: Ranges) -> None:
         for box in boxes:
             self._sequel = sequel = Sequel(self._shop.part, box)
-            result = _watching(self._look, self._fn, as_box(box), *self._args)
+            token = KERNEL_OBSERVER.set(self._look)
+            try:
+                result = self._fn(as_box(box), *self._args)
+            finally:
+                KERNEL_OBSERVER.reset(token)
             if asyncio.iscoroutine(result):
                 result.close()
                 raise TypeError("step() takes a kernel or a plain function that launches kernels")
@@ -134,11 +138,3 @@ _CHANGED = (
     "this step's function overwrites a field whose neighbours it has read, which it did not do in "
     "its first step: use a second function for that, or a step for each kernel"
 )
-
-
-def _watching(observer: Callable[..., None], fn: Any, /, *args: Any, **options: Any) -> Any:
-    token = KERNEL_OBSERVER.set(observer)
-    try:
-        return fn(*args, **options)
-    finally:
-        KERNEL_OBSERVER.reset(token)

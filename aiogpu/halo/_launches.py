@@ -1,0 +1,116 @@
+"""Launches that are checked once and queued many times.
+
+A step makes the same few launches for hours, and checking their arguments costs the host more than
+queueing them. This is the one place where a grid goes below aiogpu's public calls to queue work.
+"""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import aiogpu
+from aiogpu._asyncio.lookup import current_state
+from aiogpu._compiler.ir import Plan
+from aiogpu._runtime.blocks import Use
+from aiogpu._runtime.failures import Outcome
+from aiogpu._runtime.footprints import uses_of_arrays
+from aiogpu._runtime.state import State
+from aiogpu.halo._partition import Ranges
+
+# For the plan of a whole box, those of its pieces.
+_pieces: weakref.WeakKeyDictionary[Plan, dict[Ranges, Any]] = weakref.WeakKeyDictionary()
+
+
+class Planned:
+    """A kernel's launch over a box that is not empty, which has yet to be queued."""
+
+    plan: Plan
+
+    def __init__(self, kernel: aiogpu.Kernel, args: Any, box: Any, group: Any = None) -> None:
+        self._kernel, self._args, self._group = kernel, args, group
+        planned: Any = kernel._plan(current_state(), args, {}, box, group)
+        self.plan, self.uses, self.leaves, self.addresses, self.blocks = planned
+
+    def queue(self) -> None:
+        _run(self._kernel.__name__, self.uses, self.plan, self.leaves, self.addresses)
+
+    def queue_pieces(self, boxes: Sequence[Ranges]) -> None:
+        """Queue some pieces of the box as one launch, which is ordered as the whole would be."""
+        state, plans = current_state(), _pieces.get(self.plan) or _pieces.setdefault(self.plan, {})
+        for box in boxes:
+            if box not in plans:
+                plans[box] = Planned(self._kernel, self._args, box, self._group).plan
+        # The tracker passes over whole arrays that the same launch has used already.
+        uses = self.uses if len(boxes) == 1 else self._whole_arrays(state)
+
+        def queue(state: State, outcome: Outcome) -> None:
+            for box in boxes:
+                state.backend.run(state, outcome, uses, plans[box], self.leaves, self.addresses)
+
+        state.launch(aiogpu.Launch(self._kernel.__name__, state), "launch", queue)
+
+    def _whole_arrays(self, state: State) -> list[Use]:
+        uses = []
+        for write in (False, True):
+            used = zip(self.leaves, self.plan.boxes, strict=True)
+            arrays = [leaf for leaf, boxes in used if boxes and boxes[-1][1] == write]
+            uses += uses_of_arrays(state.backend, arrays, write)
+        return uses
+
+
+class Repeated:
+    """One of our kernels, whose arguments differ only in their fields."""
+
+    def __init__(
+        self, kernel: aiogpu.Kernel, ndrange: Any, arguments: Callable[[Sequence[Any]], Any]
+    ) -> None:
+        self._kernel, self._ndrange, self._arguments = kernel, ndrange, arguments
+        self._known: dict[object, tuple[Any, ...]] = {}  # by the fields' ids, while they all live
+
+    def __call__(self, fields: Sequence[Any]) -> None:
+        key = (current_state().place.device, *map(id, fields))
+        uses, plan, others, places, addresses, _ = self._known.get(key) or self._plan(key, fields)
+        leaves = list(others)
+        for place, position in places:
+            leaves[place] = fields[position]
+        _run(self._kernel.__name__, uses, plan, tuple(leaves), addresses)
+
+    def _plan(self, key: object, fields: Sequence[Any]) -> tuple[Any, ...]:
+        planned = Planned(self._kernel, self._arguments(fields), self._ndrange)
+        known, positions = self._known, {id(field): n for n, field in enumerate(fields)}
+        places = [(n, positions[id(x)]) for n, x in enumerate(planned.leaves) if id(x) in positions]
+        others = [None if id(leaf) in positions else leaf for leaf in planned.leaves]
+        watches = [weakref.ref(field, lambda _: known.pop(key, None)) for field in fields]
+        known[key] = entry = planned.uses, planned.plan, others, places, planned.addresses, watches
+        return entry
+
+
+class Transfer:
+    """A copy between a device buffer and pinned memory that only a channel uses.
+
+    Unlike `aiogpu.upload`, it neither copies the host's side at once nor makes it read-only.
+    """
+
+    def __init__(self, device: Any, host: Any, *, up: bool) -> None:
+        backend = current_state().backend
+        uses = uses_of_arrays(backend, [device], write=up)
+        self._name = "upload" if up else "download"
+        self._call: tuple[Any, ...] = (
+            (backend.upload, uses, host, device, False)
+            if up
+            else (backend.download, uses, device, host)
+        )
+
+    def __call__(self) -> aiogpu.Launch[Any]:
+        state = current_state()
+        queued: aiogpu.Launch[Any] = aiogpu.Launch(self._name, state)
+        queue, uses, *arguments = self._call
+        state.launch(queued, "transfer", queue, list(uses), *arguments)
+        return queued
+
+
+def _run(name: str, *launch: Any) -> None:
+    state = current_state()
+    state.launch(aiogpu.Launch(name, state), "launch", state.backend.run, *launch)
