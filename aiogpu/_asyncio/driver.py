@@ -9,16 +9,16 @@ from __future__ import annotations
 
 import asyncio
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine
 from contextvars import Context
 from functools import partial
-from types import MethodType
+from types import CoroutineType, MethodType
 from typing import Any
 
 from aiogpu._asyncio.debugging import BlockingReporter
 from aiogpu._asyncio.handles import StepHandle, ready_queue
 from aiogpu._asyncio.poller import Poller
-from aiogpu._asyncio.tasks import Task, TaskState, finishing
+from aiogpu._asyncio.tasks import Disguised, Task, TaskState, after_a_turn, finishing
 from aiogpu._asyncio.wakeups import Carrying, only_makes_room
 from aiogpu._errors import AiogpuError
 from aiogpu._patches import Function, Patches
@@ -205,21 +205,27 @@ class Driver:
                 task.uncancel()
                 task.cancel()
 
+    def _is_to_be_cancelled(self) -> bool:
+        state = getattr(self.task, "_aiogpu", None)
+        return state is not None and state.outran_cancel and self.task.cancelling() > 0
+
     def _creating(self, create_task: Function) -> Function:
         loop, its_state = self.loop, self.existing_state
 
         def create(coro: Any, **options: Any) -> Any:
-            if not asyncio.iscoroutine(coro):
-                return create_task(coro, **options)  # raises
+            if type(coro) is not CoroutineType and not isinstance(coro, Coroutine):
+                return create_task(coro, **options)  # raises, but for Python 3.11's generators
             running = loop.is_running()
-            wrapper: Any = finishing(coro, its_state, not running)
+            factory = loop.get_task_factory()
+            # An eager child could return before each cancellation, and so put it off for ever.
+            late = (factory or "eager_start" in options) and self._is_to_be_cancelled()
+            wrapper: Any = finishing(after_a_turn(coro) if late else coro, its_state, not running)
             context = options.get("context")
             if in_generators and context is None:
                 context = options["context"] = context_for_child(self.pools.place)
             capture = CAPTURE.get() if context is None else context.get(CAPTURE)
             older = len(capture.tasks) if capture else 0  # an eager step may make younger ones
             label = observers.label_task and observers.label_task(coro)
-            factory = loop.get_task_factory()
             task: Any
             if factory is None or factory is self._eager_factory:
                 if factory is not None and options.get("eager_start") is None:
@@ -231,9 +237,7 @@ class Driver:
                 else:
                     task.__init__(wrapper, loop=loop, **options)
             else:
-                for name in ("__name__", "__qualname__"):
-                    setattr(wrapper, name, getattr(coro, name, type(coro).__name__))
-                task = self._start(partial(create_task, wrapper, **options))
+                task = self._start(partial(create_task, Disguised(wrapper, coro), **options))
                 task._aiogpu_coro, task._aiogpu_label = coro, label
             if capture is not None and capture.open:
                 self.state_of(task, context)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Generator
 from typing import Any, TypeVar
 
 from aiogpu._asyncio.poller import Call
@@ -118,18 +118,51 @@ async def finishing(
     return result
 
 
+async def after_a_turn(coro: Coroutine[Any, Any, T]) -> T:
+    await asyncio.sleep(0)
+    return await coro
+
+
 class Task(asyncio.Task[Any]):
     """A task that shows the user's coroutine in place of `finishing`."""
 
-    __slots__ = ("_aiogpu", "_aiogpu_coro")  # a dict for each would slow the collector down
+    __slots__ = ("_aiogpu", "_aiogpu_coro", "_aiogpu_label")  # dicts would slow the collector down
 
     _aiogpu: TaskState | None
     _aiogpu_coro: Any
+    _aiogpu_label: object
 
     def get_coro(self) -> Any:
-        coro = self._aiogpu_coro
-        # anyio cancels only a task whose coroutine is under way, and draining must be cancellable.
-        draining = getattr(coro, "cr_frame", True) is None and not self.done()
-        return super().get_coro() if draining else coro
+        return _shown(super().get_coro(), self._aiogpu_coro)
 
     _coro = property(get_coro)
+
+
+class Disguised(Coroutine[Any, Any, T]):
+    """The same for a task that a factory makes: it runs one coroutine, and looks like the other."""
+
+    def __init__(self, wrapper: Coroutine[Any, Any, T], users: Coroutine[Any, Any, T]) -> None:
+        self._wrapper = wrapper
+        self._users = users
+
+    def __await__(self) -> Generator[Any, None, T]:
+        return self._wrapper.__await__()
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(_shown(self._wrapper, self._users), name)
+
+    def send(self, value: Any) -> Any:
+        return self._wrapper.send(value)
+
+    def throw(self, *error: Any) -> Any:
+        return self._wrapper.throw(*error)
+
+    def close(self) -> None:
+        self._wrapper.close()
+        self._users.close()
+
+
+def _shown(wrapper: Any, users: Any) -> Any:
+    # anyio cancels only a task whose coroutine is under way, and draining must be cancellable.
+    draining = getattr(users, "cr_frame", True) is None and getattr(wrapper, "cr_frame", None)
+    return wrapper if draining else users

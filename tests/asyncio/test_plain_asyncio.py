@@ -98,6 +98,16 @@ async def test_messages_name_the_users_code(caplog):
         assert "_asyncio/" not in message and "finishing" not in message
 
 
+async def test_a_factorys_task_shows_the_users_coroutine():
+    aiogpu.install()
+    loop = asyncio.get_running_loop()
+    loop.set_task_factory(lambda loop, coro, **options: asyncio.Task(coro, loop=loop, **options))
+    task = asyncio.create_task(asyncio.sleep(0.01))
+    await turns()
+    assert "coro=<sleep() running at" in repr(task) and "aiogpu" not in repr(task.get_stack())
+    await task
+
+
 class TestAFactoryThatWrapsTheCoroutine:
     @pytest.fixture(autouse=True)
     async def factory(self, backend):
