@@ -2,13 +2,16 @@
 
 import asyncio
 import functools
+import importlib
+import importlib.util
+import inspect
 import math
 import operator
 from collections import deque
 from collections.abc import AsyncIterable, Awaitable, Callable, Iterable
-from typing import Any, Generic, NamedTuple, Self, TypeVar
+from typing import Any, Generic, NamedTuple, Self, TypeVar, overload
 
-from aiogpu._api.launch import synchronize
+from aiogpu._api.launch import launch, synchronize
 from aiogpu._asyncio.lookup import current_state
 
 Item = TypeVar("Item")
@@ -30,6 +33,7 @@ class _Feeder(Generic[T]):
     def __init__(self, fn: Any, items: Any, limit: int, progress: Any) -> None:
         self._fn, self._items, self._progress = fn, items, progress
         self._total = len(items) if hasattr(items, "__len__") else None
+        self._is_async = inspect.iscoroutinefunction(fn)
         self._done = 0
         self._bar: Any = None
         # A queue, not a semaphore: making room in one does not order the next item's work
@@ -45,9 +49,9 @@ class _Feeder(Generic[T]):
     def start(self) -> None:
         current_state()
         if self._progress is True:
-            from tqdm.auto import tqdm  # slow to import
-
-            self._bar = tqdm(total=self._total)
+            # In a notebook, tqdm.auto warns unless ipywidgets is there. Both are slow to import.
+            module = "tqdm.auto" if importlib.util.find_spec("ipywidgets") else "tqdm"
+            self._bar = importlib.import_module(module).tqdm(total=self._total)
         self.task = asyncio.create_task(self._feed())
         self.task.add_done_callback(lambda _: self.changed.set())
 
@@ -78,7 +82,7 @@ class _Feeder(Generic[T]):
 
     async def _handle(self, position: int, item: Any) -> T:
         try:
-            result: T = await self._fn(item)
+            result: T = await (self._fn(item) if self._is_async else _launched(self._fn, item))
         except StopAsyncIteration as error:  # which would end the results early, and silently
             raise RuntimeError("the function given to map() raised StopAsyncIteration") from error
         if self._progress:
@@ -98,6 +102,21 @@ class _Feeder(Generic[T]):
             self.task.cancel()
             for later in range(max(position + 1, first), int(stop)):
                 self.tasks[later - first].cancel()
+
+
+async def _launched(fn: Callable[[Any], Any], item: Any) -> Any:
+    """A lambda may return something to await, which shows only once it has been called."""
+    if hasattr(type(fn), "forward"):  # `launch` must see a PyTorch module itself
+        return await launch(fn, item)
+
+    def call(item: Any) -> tuple[Any]:
+        return (fn(item),)  # `launch` would refuse a coroutine
+
+    call.__name__ = getattr(fn, "__name__", type(fn).__name__)
+    queued = launch(call, item)
+    is_awaitable = queued.value and inspect.isawaitable(queued.value[0])
+    (result,) = queued.value if is_awaitable else await queued
+    return await result if inspect.isawaitable(result) else result
 
 
 class Results(Generic[T]):
@@ -147,23 +166,39 @@ class Results(Generic[T]):
         self._feeder.stop()
 
 
+@overload
 def map(
     fn: Callable[[Item], Awaitable[T]],
     items: Iterable[Item] | AsyncIterable[Item],
     *,
     limit: int = 8,
     progress: bool | Callable[[Completion], object] = False,
-) -> Results[T]:
+) -> Results[T]: ...
+@overload
+def map(
+    fn: Callable[[Item], T],
+    items: Iterable[Item] | AsyncIterable[Item],
+    *,
+    limit: int = 8,
+    progress: bool | Callable[[Completion], object] = False,
+) -> Results[T]: ...
+def map(
+    fn: Callable[[Item], Any],
+    items: Iterable[Item] | AsyncIterable[Item],
+    *,
+    limit: int = 8,
+    progress: bool | Callable[[Completion], object] = False,
+) -> Results[Any]:
     """An async iterator of `await fn(item)`, in order, with a task for each item.
 
-    Up to `limit` items are under way or waiting to be taken, so their transfers and kernels
-    overlap in bounded memory. An error, a `break` or a cancel stops the rest. ::
+    A plain function is launched. Up to `limit` items are under way or waiting to be taken, so
+    their work overlaps in bounded memory. An error, a `break` or a cancel stops the rest. ::
 
         async for spectrum in aiogpu.map(transform, chunks, progress=True):
             save(spectrum)
     """
     if not callable(fn) or not isinstance(items, Iterable | AsyncIterable):
-        raise TypeError("map() takes an async function, then its items: write map(fn, items)")
+        raise TypeError("map() takes a function, then its items: write map(fn, items)")
     if operator.index(limit) < 1:
         raise ValueError(f"map() needs a limit of at least 1, not {limit}")
     if not (isinstance(progress, bool) or callable(progress)):

@@ -15,6 +15,7 @@ from typing import Any
 from aiogpu._api.launch import synchronize
 from aiogpu._api.trace.summary import duration
 from aiogpu._asyncio.lookup import current_state
+from aiogpu._integrations import timing
 from aiogpu._patches import Function, Patches
 from aiogpu._runtime.current import current
 from aiogpu._runtime.failures import Failures
@@ -41,7 +42,7 @@ class Cells:
         for name, truthful in (("time", self._time), ("timeit", _timeit)):
             for kind in ("line", "cell"):
                 shell.register_magic_function(truthful()(shell.find_magic(name, kind)), kind, name)
-        shell.input_transformers_cleanup.append(self._taking_over_time)
+        shell.input_transformers_cleanup.extend([timing.rewritten, self._taking_over_time])
         _keep_awake()
 
     def _running_cell(self, run: Function) -> Function:

@@ -16,6 +16,7 @@ from aiogpu._runtime.observers import Kind, observers
 from aiogpu._runtime.streams import Event, Stream
 from aiogpu._runtime.threads import CallState
 
+_UNNAMED = re.compile(r"Task-\d+")
 _NOT_TEXT = re.compile("[\x00-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]")
 
 
@@ -43,7 +44,10 @@ class _Row:
         self.task: Callable[[], Any] = lambda: None  # weakly, or the trace would keep its result
 
     def rename(self, task: Any) -> None:
-        self.name = _text(task.get_name())
+        name = task.get_name()
+        if _UNNAMED.fullmatch(name):
+            name = getattr(getattr(task, "_aiogpu_coro", None) or task.get_coro(), "__name__", name)
+        self.name = _text(name)
 
 
 class _Entry:
