@@ -6,7 +6,7 @@ import asyncio
 import sys
 from collections.abc import Callable, Generator, Iterable
 from contextvars import Context, copy_context
-from typing import Any, Generic, Self, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, ParamSpec, Self, TypeVar, overload
 
 from aiogpu._api.arguments import possible_outputs
 from aiogpu._api.libraries import pytorch
@@ -21,11 +21,17 @@ from aiogpu._runtime.footprints import uses_of_arrays
 from aiogpu._runtime.state import State
 from aiogpu._runtime.streams import Events
 
-T = TypeVar("T", covariant=True)
+T = TypeVar("T")
+P = ParamSpec("P")
 _NOTHING = ()
 
+if TYPE_CHECKING:
+    _Future = asyncio.Future  # `asyncio.wait` is typed to take nothing else
+else:
+    _Future = Generic
 
-class Launch(Outcome, Generic[T]):
+
+class Launch(Outcome, _Future[T]):  # type: ignore[misc]
     """Work that is queued on a stream. Awaiting it gives its value once the device is done.
 
     Any number of tasks may await it, and none has to. Cancelling an awaiter ends that wait
@@ -40,7 +46,7 @@ class Launch(Outcome, Generic[T]):
     __slots__ = ("_backend", "_callbacks", "__weakref__")
     __module__ = "aiogpu"
 
-    _callbacks: list[tuple[Callable[[Any], object], Call]]
+    _callbacks: list[tuple[Callable[[Any], object], Call]]  # type: ignore[assignment]
 
     def __init__(self, name: str, state: State) -> None:
         self._backend = backend = state.backend
@@ -172,7 +178,13 @@ class _Synchronization(Launch[None]):
         return super()._outcome()
 
 
+@overload
 def launch(
+    fn: Callable[..., T], /, *args: Any, after: Launch[Any] | Iterable[Launch[Any]], **kwargs: Any
+) -> Launch[T]: ...
+@overload
+def launch(fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Launch[T]: ...
+def launch(  # type: ignore[misc]
     fn: Callable[..., T],
     /,
     *args: Any,
@@ -232,7 +244,7 @@ def synchronize() -> Launch[None]:
 
 def events_of(after: Launch[Any] | Iterable[Launch[Any]]) -> Events:
     one = not isinstance(after, Iterable) or asyncio.isfuture(after)
-    launches: list[Any] = [after] if one else list(after)  # type: ignore[arg-type]
+    launches: list[Any] = [after] if one else list(after)
     for other in launches:
         if not isinstance(other, Launch):
             raise TypeError(

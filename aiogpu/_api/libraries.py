@@ -17,6 +17,8 @@ class PyTorch:
     """Takes the place of `State.launch` for a user's function."""
     in_turn: Callable[[State, Future[None], Any, Any, Any], Awaitable[Callable[[], Any]]]
     """Waits until a thread may make a call, which the future ends, and wraps it."""
+    exported: Callable[[Any, bool], Any]
+    """A tensor made ready for DLPack, given whether the tracker will order its use."""
     watch: Callable[[TaskState, Event], None]
     """Until the event, makes plain code wait for the CPU backend's work on its tensors."""
 

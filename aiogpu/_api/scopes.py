@@ -2,16 +2,21 @@
 
 import operator
 import sys
+from collections import Counter
 from contextlib import AbstractContextManager, ContextDecorator
 from typing import Any, Literal
 
+from aiogpu._api.stats import load
 from aiogpu._asyncio.lookup import current_state
+from aiogpu._runtime.backend import Backend
 from aiogpu._runtime.capture import refuse_in_a_graph
 from aiogpu._runtime.current import current
 from aiogpu._runtime.placement import close_scope
 from aiogpu._runtime.places import Choice
 from aiogpu._runtime.threads import CallState
 from aiogpu._startup import runtime
+
+_open_blocks: Counter[int | None] = Counter()  # by device
 
 
 def priority(level: Literal["normal", "high"]) -> AbstractContextManager[None]:
@@ -29,17 +34,21 @@ def priority(level: Literal["normal", "high"]) -> AbstractContextManager[None]:
     return _Scope(priority=level)
 
 
-def device(index: int) -> AbstractContextManager[None]:
+def device(index: int | Literal["least_busy"]) -> AbstractContextManager[None]:
     """Run the block's work, and that of the tasks it starts, on a device.
 
-    The block may contain awaits and yields. The task's work stays in order across it. ::
+    `"least_busy"` is the one with the fewest launches in flight and blocks open, when this block
+    is entered. It may contain awaits and yields. The task's work stays in order across it. ::
 
         with aiogpu.device(1):
             x = await aiogpu.upload(batch)
     """
     count = runtime().backend.device_count
+    if isinstance(index, str) and index == "least_busy":
+        refuse_in_a_graph("a change of device")
+        return _Scope(device=None)
     if not hasattr(index, "__index__"):
-        raise TypeError(f"device() takes a number, not {index!r}: write device(0)")
+        raise TypeError(f"device() takes a number or 'least_busy', not {index!r}: write device(0)")
     if not 0 <= index < count:
         raise ValueError(
             f"there is no device {index}: this machine has device(0) to device({count - 1})"
@@ -67,10 +76,22 @@ def current_stream() -> Any:
 class _Scope(ContextDecorator):
     def __init__(self, **choice: Any) -> None:
         self._choice = choice
-        self._opened: list[Choice] = []
+        self._opened: list[tuple[Choice, int | None]] = []
 
     def __enter__(self) -> None:
-        self._opened.append(current_state().open_scope(sys._getframe(1), **self._choice))
+        state, choice = current_state(), self._choice
+        if choice.get("device", 0) is None:
+            choice = {"device": _least_busy(state.backend)}
+        device = choice.get("device")
+        self._opened.append((state.open_scope(sys._getframe(1), **choice), device))
+        _open_blocks[device] += 1
 
     def __exit__(self, kind: object, error: object, traceback: object) -> None:
-        close_scope(self._opened.pop(), kind)
+        choice, device = self._opened.pop()
+        _open_blocks[device] -= 1
+        close_scope(choice, kind)
+
+
+def _least_busy(backend: Backend) -> int:
+    """Open blocks count, or a burst of tasks would all choose before any had launched."""
+    return min(range(backend.device_count), key=lambda n: load(backend, n) + _open_blocks[n])

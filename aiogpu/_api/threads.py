@@ -12,9 +12,11 @@ from typing import Any, ParamSpec, TypeVar
 import anyio.to_thread
 
 from aiogpu._api.libraries import pytorch
+from aiogpu._asyncio.abandoned import abandon
 from aiogpu._asyncio.lookup import current_state
 from aiogpu._runtime.capture import refuse_in_a_graph
 from aiogpu._runtime.observers import observers
+from aiogpu._runtime.streams import Event
 from aiogpu._runtime.threads import CallState
 
 P = ParamSpec("P")
@@ -43,7 +45,10 @@ async def to_thread(fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) ->
             call = await pytorch.in_turn(state, done, fn, args, kwargs)
         return await _in_a_thread(done, functools.partial(_run, state, name, call))
     finally:
-        done.cancel()
+        if not done.cancel() and not done.done():
+            queued: Future[Event | None] = Future()
+            done.add_done_callback(lambda _: queued.set_result(state.last))
+            abandon(queued)
         owner.prepare()  # the call's work is the task's own
 
 

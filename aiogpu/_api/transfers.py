@@ -2,12 +2,14 @@
 
 import operator
 from collections.abc import Generator, Iterable, Sequence
-from typing import Any
+from typing import Any, overload
 
 import numpy as np
-from numpy.typing import ArrayLike, DTypeLike
+from numpy.typing import DTypeLike
 
-from aiogpu._api import host_arrays
+from aiogpu._api import host_arrays, nested
+from aiogpu._api.array import Array
+from aiogpu._api.dlpack import SupportsDLPack
 from aiogpu._api.launch import Launch
 from aiogpu._asyncio.lookup import current_state
 from aiogpu._asyncio.poller import Call
@@ -85,16 +87,26 @@ class _Download(Launch[HostArray]):
         )
 
 
-def upload(host: ArrayLike, out: Any = None) -> Launch[Any]:
+@overload
+def upload(
+    host: SupportsDLPack | Sequence[complex] | complex, out: Array | None = None
+) -> Launch[Array]: ...
+@overload
+def upload(host: object, out: object = None) -> Launch[Any]: ...
+def upload(host: Any, out: Any = None) -> Launch[Any]:
     """Copy host data to a new device array, or into `out`, in the task's stream order.
 
-    `host` is a NumPy array in any layout or byte order, or a list. Up to 1 MiB is copied at
-    once. A larger array is read-only until the launch is done, also if an await is cancelled. ::
+    `host` is a NumPy array in any layout or byte order, a list of numbers, an array with DLPack,
+    or nested dicts, lists, tuples and dataclasses of those. Up to 1 MiB is copied at once. A
+    larger NumPy array is read-only until the launch is done, also if an await is cancelled. ::
 
         x = await aiogpu.upload(np.load("signal.npy", mmap_mode="r"))
     """
     refuse_in_a_graph("upload()")
     state = current_state()
+    is_plain = type(host) is np.ndarray and out is None
+    if not is_plain and nested.is_special("upload", state, host, out):
+        return nested.transfer("upload", _PLAIN, state, host, out)
     array_type = state.backend.xp.ndarray
     if isinstance(host, array_type) or hasattr(host, "__cuda_array_interface__"):
         raise TypeError(
@@ -135,16 +147,24 @@ def upload(host: ArrayLike, out: Any = None) -> Launch[Any]:
     return queued
 
 
-def download(array: Any, out: HostArray | None = None) -> Launch[HostArray]:
+@overload
+def download(array: SupportsDLPack, out: HostArray | None = None) -> Launch[HostArray]: ...
+@overload
+def download(array: object, out: object = None) -> Launch[Any]: ...
+def download(array: Any, out: Any = None) -> Launch[Any]:
     """Copy a device array to a new NumPy array, or into `out`, in the task's stream order.
 
-    `out` belongs to the transfer until the launch is done, also if an await of it is cancelled. ::
+    It also takes arrays with DLPack, and keeps the structure of nested containers. `out` belongs
+    to the transfer until the launch is done, also if an await of it is cancelled. ::
 
         result = await aiogpu.download(xp.abs(x))
     """
     refuse_in_a_graph("download()")
     state = current_state()
-    if not issubclass(type(array), state.backend.xp.ndarray):
+    is_ours = issubclass(type(array), state.backend.xp.ndarray)
+    if (not is_ours or out is not None) and nested.is_special("download", state, array, out):
+        return nested.transfer("download", _PLAIN, state, array, out)
+    if not is_ours:
         hint = "await it first" if isinstance(array, Launch) else "write xp.asarray(array)"
         if isinstance(array, np.ndarray):
             hint = "it is on the host already"
@@ -166,15 +186,22 @@ def download(array: Any, out: HostArray | None = None) -> Launch[HostArray]:
     return queued
 
 
+@overload
+def copy(array: SupportsDLPack, out: Array | None = None) -> Launch[Array]: ...
+@overload
+def copy(array: object, out: object = None) -> Launch[Any]: ...
 def copy(array: Any, out: Any = None) -> Launch[Any]:
     """Copy an array of any device to a new one on the task's device, or into `out` there.
 
-    Cancelling an await does not stop the copy. ::
+    It also takes arrays with DLPack, and keeps the structure of nested containers. Cancelling an
+    await does not stop the copy. ::
 
         with aiogpu.device(1):
             y = await aiogpu.copy(x)
     """
     state = current_state()
+    if nested.is_special("copy", state, array, out):
+        return nested.transfer("copy", _PLAIN, state, array, out)
     arrays = (array,) if out is None else (array, out)
     for value in arrays:
         if not issubclass(type(value), state.backend.xp.ndarray):
@@ -191,6 +218,9 @@ def copy(array: Any, out: Any = None) -> Launch[Any]:
     uses = uses_of(footprints, addresses, blocks)
     state.launch(queued, "transfer", state.backend.copy, uses, array, out)
     return queued
+
+
+_PLAIN: dict[str, nested.Transfer] = {"upload": upload, "download": download, "copy": copy}
 
 
 def empty_pinned(shape: int | Iterable[int], dtype: DTypeLike = float) -> HostArray:

@@ -20,7 +20,7 @@ def current_state() -> TaskState:
     """The running task's or callback's, at the place that it has asked for. It needs a loop."""
     state = current.state
     if type(state) is not TaskState or (_EAGER and current_task() is not state.driver.task):
-        state = _driver().running_state()
+        state = running_driver().running_state()
     if state.several_devices or in_generators or PLACE.get() is not state.asked:
         state.enter()
     return state
@@ -35,7 +35,8 @@ def any_state() -> State:
     return state
 
 
-def _driver() -> Driver:
+def running_driver() -> Driver:
+    """The running loop's, which is hooked now if it was not."""
     runtime()  # refuses in a forked child
     loop = asyncio._get_running_loop()
     if loop is None:

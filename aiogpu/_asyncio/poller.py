@@ -9,8 +9,10 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import itertools
+import weakref
 from collections import deque
 from collections.abc import Callable, Sized
+from functools import partial
 from heapq import heapify, heappop, heappush
 from time import perf_counter
 
@@ -19,6 +21,12 @@ from aiogpu._runtime.streams import Event, Stream, backoff
 
 _TURN = 400e-6  # seconds that a task may keep the loop with awaits that never suspend
 _EAGER = 250e-6  # seconds of polling on every turn, after the last sign of life
+_pollers: set[weakref.ref[Poller]] = set()  # a WeakSet cannot be copied while threads add to it
+
+
+def pollers() -> list[Poller]:
+    """Those of the loops that are open."""
+    return [poller for reference in list(_pollers) if (poller := reference())]
 
 
 class Watch:
@@ -59,7 +67,7 @@ class Poller:
         # Taken before the loop is hooked: polling wakes no task by itself.
         self._loop = loop
         self._soon = loop.call_soon
-        self._soon_threadsafe = loop.call_soon_threadsafe
+        self.soon_threadsafe = loop.call_soon_threadsafe
         self._ready: Sized = getattr(loop, "_ready", ())  # uvloop does not show its queue
         self._alarm: CoarseAlarm | TimerfdAlarm | None = None
         self._watches: dict[Stream, list[tuple[int, int, Watch]]] = {}  # a heap for each stream
@@ -71,6 +79,8 @@ class Poller:
         self._polling = False  # whether this backend's events need it
         self._stirred_at = 0.0
         self._turn_ends = 0.0
+        _pollers.add(reference := weakref.ref(self, _pollers.discard))
+        self._forget = partial(_pollers.discard, reference)
 
     def spin_until_done(self, event: Event) -> bool:
         """Wait in place if that is cheaper than suspending. True if the event was reached."""
@@ -106,7 +116,13 @@ class Poller:
     def size(self) -> int:
         return len(self._fresh) + sum(map(len, self._watches.values()))
 
+    def watches(self) -> list[Watch]:
+        """Those that are live. Any thread may ask."""
+        queued = [entry[2] for heap in list(self._watches.values()) for entry in list(heap)]
+        return [watch for watch in self._fresh + queued if watch.live]
+
     def close(self) -> None:
+        self._forget()
         if self._alarm:
             self._alarm.close()
 
@@ -115,7 +131,7 @@ class Poller:
         if not self._scheduled:
             self._scheduled = True
             with contextlib.suppress(RuntimeError):  # the loop has closed
-                self._soon_threadsafe(self._tick)
+                self.soon_threadsafe(self._tick)
 
     def _ring(self) -> None:
         if not self._scheduled:

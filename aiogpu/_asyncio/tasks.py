@@ -6,6 +6,7 @@ import asyncio
 from collections.abc import Callable, Coroutine, Generator
 from typing import Any, TypeVar
 
+from aiogpu._asyncio.abandoned import LISTENERS, abandon
 from aiogpu._asyncio.poller import Call
 from aiogpu._asyncio.waiter import Steps, Waiter
 from aiogpu._errors import logger
@@ -49,6 +50,8 @@ class TaskState(State):
         """After the last step."""
         self.finished = True
         self.vacate()
+        if LISTENERS.get() and self.last is not None and self.last.pending():
+            abandon(self.last)
         if self.verdict is None:
             self.failures.close()
 

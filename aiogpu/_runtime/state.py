@@ -140,7 +140,11 @@ class State(Placement):
                 tracer.launched()
             if (stream := self.stream) is not None:
                 event = outcome.event = stream.record()
-                stream.launches.append((event.seq, outcome.name))
+                launches = stream.launches
+                while launches and launches[0][0] <= stream.reached:
+                    launches.popleft()
+                launches.append((event.seq, outcome.name))
+                stream.launched += 1
                 self._close_at(event, not exposed)
         if stream is None:  # the function ended by leaving a scope
             outcome.event = self.claim().record()

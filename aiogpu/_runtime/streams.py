@@ -55,7 +55,8 @@ class Stream(ABC):
         self.seq = 0  # of the newest event
         self.reached = 0  # every event up to this one is known to be reached
         self.handle: object = self  # what `current_stream()` shows the user
-        self.launches: deque[tuple[int, str]] = deque(maxlen=16)  # to name after a fault
+        self.launches: deque[tuple[int, str]] = deque(maxlen=1 << 14)  # that may be in flight
+        self.launched = 0
 
     def enter(self) -> None:  # noqa: B027
         """Send this thread's plain array code here until `leave`. Its device is current."""

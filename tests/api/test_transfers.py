@@ -75,7 +75,7 @@ async def test_every_dtype_in_either_byte_order():
 
 async def test_lists_scalars_and_records():
     records = np.array([(1, 2.5), (3, 4.5)], [("id", ">i4"), ("mass", "<f4")])
-    for host in ([[1, 2], [3, 4]], [], (1.5, 2), 3, np.float32(2), [np.ones(2)] * 2, records):
+    for host in ([[1, 2], [3, 4]], [], (1.5, 2), 3, np.float32(2), records):
         await check_round_trip(host)
 
 

@@ -11,7 +11,7 @@ from torch._C import DisableTorchFunction
 
 from aiogpu._asyncio.tasks import TaskState
 from aiogpu._errors import KernelError
-from aiogpu._integrations.pytorch import guard
+from aiogpu._integrations.pytorch import dlpack, guard
 from aiogpu._integrations.pytorch.closures import as_of_now
 from aiogpu._integrations.pytorch.memory import uses_of
 from aiogpu._integrations.pytorch.modes import Modes
@@ -25,7 +25,8 @@ from aiogpu._runtime.footprints import uses_of_arrays
 from aiogpu._runtime.observers import observers
 from aiogpu._runtime.state import State
 
-watch = guard.watch
+watch, exported = guard.watch, dlpack.exported
+_NEED_THE_LOOP = {"launch", "upload", "download", "create_task", "ensure_future", "run_in_executor"}
 _launching: list[State] = []
 
 
@@ -39,25 +40,34 @@ class Call:
         self.state, self.fn, self.args, self.kwargs = state, fn, args, kwargs
         self.tensors: list[tuple[torch.Tensor, bool]] = []
         self.uses: list[Use] = []
+        self.arrays: list[Use] = []
         self.surprises: list[torch.Tensor] = []  # written, though they counted as read
         self.reach = reach = Reach(state.backend.xp.ndarray, fn, args, kwargs)
-        if reach.tensors or reach.state:
+        self._takes_arrays = bool(reach.arrays) and isinstance(fn, torch.nn.Module)
+        if reach.tensors or reach.models:
             with DisableTorchFunction():
                 self._writes = Writes(fn, reach)
                 self.tensors = self._writes.tensors
                 self.uses = uses_of(state.backend, self.tensors)
+            # PyTorch may use these too, through DLPack.
+            self.arrays = uses_of_arrays(state.backend, reach.arrays, self._writes.arrays)
 
     def run(self) -> Any:
-        if self.state.backend.name == "cuda" and torch.cuda.is_initialized():
+        if self.state.backend.name == "cuda" and (
+            self._takes_arrays or torch.cuda.is_initialized()
+        ):
             return self._run_on_the_stream()
         return self._run_and_learn()
 
     def _run_and_learn(self) -> Any:
+        args, kwargs = self.args, self.kwargs
+        if self._takes_arrays:
+            args, kwargs = dlpack.as_tensors(self.state.backend.xp.ndarray, (args, kwargs))
         if not self.tensors:
-            return self.fn(*self.args, **self.kwargs)
+            return self.fn(*args, **kwargs)
         with DisableTorchFunction():
             before = self._writes.versions()
-        result = self.fn(*self.args, **self.kwargs)
+        result = self.fn(*args, **kwargs)
         with DisableTorchFunction():
             self.surprises = self._writes.learn(before)
         return result
@@ -65,7 +75,7 @@ class Call:
     def _run_on_the_stream(self) -> Any:
         state, result = self.state, None
         stream: Any = state.expose(())
-        self._note(self.uses)
+        self._note(self.uses + (self.arrays if self._takes_arrays else []))
         try:
             with torch.cuda.stream(torch.cuda.ExternalStream(stream.ptr, stream.place.device)):
                 result = self._run_and_learn()
@@ -105,12 +115,16 @@ def launch(state: TaskState, queued: Outcome, fn: Any, args: Any, kwargs: dict[s
     done: Future[None] = Future()
     # A launch that another one makes is part of that one's turn.
     turn = Turn(RUNNING, () if state in _launching else call.tensors, done, state)
-    if state.backend.name == "cpu" and (
-        # A plain function runs at once, as on a GPU, unless that would hold up the loop for long.
-        call.reach.models
-        or not call.reach.code
-        or turn.waiting_for()
-        or guard.unfinished([(block, region, True) for block, region, _ in call.uses])
+    if (
+        state.backend.name == "cpu"
+        and not call.reach.names & _NEED_THE_LOOP
+        and (
+            # A plain function runs at once, as on a GPU, unless that would hold up the loop.
+            call.reach.models
+            or not call.reach.code
+            or turn.waiting_for()
+            or guard.unfinished([(block, region, True) for block, region, _ in call.uses])
+        )
     ):
         _launch_in_a_thread(state, queued, call, turn, done)
     else:
@@ -154,7 +168,7 @@ def _launch_in_a_thread(
         finally:
             done.set_result(None)
 
-    uses = call.uses + uses_of_arrays(state.backend, call.reach.arrays, write=True)
+    uses = call.uses + call.arrays
     try:
         state.launch(queued, "launch", state.backend.call_later, uses, run)
     except BaseException:

@@ -38,14 +38,18 @@ class Writes:
         forwards = {kind: _forward(kind) for kind in set(map(type, modules))}
         in_place = {kind for kind, code in forwards.items() if code and _writes(code)}
         seen = _written.get(self._kind)
-        if isinstance(fn, torch.nn.Module):  # which is taken to leave its parameters alone
+        is_module = isinstance(fn, torch.nn.Module)
+        if is_module:  # which is taken to leave its parameters alone
             others = bool(in_place) or any(vars(module).get("inplace") for module in modules)
-            buffers = any(code and _assigns(code) for code in forwards.values()) and seen is None
+            assigns = any(code and _assigns(code) for code in forwards.values())
+            buffers = assigns and seen is None
             state, others = False, others or buffers
         else:
             plainly = reach.optimizes or any(map(_changes, reach.names))
             state = others = buffers = plainly or seen is None or any(map(_writes, reach.code))
         state, others = state or "state" in (seen or ()), others or "others" in (seen or ())
+        self.arrays = not is_module or others or assigns
+        """Whether the device arrays that it reaches count as written. They have no versions."""
 
         # A tensor that was made in inference mode has no version.
         self.tensors = [(tensor, others or tensor.is_inference()) for tensor in reach.tensors]

@@ -1,0 +1,297 @@
+"""`@aiogpu.batch`."""
+
+from __future__ import annotations
+
+import asyncio
+import functools
+import inspect
+import math
+import operator
+from collections.abc import Awaitable, Callable, Coroutine, Hashable, Iterable, Mapping, Set, Sized
+from concurrent.futures import Future
+from contextvars import Context
+from typing import Any, NamedTuple, Protocol, TypeVar, overload
+
+from aiogpu._asyncio.abandoned import abandon
+from aiogpu._asyncio.driver import Driver
+from aiogpu._asyncio.lookup import running_driver
+from aiogpu._errors import AiogpuError
+from aiogpu._runtime.capture import refuse_in_a_graph
+from aiogpu._runtime.places import PLACE, Place, asked_for
+from aiogpu._runtime.streams import Event
+
+Owner = TypeVar("Owner")
+Item = TypeVar("Item")
+T = TypeVar("T")
+
+
+class Decorator(Protocol):
+    @overload
+    def __call__(
+        self, fn: Callable[[list[Item]], Awaitable[Iterable[T | BaseException]]], /
+    ) -> Callable[[Item], Coroutine[Any, Any, T]]: ...
+    @overload
+    def __call__(
+        self, fn: Callable[[Owner, list[Item]], Awaitable[Iterable[T | BaseException]]], /
+    ) -> Callable[[Owner, Item], Coroutine[Any, Any, T]]: ...
+
+
+class _Limits(NamedTuple):
+    max_size: int
+    max_wait: float
+    concurrency: int
+    backlog: float
+
+
+class _Batch:
+    __slots__ = ("key", "deadline", "items", "ended")
+
+    def __init__(self, key: tuple[Place, Hashable], deadline: float) -> None:
+        self.key = key
+        self.deadline = deadline
+        self.items: dict[asyncio.Future[Any], Any] = {}  # by their callers' replies
+        self.ended: Future[Event | None] | None = None  # made if a caller leaves while it runs
+
+
+class _Batcher:
+    """One function's batches, on one loop and for one `self`. It exists only while it has some."""
+
+    def __init__(
+        self,
+        fn: functools.partial[Any],
+        limits: _Limits,
+        driver: Driver,
+        idle: Callable[[], object],
+    ) -> None:
+        self._fn, self._limits, self._driver, self._idle = fn, limits, driver, idle
+        self._loop = driver.loop
+        self._name = getattr(fn.func, "__qualname__", "the batched function")
+        self._open: dict[Hashable, _Batch] = {}  # the batch of each key that still has room
+        self._waiting: dict[_Batch, None] = {}  # oldest first
+        self._full: dict[_Batch, None] = {}
+        self._backlog = 0
+        self._running = 0
+        self._tasks: set[asyncio.Task[Any]] = set()  # the loop holds them only weakly
+        self._timer: asyncio.Handle | None = None
+
+    def add(self, key: tuple[Place, Hashable], item: Any, reply: asyncio.Future[Any]) -> _Batch:
+        limits = self._limits
+        if self._backlog >= limits.backlog:
+            raise asyncio.QueueFull(
+                f"{self._name} has {self._backlog} items waiting: try again, or raise backlog="
+            )
+        batch = self._open.get(key)
+        if batch is None:
+            batch = self._open[key] = _Batch(key, self._loop.time() + limits.max_wait)
+            self._waiting[batch] = None
+            self._set_timer()
+        batch.items[reply] = item
+        self._backlog += 1
+        if len(batch.items) == limits.max_size:
+            del self._open[key]
+            self._full[batch] = None
+            if self._running < limits.concurrency:
+                self._take(batch)
+                # Not from this caller's step, or the batch would follow all of its work.
+                self._driver.soon(self._start, batch, context=Context())
+        return batch
+
+    def drop(self, batch: _Batch, reply: asyncio.Future[Any]) -> None:
+        if batch in self._waiting:
+            del batch.items[reply]
+            self._backlog -= 1
+            if not batch.items:
+                self._remove(batch)
+                self._end_if_idle()
+        elif reply in batch.items:
+            batch.ended = batch.ended or Future()
+            abandon(batch.ended)
+
+    def _remove(self, batch: _Batch) -> None:
+        del self._waiting[batch]
+        self._full.pop(batch, None)
+        if self._open.get(batch.key) is batch:
+            del self._open[batch.key]
+
+    def _take(self, batch: _Batch) -> None:
+        self._remove(batch)
+        self._backlog -= len(batch.items)
+        self._running += 1
+
+    def _set_timer(self) -> None:
+        if self._timer is None and self._waiting and self._running < self._limits.concurrency:
+            oldest = next(iter(self._waiting))
+            if self._limits.max_wait:
+                self._timer = self._loop.call_at(oldest.deadline, self._ring, context=Context())
+            else:  # the callers of this turn of the loop still join it
+                self._timer = self._driver.soon(self._ring, context=Context())
+
+    def _ring(self) -> None:
+        self._timer = None
+        self._start_what_is_due()
+
+    def _start_what_is_due(self) -> None:
+        # uvloop's timers may ring half a millisecond early.
+        now = self._loop.time() + 5e-4
+        while self._waiting and self._running < self._limits.concurrency:
+            oldest = next(iter(self._waiting))
+            due = oldest if oldest.deadline <= now else next(iter(self._full), None)
+            if due is None:
+                break
+            self._take(due)
+            self._start(due)
+        self._set_timer()
+
+    def _start(self, batch: _Batch) -> None:
+        # It belongs to none of its callers, and gets only their device and priority.
+        context, place = Context(), batch.key[0]
+        if place != self._driver.pools.place:
+            context.run(PLACE.set, place)
+        task = self._loop.create_task(self._run(batch), name=self._name, context=context)
+        self._tasks.add(task)
+        # Not within the task: only when that has ended is its work done, and every error known.
+        task.add_done_callback(functools.partial(self._finish, batch), context=context)
+
+    async def _run(self, batch: _Batch) -> list[Any]:
+        batch.items = {reply: item for reply, item in batch.items.items() if not reply.done()}
+        if not (count := len(batch.items)):
+            return []
+        results = await self._fn(list(batch.items.values()))
+        is_sequence = isinstance(results, Sized) and getattr(results, "ndim", 1) > 0
+        if not is_sequence or isinstance(results, Mapping | Set | str | bytes):
+            raise TypeError(
+                f"{self._name} must return a sequence with a result for each item, "
+                f"not a {type(results).__name__}"
+            )
+        if len(results) != count:
+            raise ValueError(
+                f"{self._name} returned {len(results)} results for {count} items: "
+                "it must return one for each, in order"
+            )
+        return list(results)
+
+    def _finish(self, batch: _Batch, task: asyncio.Task[list[Any]]) -> None:
+        self._tasks.discard(task)
+        self._running -= 1
+        cancelled = task.cancelled()
+        error = AiogpuError(f"{self._name} was cancelled") if cancelled else task.exception()
+        results = task.result() if error is None else [error] * len(batch.items)
+        for reply, result in zip(batch.items, results, strict=True):
+            if reply.done():
+                continue
+            if not isinstance(result, BaseException):
+                reply.set_result(result)
+            elif type(result) is StopIteration:  # which a future cannot hold
+                reply.set_exception(RuntimeError(f"{self._name} returned {result!r}"))
+            else:
+                reply.set_exception(result)
+        batch.items = {}
+        if batch.ended is not None:
+            state = getattr(task, "_aiogpu", None)
+            batch.ended.set_result(state and state.last)
+        if cancelled:  # a loop that is shutting down has cancelled the callers too: let them leave
+            self._set_timer()
+        else:
+            self._start_what_is_due()
+        self._end_if_idle()
+
+    def _end_if_idle(self) -> None:
+        if not self._waiting and not self._running:
+            if self._timer is not None:
+                self._timer.cancel()
+                self._timer = None
+            self._idle()
+
+
+@overload
+def batch(
+    fn: Callable[[list[Item]], Awaitable[Iterable[T | BaseException]]], /
+) -> Callable[[Item], Coroutine[Any, Any, T]]: ...
+@overload
+def batch(
+    fn: Callable[[Owner, list[Item]], Awaitable[Iterable[T | BaseException]]], /
+) -> Callable[[Owner, Item], Coroutine[Any, Any, T]]: ...
+@overload
+def batch(
+    *,
+    max_size: int = 32,
+    max_wait: float = 0.0,
+    concurrency: int = 2,
+    backlog: int | None = None,
+    key: Callable[[Any], Hashable] | None = None,
+) -> Decorator: ...
+def batch(
+    fn: Any = None,
+    /,
+    *,
+    max_size: int = 32,
+    max_wait: float = 0.0,
+    concurrency: int = 2,
+    backlog: int | None = None,
+    key: Callable[[Any], Hashable] | None = None,
+) -> Any:
+    """Turn `async def f(items) -> results`, or such a method, into `await f(item)`.
+
+    Up to `concurrency` batches run at once, each in a task with its own stream, and items gather
+    meanwhile. While fewer run, a batch starts once it has `max_size` items or is `max_wait` seconds
+    old. Items share a batch only if `key(item)` is equal. With `backlog` items waiting, a call
+    raises `asyncio.QueueFull` at once.
+
+    An error of `f` goes to all of that batch's callers, and a result that is an exception to its
+    own caller. Cancelling drops an item whose batch has not begun, and never stops a batch. ::
+
+        @aiogpu.batch(max_size=64, max_wait=0.002)
+        async def embed(rows):
+            return await aiogpu.download(await aiogpu.upload(np.stack(rows)) @ weights)
+
+        vector = await embed(row)
+    """
+    counts = {"max_size": max_size, "concurrency": concurrency}
+    for name, count in (counts if backlog is None else {**counts, "backlog": backlog}).items():
+        if not hasattr(count, "__index__"):
+            raise TypeError(f"batch() takes a whole number for {name}, not {count!r}")
+        if operator.index(count) < 1:
+            raise ValueError(f"batch() needs a {name} of at least 1, not {count}")
+    if not 0 <= max_wait < math.inf:
+        raise ValueError(f"batch() needs a max_wait of 0 or more seconds, not {max_wait}")
+    if not (key is None or callable(key)):
+        raise TypeError(f"key= takes a function of an item, such as len, not {key!r}")
+    limits = _Limits(max_size, max_wait, concurrency, backlog or math.inf)
+    decorate = functools.partial(_batched, limits, key)
+    return decorate if fn is None else decorate(fn)
+
+
+def _batched(limits: _Limits, key: Callable[[Any], Hashable] | None, fn: Any) -> Any:
+    if not callable(fn):
+        raise TypeError(f"batch() takes its limits by name: write @aiogpu.batch(max_size={fn!r})")
+    if not any(map(inspect.iscoroutinefunction, (fn, inspect.unwrap(fn), fn.__call__))):
+        raise TypeError(
+            f"@aiogpu.batch() decorates an async function, not {fn!r}. "
+            "Write `async def`, and give blocking code to aiogpu.to_thread()"
+        )
+    batchers: dict[tuple[Driver, int], _Batcher] = {}
+
+    @functools.wraps(fn, updated=())
+    async def call(*args: Any) -> Any:
+        if not 0 < len(args) <= 2:
+            raise TypeError(f"{call.__qualname__}() takes one item, not {len(args)} arguments")
+        refuse_in_a_graph("a batched function")
+        driver, item = running_driver(), args[-1]
+        its_key = asked_for(driver.pools.place), None if key is None else key(item)
+        hash(its_key)  # before anything is left behind
+        whose = driver, id(args[0]) if len(args) == 2 else 0
+        batcher = batchers.get(whose)
+        if batcher is None:
+            bound, idle = functools.partial(fn, *args[:-1]), functools.partial(batchers.pop, whose)
+            batcher = batchers[whose] = _Batcher(bound, limits, driver, idle)
+        reply = driver.loop.create_future()
+        batch = batcher.add(its_key, item, reply)
+        try:
+            return await reply
+        except asyncio.CancelledError:
+            batcher.drop(batch, reply)
+            raise
+        finally:
+            del reply  # an error's traceback holds this frame
+
+    return call

@@ -1,0 +1,113 @@
+"""Transfers of structures and of other libraries' arrays, made of plain transfers."""
+
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from aiogpu._api import dlpack, structures
+from aiogpu._api.launch import Launch, launch
+from aiogpu._asyncio.tasks import TaskState
+
+Transfer: TypeAlias = Callable[[Any, Any], Launch[Any]]
+
+
+class Several(Launch[Any]):
+    """Is done when its parts are. Its value is a structure, with their values in their places."""
+
+    __slots__ = ("_parts", "_shape")
+
+    def __init__(self, name: str, state: TaskState, parts: list[Launch[Any]], shape: Any) -> None:
+        super().__init__(name, state)
+        self._parts, self._shape = parts, shape
+        self.event = parts[-1].event if parts else state.everything()
+
+    def _outcome(self) -> BaseException | None:
+        if self._shape is not None:
+            errors = [part._outcome() for part in self._parts]
+            self._take_over(next(filter(None, errors), None))
+            if self._error is None:
+                self.value = self._shape(iter([part.value for part in self._parts]))
+            self._parts, self._shape = [], None
+        return super()._outcome()
+
+
+def is_special(name: str, state: TaskState, value: Any, out: Any) -> bool:
+    """Whether a transfer is one for this module."""
+    if isinstance(value, list | tuple) and not value and name != "upload":
+        return True  # only on the host could it be an array
+    is_foreign = dlpack.is_foreign
+    return is_foreign(state, value) or is_foreign(state, out) or structures.is_structure(value)
+
+
+def transfer(
+    name: str, plain: dict[str, Transfer], state: TaskState, value: Any, out: Any
+) -> Launch[Any]:
+    """`plain` has `upload`, `download` and `copy`, for our own arrays and NumPy's."""
+
+    def is_leaf(item: Any) -> bool:
+        numbers = name == "upload" and structures.is_numbers(item)
+        return numbers or structures.is_array(item) or isinstance(item, Launch)
+
+    def note(leaf: Any, target: Any) -> _Place:
+        pairs.append((leaf, target))
+        return _Place()
+
+    pairs: list[tuple[Any, Any]] = []
+    skeleton = structures.mapped(note, is_leaf, value, out)
+    parts = [_transfer_one(name, plain, state, *pair) for pair in pairs]
+    outs = [target for _, target in pairs]
+
+    def shape(values: Any) -> Any:
+        given = iter([made if out is None else out for made, out in zip(values, outs, strict=True)])
+        return structures.mapped(lambda *_: next(given), lambda x: type(x) is _Place, skeleton)
+
+    return Several(name, state, parts, shape)
+
+
+class _Place:
+    """Stands for an array, so that the launch keeps none of the originals."""
+
+
+def _transfer_one(
+    name: str, plain: dict[str, Transfer], state: TaskState, value: Any, out: Any
+) -> Launch[Any]:
+    borrowed = []
+    if dlpack.is_foreign(state, out):
+        if name == "download":
+            out = dlpack.host_array(out)
+        else:
+            borrowed.append(out := dlpack.device_array(state, out))
+    if dlpack.is_foreign(state, value):
+        if dlpack.is_on_a_gpu(value) if name == "upload" else dlpack.is_on_the_device(state, value):
+            borrowed.append(value := dlpack.device_array(state, value))
+            name = "download" if name == "download" else "copy"
+        else:
+            value = dlpack.host_array(value)
+            if name == "download":  # as of a model that was left on the host
+                return launch(_copy_on_the_host, value, out)
+            value = _Borrowed(value)
+            name = "upload"
+    queued = plain[name](value, out)
+    if borrowed:
+        dlpack.lend(state, queued.event, borrowed)
+    return queued
+
+
+def _copy_on_the_host(array: Any, out: Any) -> Any:
+    if out is None:
+        return array.copy()
+    if out.shape != array.shape:
+        raise ValueError(f"download(out=) needs shape {array.shape}, and `out` has {out.shape}")
+    np.copyto(out, array, "equiv")
+    return out
+
+
+class _Borrowed:
+    """Its library could write to it whatever NumPy's flags say, so `upload` reads it at once."""
+
+    def __init__(self, array: Any) -> None:
+        self._array = array
+
+    def __array__(self, dtype: Any = None, copy: Any = None) -> Any:
+        return np.asarray(self._array, dtype)
