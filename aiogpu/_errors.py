@@ -38,3 +38,7 @@ class UnsupportedCuPy(AiogpuError):
             f"aiogpu supports CuPy 14.2 and 14.3, and CuPy {version} lacks something that it needs "
             f"({cause}). Run: pip install 'cupy-cuda13x{CUPY_RANGE}', or cupy-cuda12x for CUDA 12"
         )
+
+
+class Unreplayable(BaseException):
+    """Ends a capture, so that the call runs without a graph. `except Exception` lets it pass."""

@@ -3,61 +3,60 @@
 from collections.abc import Sequence
 from contextvars import ContextVar
 from typing import Any
-from weakref import WeakKeyDictionary
 
 from aiogpu._compiler.ir import full_width
-from aiogpu._errors import Uncapturable
+from aiogpu._errors import Uncapturable, Unreplayable
 from aiogpu._runtime.blocks import Block, Use
 from aiogpu._runtime.layouts import Region
 from aiogpu._runtime.places import Place
-from aiogpu._runtime.pool import Pools
+from aiogpu._runtime.pool import LIMIT, Holder, Lease, Pool, Pools
 from aiogpu._runtime.recording import Recording
 from aiogpu._runtime.runtime import Runtime
 from aiogpu._runtime.streams import Stream
 from aiogpu._runtime.traced import Traced
 
+_MOST_OPERATIONS = 200_000  # a loop that queues more is waiting for something to stop it
+
 
 class Capture(Runtime):
     """To its tasks it is the runtime, and gives them streams that record.
 
-    A backend without graphs runs the tasks as usual, and only refuses the same calls.
+    Without a recording the tasks run as usual, and it only refuses the same calls.
     """
 
     def __init__(self, runtime: Runtime, recording: Recording | None, home: Place) -> None:
         super().__init__(runtime.backend)
         self.recording = recording
-        self.pools = Pools(self, home) if recording else None
+        self.pools: Pools | None = _Pools(self, home) if recording else None
         self.open = True
         self.tasks: list[Any] = []
-        self.slots: list[Traced] = []
-        self._shadows: WeakKeyDictionary[Block, tuple[Block, set[tuple[Region | None, bool]]]] = (
-            WeakKeyDictionary()
-        )
+        self.touched: dict[Block, set[tuple[Region | None, bool]]] = {}
+        """How the work uses the inputs, and other memory that was there before."""
+        self._operations = 0
+        self._shadows: dict[Block, Block] = {}
 
     def shadows(self, uses: Sequence[Use]) -> list[Use]:
-        """The same uses, of blocks that only this capture knows.
+        """The same uses, but of blocks that only this capture knows.
 
         Nothing runs until a replay, so its tasks are ordered among themselves, and no other
         task waits for them.
         """
         assert self.recording
+        self._operations += 1
+        if self._operations > _MOST_OPERATIONS:
+            raise Unreplayable("it queues more operations than a graph should hold")
         shadowed = []
         for block, region, write in uses:
-            if block not in self._shadows:
-                self._shadows[block] = Block(), set()
-                self.recording.keep(block)
-            shadow, touched = self._shadows[block]
-            touched.add((region, write))
-            shadowed.append((shadow, region, write))
+            if not self.recording.owns(block):
+                self.touched.setdefault(block, set()).add((region, write))
+                block = self._shadows.get(block) or self._shadows.setdefault(block, Block())
+            shadowed.append((block, region, write))
         return shadowed
-
-    def uses(self) -> list[Use]:
-        """What a replay uses, of the blocks that are still alive."""
-        return [(block, *use) for block, (_, touched) in self._shadows.items() for use in touched]
 
     def close(self) -> None:
         """Its tasks and pools refer back to it, which would leave their arrays to the collector."""
-        self.open, self.pools, self.tasks = False, None, []
+        self.open, self.pools, self.recording, self.tasks = False, None, None, []
+        self.touched, self._shadows = {}, {}
 
     def take_stream(self, place: Place) -> Stream:
         assert self.recording
@@ -68,10 +67,26 @@ class Capture(Runtime):
         given, numbers = list(args), []
         for position, arg in enumerate(args):
             if type(arg) is Traced and self.recording:
-                given[position] = self.recording.slot(full_width(type(arg.value)))
+                given[position] = self.recording.slot(full_width(type(arg.value)), arg)
                 numbers.append((position, type(arg.value)))
-                self.slots.append(arg)
         return tuple(given), tuple(numbers)
+
+
+class _Pool(Pool):
+    """A captured stream never becomes idle, so looking for one would only take time."""
+
+    def give_back(self, holder: Holder, lease: Lease) -> None:
+        lease.holders.discard(holder)
+
+    def _refill(self) -> None:
+        if len(self.streams) < LIMIT:
+            self.streams.append(self.runtime.take_stream(self.place))
+            self.idle.append(self.streams[-1])
+
+
+class _Pools(Pools):
+    def __missing__(self, place: Place) -> Pool:
+        return self.setdefault(place, _Pool(self.runtime, place))
 
 
 CAPTURE: ContextVar[Capture | None] = ContextVar("aiogpu.capture", default=None)

@@ -1,250 +1,175 @@
-"""The decorator, and its cache of captures."""
+"""The decorator, and its choice between a replay, a new capture and a plain run."""
 
-import asyncio
 import functools
 import inspect
+import warnings
 from collections.abc import Callable, Coroutine
-from operator import itemgetter
+from dataclasses import dataclass
+from operator import attrgetter
 from types import FunctionType
-from typing import Any, ParamSpec, TypeVar
+from typing import Any, Concatenate, ParamSpec, Protocol, Self, TypeVar, cast, overload
+from weakref import ref
 
-from aiogpu._api.graph.running import run_captured
-from aiogpu._api.graph.surroundings import Surroundings, same
-from aiogpu._api.graph.trees import flatten, rebuild
-from aiogpu._api.launch import Launch, synchronize
+from aiogpu._api.graph.captured import LAYOUT, Captured, Match
+from aiogpu._api.graph.capturing import Attempt
+from aiogpu._api.graph.inputs import History
+from aiogpu._api.graph.plain import run_plainly
+from aiogpu._api.graph.watcher import Problem
 from aiogpu._asyncio.lookup import current_state
 from aiogpu._asyncio.tasks import TaskState
-from aiogpu._compiler.ir import NUMBERS
-from aiogpu._errors import AiogpuError
-from aiogpu._runtime.blocks import Block, Use, any_overlap
-from aiogpu._runtime.capture import CAPTURE, Capture
-from aiogpu._runtime.failures import Outcome
-from aiogpu._runtime.footprints import uses_of, whole
-from aiogpu._runtime.state import State
-from aiogpu._runtime.traced import Traced
+from aiogpu._runtime.capture import CAPTURE
 
 P = ParamSpec("P")
-T = TypeVar("T")
+Q = ParamSpec("Q")
+T = TypeVar("T", covariant=True)
 
 CACHE = 32  # captures of one function
-_ATTEMPTS = 3  # at a capture that keeps being interrupted, before the call runs without one
+_WASTE = 8  # captures in a row that were never replayed again, after which it stops making them
+_INTERRUPTIONS = 3  # of one call's capture, as by a library's first use
+_WORTHWHILE = 64  # replays, which pay for a capture
 
 
-class Call:
-    """One call's arguments, taken apart."""
+@dataclass
+class Stats:
+    """What the calls of a graph function have done. A call that captures also replays."""
 
-    def __init__(self, state: TaskState, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        self.leaves: list[Any] = []
-        self.shape = flatten((args, kwargs), self.leaves)
-        kinds, addresses, blocks = state.backend.describe(tuple(self.leaves))
-        first: dict[int, int] = {}  # an array may be passed more than once
-        self.numbers: list[int] = []
-        self.objects: list[Any] = []
-        for position, leaf in enumerate(self.leaves):
-            if blocks[position] is not None:
-                if first.setdefault(id(leaf), position) != position:
-                    kinds[position] = first[id(leaf)]
-            elif isinstance(leaf, NUMBERS):
-                self.numbers.append(position)
-            else:
-                kinds[position] = (type(leaf), leaf)
-                self.objects.append(leaf)
-        self.arrays = [self.leaves[position] for position in first.values()]
-        self.signature = (state.backend, state.place.device, self.shape, *kinds)
-        # Nothing says which of them plain array code writes, so all count as written.
-        footprints = [whole(position, kinds[position], True) for position in first.values()]
-        self.uses = uses_of(footprints, addresses, blocks)
-
-
-class Captured:
-    """A recording, and how to make the function's result from a replay."""
-
-    def __init__(self, capture: Capture, stand_ins: list[Any], result: Any) -> None:
-        assert capture.recording
-        self.recording = capture.recording
-        self.slots = [traced.compute for traced in capture.slots]
-        self.surroundings: list[Any] = []
-        self.last: Any = None  # the latest replay, if the next must wait for it
-        self.shape, leaves = _take_apart(result, capture)
-        self.makers: list[Callable[[Call, list[Any]], Any]] = []
-        outputs: dict[int, tuple[int, Any]] = {}
-        arguments = {id(array): n for n, array in enumerate(stand_ins)}
-        for leaf in leaves:
-            if id(leaf) in arguments:
-                self._add(lambda n, call, new: call.arrays[n], arguments[id(leaf)])
-            elif type(leaf) is Traced:
-                self._add(lambda compute, call, new: compute(call.leaves), leaf.compute)
-            elif issubclass(type(leaf), capture.backend.xp.ndarray) and self.recording.owns(leaf):
-                n, _ = outputs.setdefault(id(leaf), (len(outputs), leaf))
-                self._add(lambda n, call, new: new[n], n)
-            else:
-                self._add(lambda leaf, call, new: leaf, leaf)
-        self.recording.finish([array for _, array in outputs.values()])
-        self._capture = capture
-        # One replay at a time can use the graph's own memory.
-        self._own: Use = (Block(), None, True)
-
-    def also_uses(self, call: Call) -> bool:
-        """Whether the function reaches an argument's memory by another name."""
-        theirs = {block for block, _, _ in call.uses if block.size >= 0}
-        borrowed = [use for use in call.uses if use[0].size < 0]
-        return any(
-            use[0] in theirs or (use[0].size < 0 and any_overlap([*borrowed, use]))
-            for use in self._capture.uses()
-        )
-
-    def replay(self, state: State, outcome: Outcome, call: Call, numbers: list[Any]) -> None:
-        stream = state.begin([self._own, *call.uses, *self._capture.uses()])
-        try:
-            self.recording.replay(stream, outcome, call.arrays, numbers)
-        finally:
-            state.end()
-
-    def _add(self, maker: Callable[..., Any], first: Any) -> None:
-        self.makers.append(functools.partial(maker, first))
+    captures: int = 0
+    replays: int = 0
+    plain_runs: int = 0
 
 
 class Graph:
     def __init__(self, function: FunctionType) -> None:
+        self.stats = Stats()
         self._function = function
-        self._name = function.__name__
-        self._captures: dict[object, Captured] = {}  # the least recently used first
-        self._frozen: dict[object, frozenset[int]] = {}  # the numbers that a signature depends on
-        self._capturing: dict[object, asyncio.Event] = {}
-        self._surroundings = Surroundings(function)
+        self._captures: list[Captured] = []  # those that copy nothing first
+        self._history = History()
+        self._waste = 0.0
+        self._patience = 1  # calls that pass an array again, before it is used where it is
+        self._pause = self._next_pause = 0  # calls that make no attempt, after one has failed
+        self._problem: Problem | None = None  # the latest
+        self._warned = False
 
     async def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if (outer := CAPTURE.get()) is not None and outer.open:
+        if (outer := CAPTURE.get()) is not None and outer.recording is not None:
             return await self._function(*args, **kwargs)
         state = current_state()
-        call = Call(state, args, kwargs)
-        try:
-            key = self._key(call)
-        except TypeError as error:
-            raise TypeError(_NOT_AN_ARGUMENT.format(self._name, error)) from None
-        if not state.backend.has_graphs or any_overlap(call.uses):
-            return await self._without_a_graph(args, kwargs)
-
-        for _ in range(_ATTEMPTS):
-            captured = self._captures.pop(key, None)
-            if captured and same(captured.surroundings, self._surroundings.look(call.objects)):
-                self._captures[key] = captured
-                break
-            if captured := await self._capture_once(call):
-                break
-            key = self._key(call)
-        else:
-            return await self._without_a_graph(args, kwargs)
-        if captured.also_uses(call):
-            # The function also reaches an argument by another name, which its stand-in would hide.
-            return await self._without_a_graph(args, kwargs)
-        while captured.last and not captured.last.done():
-            await asyncio.wait([captured.last])
-
-        state = current_state()
-        queued: Launch[Any] = Launch(self._name, state)
-        numbers = [compute(call.leaves) for compute in captured.slots]
-        state.launch(queued, "launch", captured.replay, call, numbers)
-        if captured.recording.exclusive:
-            captured.last = queued
-        result = rebuild(captured.shape, (make(call, queued.value) for make in captured.makers))
-        await queued
+        if state.backend.has_graphs and (found := self._find(state, args, kwargs)):
+            captured, match = found
+            self.stats.replays = captured.used_at = self.stats.replays + 1
+            queued, result = captured.replay(state, self._function.__name__, match)
+            del found, captured, match
+            await queued
+            return result
+        self.stats.plain_runs += 1
+        problem = self._problem
+        result = await run_plainly(state, self._function, args, kwargs)
+        # Only now, since an error of the function's own is no reason to warn.
+        if problem and not self._warned:
+            self._warned = True
+            message = f"The graph {self._function.__name__} runs without a graph: {problem.reason}"
+            module = self._function.__module__
+            warnings.warn_explicit(message, RuntimeWarning, problem.file, problem.line, module)
         return result
 
-    async def _without_a_graph(self, args: Any, kwargs: Any) -> Any:
-        state = current_state()
-        capture = Capture(state.runtime, None, state.pools.place)
-        result = await run_captured(capture, self._name, self._function(*args, **kwargs))
-        _take_apart(result, capture)
-        await synchronize()
-        return result
-
-    async def _capture_once(self, call: Call) -> Captured | None:
-        """None if it was interrupted, or after waiting for another task of this loop to capture."""
-        key = (asyncio.get_running_loop(), call.signature)
-        if key in self._capturing:
-            await self._capturing[key].wait()
+    def _find(
+        self, state: TaskState, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> tuple[Captured, Match] | None:
+        differs, latest = "", -1
+        for captured in self._captures:
+            if captured.backend is not state.backend or captured.device != state.place.device:
+                continue
+            match = captured.match(args, kwargs)
+            if type(match) is Match:
+                if captured.replays == 1:
+                    self._waste = 0
+                elif captured.replays == _WORTHWHILE and not captured.copies:
+                    self._patience = 1
+                if captured.copies and (repeated := captured.repeated(match, self._patience)):
+                    self._patience *= 2
+                    for key, memory in repeated:
+                        self._history.settle(key, memory)
+                    return self._capture(state, args, kwargs) or (captured, match)
+                return captured, match
+            if captured.used_at > latest:
+                differs, latest = cast(str, match), captured.used_at
+        if self._pause:
+            self._pause -= 1
             return None
-        self._capturing[key] = done = asyncio.Event()
-        try:
-            frozen = set(self._frozen.get(call.signature, ()))
-            traces = not frozen.issuperset(call.numbers)
-            before = self._surroundings.look(call.objects)
-            try:
-                captured = await self._capture(call, frozen)
-            except (TypeError, ValueError):
-                if not (traces and same(before, self._surroundings.look(call.objects))):
-                    raise
-                # Compiled code may have refused a traced number, so pass the numbers themselves.
-                captured = await self._capture(call, frozen := set(call.numbers))
-            if captured.recording.interrupted:
-                if not same(before, self._surroundings.look(call.objects)):
-                    raise AiogpuError(_ASSIGNS.format(self._name))
+        if self._waste >= _WASTE:
+            code = self._function.__code__
+            reason = f"{differs} keeps changing, and each value needs a capture of its own"
+            self._waste = _WASTE - 1
+            self._give_up(Problem(reason, code.co_filename, code.co_firstlineno), _WASTE)
+            return None
+        self._waste += _WASTE / CACHE if differs.startswith(LAYOUT) else 1
+        return self._capture(state, args, kwargs)
+
+    def _capture(
+        self, state: TaskState, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> tuple[Captured, Match] | None:
+        exact, interruptions = False, 0
+        while True:
+            attempt = Attempt(state, self._function, self._history, exact)
+            made = attempt.run(args, kwargs)
+            if type(made) is Captured:
+                if type(match := made.match(args, kwargs)) is Match:
+                    self._keep(made)
+                    return made, match
+                code = self._function.__code__
+                reason = f"{match} changed during the capture"
+                made = Problem(reason, code.co_filename, code.co_firstlineno)
+            if attempt.interrupted and interruptions < _INTERRUPTIONS:
+                interruptions += 1
+            elif not attempt.was_exact and not exact:
+                exact = True  # something may have told a stand-in from the real thing
+            else:
+                self._waste = max(self._waste - 1, 0)
+                self._give_up(cast(Problem, made), 1)
                 return None
-            # So a function that rebinds what it reads is captured anew at each call.
-            captured.surroundings = before
-            self._frozen[call.signature] = frozenset(frozen)
-            self._captures[self._key(call)] = captured
-            for cache, size in ((self._captures, CACHE), (self._frozen, 8 * CACHE)):
-                while len(cache) > size:
-                    del cache[next(iter(cache))]
-            return captured
-        finally:
-            del self._capturing[key]
-            done.set()
 
-    async def _capture(self, call: Call, frozen: set[int]) -> Captured:
-        state = current_state()
-        recording = state.backend.record(state.place)
-        try:
-            capture = Capture(state.runtime, recording, state.pools.place)
-            stand_ins = {id(array): recording.stand_in(array) for array in call.arrays}
-            leaves = [stand_ins.get(id(leaf), leaf) for leaf in call.leaves]
-            for n in set(call.numbers) - frozen:
-                leaves[n] = Traced(leaves[n], itemgetter(n), frozenset([n]), frozen)
-            args, kwargs = rebuild(call.shape, iter(leaves))
-            result = await run_captured(capture, self._name, self._function(*args, **kwargs))
-            return Captured(capture, list(stand_ins.values()), result)
-        except BaseException:
-            recording.abandon()
-            raise
+    def _keep(self, captured: Captured) -> None:
+        self.stats.captures += 1
+        self._history.captures += 1
+        self._next_pause //= 2
+        kept = sorted(self._captures, key=attrgetter("used_at"), reverse=True)[: CACHE - 1]
+        self._captures = sorted([captured, *kept], key=attrgetter("copies"))
+        forget = functools.partial(_forget, ref(self), ref(captured))
+        captured.blocks = [ref(block, forget) for weak in captured.blocks if (block := weak())]
 
-    def _key(self, call: Call) -> object:
-        frozen = self._frozen.get(call.signature, frozenset())
-        # By repr, which tells 0.0 from -0.0 and finds NaN again.
-        return call.signature, frozen, *[repr(call.leaves[n]) for n in frozen]
+    def _give_up(self, problem: Problem, least: int) -> None:
+        """The reason may pass, as that of a first call does, so try again ever more rarely."""
+        self._problem = problem
+        self._pause, self._next_pause = self._next_pause, max(4 * self._next_pause, least)
 
 
-_NOT_AN_ARGUMENT = (
-    "The graph {} takes device arrays, numbers, hashable objects, and tuples, lists and dicts "
-    "of those ({}). Upload host arrays first"
-)
-_NOT_A_RESULT = (
-    "A graph returns device arrays, numbers, strings, None, and tuples, lists and dicts of those, "
-    "not a {}, which a replay could not make again"
-)
-_ASSIGNS = (
-    "The graph {} has to be captured again, but has assigned to a variable or an attribute that "
-    "it reads, whose new value is now undefined. Return the value, or change the array in place"
-)
+def _forget(its_graph: "ref[Graph]", captured: "ref[Captured]", block: object) -> None:
+    if (graph := its_graph()) is not None:
+        graph._captures = [other for other in graph._captures if other is not captured()]
 
 
-def _take_apart(result: Any, capture: Capture) -> tuple[Any, list[Any]]:
-    """A result's shape and leaves, if a replay could make it again."""
-    leaves: list[Any] = []
-    shape = flatten(result, leaves)
-    allowed = (capture.backend.xp.ndarray, Traced, *NUMBERS, str, bytes, type(None))
-    for leaf in leaves:
-        if not issubclass(type(leaf), allowed):  # `isinstance` would freeze a traced number
-            raise TypeError(_NOT_A_RESULT.format(type(leaf).__name__))
-    return shape, leaves
+class GraphFunction(Protocol[P, T]):
+    """An async function that also has `stats`."""
+
+    stats: Stats
+    __name__: str
+
+    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> Coroutine[Any, Any, T]: ...
+
+    @overload
+    def __get__(self, instance: None, owner: type, /) -> Self: ...
+    @overload
+    def __get__(
+        self: "GraphFunction[Concatenate[Any, Q], T]", instance: object, owner: type, /
+    ) -> "GraphFunction[Q, T]": ...
 
 
-def graph(function: Callable[P, Coroutine[Any, Any, T]]) -> Callable[P, Coroutine[Any, Any, T]]:
+def graph(function: Callable[P, Coroutine[Any, Any, T]]) -> GraphFunction[P, T]:
     """Capture an async function and the tasks that it starts as one CUDA graph, and replay that.
 
-    A call gives what the function would, once the device is done. Python code in it runs only
-    while it is captured, as for a new signature. Cancelling a call does not stop a replay. ::
+    A call gives what the function would, with the same effects, once the device is done. One that
+    cannot be replayed runs as it is, and warns once. `stats` counts captures, replays and plain
+    runs. Cancelling a call does not stop a replay. ::
 
         @aiogpu.graph
         async def relax(fields):
@@ -255,8 +180,8 @@ def graph(function: Callable[P, Coroutine[Any, Any, T]]) -> Callable[P, Coroutin
     cache = Graph(function)
 
     @functools.wraps(function)
-    async def call(*args: P.args, **kwargs: P.kwargs) -> T:
-        result: T = await cache.call(args, kwargs)
-        return result
+    async def call(*args: Any, **kwargs: Any) -> Any:
+        return await cache.call(args, kwargs)
 
-    return call
+    call.stats = cache.stats  # type: ignore[attr-defined]
+    return cast(GraphFunction[P, T], call)

@@ -20,13 +20,14 @@ _KERNEL = cupy.RawKernel(
         T *target = (T*)move.target, *source = (T*)move.source;
         Word n = blockIdx.x * blockDim.x + threadIdx.x;
         for (; n < move.bytes / sizeof(T); n += gridDim.x * blockDim.x)
-            if (target[n] != source[n]) target[n] = source[n];  // others may be reading it
+            target[n] = source ? source[n] : 0;
     }
 
     extern "C" __global__ void aiogpu_move(const __grid_constant__ Moves moves) {
         const Move move = moves.of[blockIdx.y];
         if (!move.bytes) *(Word*)move.target = move.source;
-        else if ((move.target | move.source | move.bytes) % 8) copy<unsigned char>(move);
+        else if ((move.target | move.source | move.bytes) % 4) copy<unsigned char>(move);
+        else if ((move.target | move.source | move.bytes) % 8) copy<unsigned>(move);
         else copy<Word>(move);
     }
     """.replace("MOVES", str(_MOVES)),
@@ -41,7 +42,7 @@ def function() -> int:
 
 
 def move(stream: CudaStream, kernel: int, words: Sequence[int]) -> None:
-    """`words` has a target, a source and a number of bytes for each copy."""
+    """`words` has a target, a source and a number of bytes for each copy. Source 0 is zeros."""
     buffer, pointers = stream.arguments()
     for start in range(0, len(words), 3 * _MOVES):
         some = words[start : start + 3 * _MOVES]

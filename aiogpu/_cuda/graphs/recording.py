@@ -3,30 +3,34 @@
 from __future__ import annotations
 
 import contextlib
+import struct
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
 import cupy
 import numpy as np
-from cupy.cuda.runtime import CUDARuntimeError
+from cupy.cuda.runtime import CUDARuntimeError, graphLaunch
 
 from aiogpu._cuda.context import Context
 from aiogpu._cuda.cupy.arrays import block_of, data_of
-from aiogpu._cuda.graphs import copies
+from aiogpu._cuda.graphs import blas, copies, memory, numbers
 from aiogpu._cuda.graphs.streams import Captured, CaptureStream
 from aiogpu._cuda.streams import CudaStream
-from aiogpu._patches import Function
+from aiogpu._patches import Function, Patches
 from aiogpu._runtime.blocks import Block
+from aiogpu._runtime.current import current
 from aiogpu._runtime.failures import Outcome
-from aiogpu._runtime.layouts import is_broadcast
 from aiogpu._runtime.places import Place
 from aiogpu._runtime.recording import Recording
+from aiogpu._runtime.streams import Event
+from aiogpu._runtime.threads import Untracked
+from aiogpu._runtime.traced import Traced
 
-_launch_graph = cupy.cuda.Graph.launch  # from before it is hooked
 _under_way: dict[CudaRecording, int] = {}  # and the thread of each
 _FINISHED = Captured()  # for streams that the tracker still names, and that must not keep a graph
 _FINISHED.open.clear()
+_SPARSE = 1 << 20  # bytes between its elements, past which a stand-in is too wasteful
 
 
 def between_captures(call: Function) -> Function:
@@ -43,64 +47,37 @@ def between_captures(call: Function) -> Function:
 
 
 class CudaRecording(Recording, Captured):
+    view = staticmethod(memory.view)
+
     def __init__(self, context: Context, place: Place) -> None:
+        Recording.__init__(self)
         Captured.__init__(self)
         self.context = context
-        self._stand_ins: list[Any] = []
-        self._contiguous: list[tuple[int, int, int]] = []  # argument, stand-in's address, bytes
-        self._strided: list[int] = []
-        self._slots: list[Any] = []
-        self._outputs: list[Any] = []
-        self._copy_kernel = copies.function()
+        self._place = place
         self._streams: list[CaptureStream] = []
-        self._origin = self._make_stream(place)
-        self._begin()
+        self._stand_ins: dict[int, Any] = {}
+        self._slots: dict[object, Any] = {}
+        self._slot_blocks: set[Block] = set()
+        self._filled: Sequence[bytes] = ()  # what the slots hold
+        self._copy_kernel = copies.function()
 
-    def new_stream(self, place: Place) -> CaptureStream:
-        stream = self._make_stream(place)
-        stream.wait(self._start)
-        return stream
-
-    def stand_in(self, array: Any) -> Any:
-        n, stand_in = len(self._stand_ins), cupy.empty(array.shape, array.dtype, _order(array))
-        self._stand_ins.append(stand_in)
-        if pointer := _flat_address(array) and data_of(stand_in).ptr:
-            self._contiguous.append((n, pointer, array.nbytes))
-        else:
-            self._strided.append(n)
-        return stand_in
-
-    def slot(self, dtype: Any) -> Any:
-        # Not from a block that an earlier temporary had, since a replay fills it at the start.
-        for stream in self._streams:
-            stream.spare.clear()
-        self._slots.append(cupy.empty((), dtype))
-        return self._slots[-1]
-
-    def keep(self, block: Block) -> None:
-        if getattr(block, "reclaimer", None) is not self.reclaimer:
-            self.kept.append(block)
-
-    def owns(self, array: Any) -> bool:
-        block = block_of(array)
-        theirs = (block_of(stand_in) for stand_in in self._stand_ins if stand_in.size)
-        return getattr(block, "reclaimer", None) is self.reclaimer or block in theirs
-
-    def finish(self, outputs: list[Any]) -> None:
+    @contextlib.contextmanager
+    def capturing(self) -> Iterator[None]:
+        patches = Patches()
         try:
+            self._origin = self._make_stream(self._place)
+            self._begin()
+            blas.install(patches, between_captures)
+            numbers.install(patches, self)
+            yield
             self._graph = self._end()
+        except BaseException:
+            with contextlib.suppress(CUDARuntimeError):  # if the capture was spoilt
+                self._end()
+            raise
         finally:
+            patches.undo()
             self._forget_streams()
-        self._outputs = [
-            (a, a.shape, a.dtype, _order(a), _flat_address(a), a.nbytes) for a in outputs
-        ]
-        self._slots = [(data_of(slot).ptr, slot.dtype) for slot in self._slots]
-        self.exclusive = bool(self.logs)
-
-    def abandon(self) -> None:
-        with contextlib.suppress(CUDARuntimeError):  # if the capture was spoilt
-            self._end()
-        self._forget_streams()
 
     @contextlib.contextmanager
     def interruption(self) -> Iterator[None]:
@@ -114,49 +91,131 @@ class CudaRecording(Recording, Captured):
             self.open = [True]
             self._begin()
 
-    def replay(
-        self, stream: CudaStream, outcome: Outcome, arrays: list[Any], numbers: list[Any]
-    ) -> None:
-        while self.outside:
-            stream.wait(self.outside.pop())
-        inward: list[int] = []
-        outward: list[int] = []
-        for (pointer, dtype), number in zip(self._slots, numbers, strict=True):
-            for n, word in enumerate(np.array([number], dtype).view(np.uint64).tolist()):
-                inward += (pointer + 8 * n, word, 0)
-        for n, pointer, nbytes in self._contiguous:
-            theirs = data_of(arrays[n]).ptr
-            inward += (pointer, theirs, nbytes)
-            outward += (theirs, pointer, nbytes)
-        for n in self._strided:
-            cupy.copyto(self._stand_ins[n], arrays[n])
-        copies.move(stream, self._copy_kernel, inward)
+    def new_stream(self, place: Place) -> CaptureStream:
+        stream = self._make_stream(place)
+        stream.wait(self._start)
+        return stream
 
-        _launch_graph(self._graph, stream.handle)
+    def stand_in(self, position: int, array: Any) -> Any:
+        span = memory.span_of(array)
+        if not array.size or span.nbytes > 4 * array.nbytes + _SPARSE:
+            return None
+        layout = array.dtype, array.shape, array.strides
+        self._stand_ins[position] = memory.view(self._reserve(span.nbytes), -span.start, *layout)
+        return self._stand_ins[position]
 
-        results = outcome.value = []
-        for array, shape, dtype, order, pointer, nbytes in self._outputs:
-            results.append(result := cupy.ndarray(shape, dtype, None, None, order))
-            if pointer:
-                outward += (data_of(result).ptr, pointer, nbytes)
+    def slot(self, dtype: Any, number: Traced | Callable[[], Any]) -> Any:
+        dtype = np.dtype(dtype)
+        key = (number.source, dtype) if type(number) is Traced else len(self._slots)
+        if key not in self._slots:
+            self._slots[key] = memory.view(self._reserve(16), 0, dtype, (), ())
+            self._slot_blocks.add(block_of(self._slots[key]))
+            self.numbers.append((number, dtype))
+        return self._slots[key]
+
+    def owns(self, block: Block) -> bool:
+        return getattr(block, "reclaimer", None) is self.reclaimer or block in self._slot_blocks
+
+    def finish(self, outputs: list[Any], read: Collection[int], written: Collection[int]) -> None:
+        self._inward: list[tuple[int, int, int, int]] = []  # input, stand-in's address, its span
+        self._outward: list[tuple[int, int, int, int]] = []
+        self._strided: list[tuple[int, Any, bool]] = []  # input, stand-in, whether it is written
+        for n in read:
+            if memory.is_dense(stand_in := self._stand_ins[n]):
+                self._inward.append((n, data_of(stand_in).ptr, *memory.span_of(stand_in)))
+                self._outward += self._inward[-1:] if n in written else ()
             else:
-                cupy.copyto(result, array)
-        for n in self._strided:
-            if not is_broadcast(arrays[n]):
-                cupy.copyto(arrays[n], self._stand_ins[n])
-        copies.move(stream, self._copy_kernel, outward)
-        if self.logs:
-            stream.then(lambda: self._read_logs(outcome))
-        stream.hold(self)
+                self._strided.append((n, memory.without_repeats(stand_in), n in written))
+        self._slot_addresses = [data_of(slot).ptr for slot in self._slots.values()]
+        self.kept += (self._stand_ins[n] for n in read)
+        self._stand_ins = {}
 
-    def _read_logs(self, outcome: Outcome) -> None:
-        for log, read in self.logs:
-            words = log.copy()
-            log.fill(0)
-            try:
-                read(words)
-            except Exception as error:
-                outcome.fail(error)
+        blocks: dict[object, list[int]] = {}
+        for n, array in enumerate(outputs):
+            blocks.setdefault(block_of(array) if array.size else n, []).append(n)
+        self._results = [memory.Results(ns, [outputs[n] for n in ns]) for ns in blocks.values()]
+        self._output_count = len(outputs)
+
+    def replay(
+        self,
+        stream: CudaStream,
+        outcome: Outcome,
+        arrays: Sequence[Any],
+        addresses: Sequence[int],
+        numbers: Sequence[bytes],
+    ) -> None:
+        moves: list[int] = []
+        if numbers != self._filled:
+            for address, number in zip(self._slot_addresses, numbers, strict=True):
+                low, high = struct.unpack("QQ", number.ljust(16, b"\0"))
+                moves += (address, low, 0, address + 8, high, 0)[: 3 if len(number) <= 8 else 6]
+        for n, address, start, nbytes in self._inward:
+            moves += (address + start, addresses[n] + start, nbytes)
+        for n, stand_in, _ in self._strided:
+            cupy.copyto(stand_in, memory.without_repeats(arrays[n]))
+        if moves:
+            copies.move(stream, self._copy_kernel, moves)
+            self._filled = numbers
+
+        graphLaunch(self._graph.graphExec, stream.ptr)
+
+        # The results are allocated while the device works.
+        moves, results = [], [None] * self._output_count
+        for group in self._results:
+            made = cupy.ndarray(group.shape, group.dtype)
+            if group.nbytes:
+                moves += (data_of(made).ptr, group.address, group.nbytes)
+            if group.is_plain:
+                results[group.positions[0]] = made
+            else:
+                for n, layout in zip(group.positions, group.views, strict=True):
+                    results[n] = memory.view(made, *layout)
+        for n, address, start, nbytes in self._outward:
+            moves += (addresses[n] + start, address + start, nbytes)
+        for n, stand_in, written in self._strided:
+            if written:
+                cupy.copyto(memory.without_repeats(arrays[n]), stand_in)
+        if moves:
+            copies.move(stream, self._copy_kernel, moves)
+        if self.logs:
+            self._pass_logs_on(stream, outcome)
+        outcome.value = results
+
+    def release(self, latest: Event) -> None:
+        # Memory waits for the device by itself, but plans and pinned logs would not.
+        if latest.pending():
+            self.context.reclaimer.hold(latest, (self._graph, self.kept))
+
+    def _pass_logs_on(self, stream: CudaStream, outcome: Outcome) -> None:
+        """Each replay gets a copy of its kernels' logs, so the next need not wait for the host."""
+        pinned = cupy.cuda.alloc_pinned_memory(nbytes := sum(log.nbytes for log, _ in self.logs))
+        words = np.frombuffer(pinned, np.int64, nbytes // 8)
+        ends = np.cumsum([log.size for log, _ in self.logs])
+        logs = list(zip(self.logs, np.split(words, ends[:-1]), strict=True))
+        copying: list[int] = []
+        clearing: list[int] = []
+        for (log, _), copy in logs:
+            copying += (copy.ctypes.data, log.ctypes.data, log.nbytes)
+            clearing += (log.ctypes.data, 0, log.nbytes)
+        copies.move(stream, self._copy_kernel, copying)
+        copies.move(stream, self._copy_kernel, clearing)
+
+        def read_logs() -> None:
+            for (_, read), copy in logs:
+                try:
+                    read(copy)
+                except Exception as error:
+                    outcome.fail(error)
+
+        stream.then(read_logs)
+
+    def _reserve(self, nbytes: int) -> Any:
+        """Memory that no temporary of the graph has had, since a replay fills it at the start."""
+        state, current.state = current.state, Untracked()
+        try:
+            return cupy.ndarray((nbytes,), np.uint8)
+        finally:
+            current.state = state
 
     def _make_stream(self, place: Place) -> CaptureStream:
         self._streams.append(stream := CaptureStream(self.context, self, place))
@@ -188,12 +247,3 @@ class CudaRecording(Recording, Captured):
             del self.context.by_ptr[stream.ptr]
             stream.recording = _FINISHED
             stream.spare.clear()
-
-
-def _flat_address(array: Any) -> int:
-    """Where its elements are, if they are one run of bytes. Otherwise 0."""
-    return data_of(array).ptr if array.size and array.flags.forc else 0
-
-
-def _order(array: Any) -> str:
-    return "F" if array.flags.fnc else "C"

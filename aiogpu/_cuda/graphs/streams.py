@@ -14,7 +14,7 @@ import cupy
 from cupy.cuda.runtime import streamWaitEvent
 
 from aiogpu._compiler.ir import HostArray
-from aiogpu._cuda.context import Context
+from aiogpu._cuda.context import Context, new_handle
 from aiogpu._cuda.memory.reclaim import Reclaimer
 from aiogpu._cuda.streams import PRIORITIES, CudaEvent, CudaStream
 from aiogpu._runtime.places import Place
@@ -27,7 +27,6 @@ class Captured:
     def __init__(self) -> None:
         self.open = [True]  # emptied at the end; its events share it
         self.kept: list[object] = []  # a graph keeps nothing alive by itself
-        self.outside: list[Event] = []  # what the next replay has to wait for
         self.logs: list[tuple[HostArray, Callable[[HostArray], None]]] = []  # of its kernels
         self.reclaimer = Reclaimer()  # never swept: only a stream's own blocks are reused
         self.reclaimer.sweep_at = math.inf
@@ -53,10 +52,18 @@ class CaptureStream(CudaStream):
 
     def __init__(self, context: Context, recording: Captured, place: Place) -> None:
         # Non-blocking, or any use of the default stream by another task would spoil the capture.
-        handle = cupy.cuda.Stream(non_blocking=True, priority=PRIORITIES[place.priority])
+        handle = new_handle(non_blocking=True, priority=PRIORITIES[place.priority])
         super().__init__(context, place, handle)
         self.recording = recording
         self.reclaimer = recording.reclaimer
+        self._workspace = 0
+
+    def workspace(self, nbytes: int) -> int:
+        """The address of scratch memory that no other branch of the graph uses."""
+        if not self._workspace:
+            self.hold(memory := cupy.cuda.alloc(nbytes))
+            self._workspace = memory.ptr
+        return self._workspace
 
     def busy(self) -> bool:
         return bool(self.recording.open)
@@ -70,9 +77,8 @@ class CaptureStream(CudaStream):
         return event
 
     def wait(self, event: Any) -> None:
-        if not event.stream.captured:
-            self.recording.outside.append(event)
-        elif event.open is self.recording.open and event.open:
+        # An event from outside is the caller's, whose replay comes after it anyway.
+        if event.stream.captured and event.open is self.recording.open and event.open:
             streamWaitEvent(self.ptr, event.inner.ptr)
 
     def hold(self, *objects: object) -> Event:

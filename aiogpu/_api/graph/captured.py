@@ -1,0 +1,173 @@
+"""A finished capture: whether it holds for a call, and its replay."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+from weakref import ref
+
+import numpy as np
+
+from aiogpu._api.graph.inputs import Input, Key, Memory, memory_of
+from aiogpu._api.launch import Launch
+from aiogpu._runtime.backend import Backend
+from aiogpu._runtime.blocks import Block, Use, any_overlap
+from aiogpu._runtime.capture import Capture
+from aiogpu._runtime.failures import Outcome
+from aiogpu._runtime.footprints import uses_of, whole
+from aiogpu._runtime.layouts import Region
+from aiogpu._runtime.script import Script
+from aiogpu._runtime.state import State
+from aiogpu._runtime.streams import Event
+from aiogpu._runtime.traced import Traced
+
+_REGIONS = 16  # of one block. A replay that uses more counts as using all of it
+
+
+class Match(NamedTuple):
+    """What a capture needs of one call."""
+
+    arrays: Sequence[Any]
+    addresses: list[int]
+    blocks: list[Any]
+    uses: list[Use]
+    numbers: list[bytes]
+    finish: Callable[[list[Any]], Any]  # redoes the writes, and returns the result
+
+
+class Captured:
+    _latest: Event | None = None
+
+    def __init__(
+        self,
+        capture: Capture,
+        device: int,
+        script: Script,
+        inputs: list[Input],
+        outputs: list[Any],
+        finish: list[str],
+    ) -> None:
+        assert capture.recording
+        self.backend: Backend = capture.backend
+        self.device = device
+        self.replays = 0
+        self.used_at = 0
+        self._recording = recording = capture.recording
+        self._layouts = [given.layout for given in inputs]
+        self._keys = [given.key for given in inputs]
+        self._seen: dict[tuple[int, Memory], int] = {}  # how often, of the arrays that it copies
+
+        touched = dict(capture.touched)
+        self._footprints = []
+        self._copied: list[int] = []
+        self._fixed: list[tuple[int, int]] = []  # inputs that it uses where they were
+        self._regions: list[tuple[int, Region | None, bool]] = []  # in the blocks of those
+        self.blocks: list[ref[Block]] = []
+        """It is of no more use once one of these is freed."""
+        for n, given in enumerate(inputs):
+            if given.stand_in is None:
+                self._fixed += [(n, given.address)] if all(given.layout[1]) else []
+                self.blocks.append(ref(given.block))
+                self._regions += [(n, *use) for use in _fewest(touched.pop(given.block, set()))]
+                continue
+            (block,) = self.backend.describe((given.stand_in,))[2]
+            if uses := touched.pop(block, None):
+                self._footprints.append(whole(n, given.layout, any(write for _, write in uses)))
+                self._copied.append(n)
+        self.copies = bool(self._copied)
+        # What is left is libraries' arrays. The first is for the graph's own memory.
+        self._others: list[Use] = [(Block(), None, True)]
+        for block, uses in touched.items():
+            self._others += [(block, *use) for use in _fewest(uses)]
+        recording.finish(outputs, self._copied, {f.position for f in self._footprints if f.write})
+
+        self._fresh: list[tuple[int, Callable[[], Any], np.dtype[Any]]] = []
+        numbers = []
+        for n, (number, dtype) in enumerate(recording.numbers):
+            if type(number) is Traced:
+                encode = f"{script.constant(np.array)}({number.source}, {script.constant(dtype)})"
+                numbers.append(script.assign(f"{encode}.tobytes()", number.subject))
+            else:
+                self._fresh.append((n, number, dtype))  # type: ignore[arg-type]
+                numbers.append("None")
+        recording.numbers.clear()
+        for line in ("def finish(new):", *(f"    {line}" for line in finish)):
+            script.add(line, "its result")
+        arrays = "".join(f"{given.source}, " for given in inputs)
+        script.add(f"return ({arrays}), [{', '.join(numbers)}], finish", "its result")
+        self._check, self._subjects = script.compile(), script.subjects
+
+    def __del__(self) -> None:
+        if self._latest is not None:
+            self._recording.release(self._latest)
+
+    def match(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Match | str:
+        """If the capture does not hold for this call, the name of something that differs."""
+        checked = self._check(args, kwargs)
+        if type(checked) is int:
+            return self._subjects[checked]
+        arrays, numbers, finish = checked
+        layouts, addresses, blocks = self.backend.describe(arrays)
+        if layouts != self._layouts:
+            n = next(n for n, layout in enumerate(layouts) if layout != self._layouts[n])
+            return f"{LAYOUT}{self._keys[n][0]}"
+        for n, address in self._fixed:
+            if addresses[n] != address:
+                return self._keys[n][0]
+        uses = [(blocks[n], region, write) for n, region, write in self._regions]
+        uses += self._others
+        if self._footprints:
+            copied = uses_of(self._footprints, addresses, blocks)
+            if _conflict(copied, uses):
+                return "how its arrays overlap"
+            uses += copied
+        return Match(arrays, addresses, blocks, uses, numbers, finish)
+
+    def repeated(self, match: Match, times: int) -> list[tuple[Key, Memory]]:
+        """The arrays that it copies, and that it has been given this often before."""
+        seen, found = self._seen, []
+        if len(seen) > 8 * len(self._copied):
+            seen.clear()
+        for n in self._copied:
+            key = n, memory_of(match.blocks[n], match.addresses[n])
+            count = seen[key] = seen.get(key, 0) + 1
+            if count > times:
+                found.append((self._keys[n], key[1]))
+        return found
+
+    def replay(self, state: State, name: str, match: Match) -> tuple[Launch[Any], Any]:
+        """Queue it, and redo the function's writes. Returns the launch and the result."""
+        for n, fresh, dtype in self._fresh:
+            match.numbers[n] = np.array(fresh(), dtype).tobytes()
+        queued: Launch[Any] = Launch(name, state)
+        state.launch(queued, "launch", self._queue, match)
+        self._latest = queued.event
+        self.replays += 1
+        new, queued.value = queued.value, None
+        return queued, match.finish(new)
+
+    def _queue(self, state: State, outcome: Outcome, match: Match) -> None:
+        stream = state.begin(match.uses)
+        try:
+            self._recording.replay(stream, outcome, match.arrays, match.addresses, match.numbers)
+        finally:
+            state.end()
+
+
+LAYOUT = "the shape, strides or dtype of "
+
+
+def _fewest(uses: set[tuple[Region | None, bool]]) -> list[tuple[Region | None, bool]]:
+    if (None, True) in uses or len(uses) > _REGIONS:
+        return [(None, any(write for _, write in uses))]
+    return [(region, write) for region, write in uses if write or (region, True) not in uses]
+
+
+def _conflict(copied: list[Use], others: list[Use]) -> bool:
+    """Whether a copy would hide that something is written under another name."""
+    blocks = {block for block, _, _ in copied}
+    shared = [use for use in others if use[0] in blocks]
+    if not shared and len(blocks) == len(copied):
+        return False
+    written = {block for block, _, write in (*copied, *shared) if write}
+    return any_overlap([use for use in (*copied, *shared) if use[0] in written])

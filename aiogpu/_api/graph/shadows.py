@@ -1,0 +1,113 @@
+"""Takes the place of a few globals, for the length of one line.
+
+`type(dt)` would give a traced number away, `math.sin(t)` would hold a capture to one `t`, and
+`getattr` uses a name that no line shows. None of them can be overloaded.
+"""
+
+import builtins
+import cmath
+import functools
+import math
+import threading
+from collections.abc import Callable
+from types import FrameType
+from typing import Any
+
+from aiogpu._api.graph import libraries
+from aiogpu._api.graph.holders import ABSENT
+from aiogpu._api.graph.lines import Line, Load
+from aiogpu._api.graph.reads import Chain, Reads
+from aiogpu._runtime.traced import TRACEABLE, Traced, follow
+
+_ACCESSORS: dict[str, tuple[Chain, ...]] = {
+    "getattr": ((),),
+    "hasattr": ((),),
+    "setattr": (None,),
+    "delattr": ((), None),
+}
+_OF_NUMBERS = {
+    id(function)
+    for function in (*vars(math).values(), *vars(cmath).values(), *TRACEABLE)
+    if callable(function)
+}
+
+
+class Shadows:
+    def __init__(self, reads: Reads) -> None:
+        self._reads = reads
+        self._cast: list[tuple[dict[str, Any], str, Any, Any]] = []
+
+    def of(self, frame: FrameType, line: Line) -> dict[str, Any]:
+        """What is to take the place of each global that the line only calls."""
+        loads: dict[str, list[Load]] = {}
+        for load in line.loads:
+            if load.scope == "global" and ("global", load.name) not in line.stores:
+                loads.setdefault(load.name, []).append(load)
+        shadows = {}
+        for name, uses in loads.items():
+            value = frame.f_globals.get(name, frame.f_builtins.get(name))
+            if all(use.called and not use.attributes for use in uses):
+                shadows[name] = self._function(value)
+            elif libraries.is_library_module(value) and all(use.attributes for use in uses):
+                shadows[name] = _module(value, uses)
+        return {name: shadow for name, shadow in shadows.items() if shadow is not None}
+
+    def cast(self, names: dict[str, Any], shadows: dict[str, Any]) -> None:
+        for name, shadow in shadows.items():
+            if self._reads.inputs.traced or name in _ACCESSORS or shadow is _type:
+                self._cast.append((names, name, names.get(name, ABSENT), shadow))
+                names[name] = shadow
+
+    def lift(self) -> None:
+        while self._cast:
+            names, name, before, shadow = self._cast.pop()
+            if names.get(name) is shadow:
+                if before is ABSENT:
+                    del names[name]
+                else:
+                    names[name] = before
+
+    def _function(self, value: Any) -> Any:
+        if value is type:
+            return _type
+        for name, chains in _ACCESSORS.items():
+            if value is getattr(builtins, name):
+                return functools.partial(self._access, value, chains)
+        return _following(value)
+
+    def _access(self, function: Any, chains: tuple[Chain, ...], *args: Any) -> Any:
+        if self._reads.script.thread == threading.get_ident():
+            for chain in chains:
+                self._reads.attributes.use(args[1], chain)
+        return function(*args)
+
+
+class _Module:
+    """A module, some of whose functions follow traced numbers."""
+
+    def __init__(self, module: Any, functions: dict[str, Any]) -> None:
+        vars(self).update(functions, _module=module)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._module, name)
+
+
+def _module(module: Any, uses: list[Load]) -> _Module | None:
+    names = {use.attributes[0] for use in uses}
+    names -= {use.attributes[0] for use in uses if not use.called or use.attributes[1:]}
+    functions = {name: _following(vars(module).get(name)) for name in names}
+    functions = {name: function for name, function in functions.items() if function}
+    return _Module(module, functions) if functions else None
+
+
+def _following(function: Any) -> Callable[..., Any] | None:
+    def call(*args: Any, **kwargs: Any) -> Any:
+        return function(*args, **kwargs) if kwargs else follow(function, *args)
+
+    return call if id(function) in _OF_NUMBERS else None
+
+
+def _type(*args: Any, **kwargs: Any) -> Any:
+    return (
+        args[0].__class__ if len(args) == 1 and type(args[0]) is Traced else type(*args, **kwargs)
+    )

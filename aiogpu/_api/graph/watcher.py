@@ -1,0 +1,232 @@
+"""Sees each line of the user's before it runs, as a debugger does, and tells `Reads` its names.
+
+A line that would do what a replay cannot is stopped before it runs. So nothing has been printed,
+drawn or read from a clock when the call starts again without a graph.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import importlib.util
+import sys
+import sysconfig
+from collections.abc import Callable, Iterator
+from types import FrameType
+from typing import Any, NamedTuple
+
+from aiogpu._api.graph import libraries
+from aiogpu._api.graph.lines import Line, lines_of
+from aiogpu._api.graph.reads import Reads
+from aiogpu._api.graph.shadows import Shadows
+from aiogpu._errors import Uncapturable, Unreplayable
+
+Tracer = Callable[..., Any]
+
+_INSTALLED = tuple(sysconfig.get_path(name) for name in ("purelib", "platlib"))
+_OURS = (RuntimeError, TypeError, MemoryError)  # errors that may be the capture's own doing
+_REFLECTIVE = {"__dict__", "__getstate__", "__reduce__", "__reduce_ex__", "__slots__"}
+_ACCESSORS = {"__getattribute__": (), "__setattr__": None, "__delattr__": None}
+_INTROSPECTIVE = {"__closure__", "__globals__", "f_globals", "f_locals"}
+
+
+class Problem(NamedTuple):
+    """Why a call cannot be replayed, and the user's line."""
+
+    reason: str
+    file: str
+    line: int
+
+
+class Watcher:
+    def __init__(self, reads: Reads, where: tuple[str, int]) -> None:
+        self.problem: Problem | None = None  # the first
+        self.where = where  # the latest line
+        self._reads = reads
+        self._shadows = Shadows(reads)
+        self._codes: dict[int, tuple[object, dict[int, Line] | None]] = {}  # None: not the user's
+        self._seen: dict[tuple[int, int, int], dict[str, Any]] = {}  # each line's shadows
+        self._outer: Tracer | None = None  # a debugger's, or coverage's
+
+    @contextlib.contextmanager
+    def watching(self) -> Iterator[None]:
+        self._outer = sys.gettrace()
+        sys.settrace(self._call)
+        try:
+            yield
+        finally:
+            if sys.gettrace() != self._call:
+                self.note("something else began to trace it")
+            sys.settrace(self._outer)
+            self._shadows.lift()
+
+    def note(self, reason: str) -> None:
+        self.problem = self.problem or Problem(reason, *self.where)
+
+    def _call(self, frame: FrameType, event: str, arg: Any) -> Any:
+        theirs = self._outer and self._pass_on(self._outer, frame, event, arg)
+        module = frame.f_globals.get("__name__")
+        if libraries.is_library(module) and module != "aiogpu._api.kernels":
+            return theirs
+
+        def trace(frame: FrameType, event: str, arg: Any) -> Any:
+            nonlocal theirs
+            self._event(frame, event, arg, trace)
+            if theirs and event != "call":
+                theirs = self._pass_on(theirs, frame, event, arg) or theirs
+            return frame.f_trace
+
+        self._event(frame, event, arg, trace)
+        return trace
+
+    def _pass_on(self, tracer: Tracer, frame: FrameType, event: str, arg: Any) -> Any:
+        ours = frame.f_trace
+        try:
+            return tracer(frame, event, arg)
+        finally:
+            if sys.gettrace() != self._call:  # coverage puts itself back at each call
+                sys.settrace(self._call)
+            if event != "call":
+                frame.f_trace = ours
+
+    def _event(self, frame: FrameType, event: str, arg: Any, trace: Tracer) -> None:
+        self._shadows.lift()  # a kernel's compiler must see the real globals too
+        try:
+            if event == "return":
+                self._resume(frame.f_back)
+            elif (lines := self._lines(frame)) is None:
+                return
+            elif event == "line":
+                self.where = frame.f_code.co_filename, frame.f_lineno
+                if (key := _key(frame)) not in self._seen:
+                    self._seen[key] = self._read(frame, lines[frame.f_lineno])
+                self._resume(frame)
+            else:
+                if event == "exception" and issubclass(arg[0], _OURS):
+                    self.note(describe(arg[1]))
+                self._resume(frame)
+        except (Unreplayable, Exception) as error:
+            self.note(describe(error))
+            frame.f_trace = _Restart(frame, self._call, trace)  # type: ignore[assignment]
+            raise Unreplayable(describe(error)) from None
+
+    def _resume(self, frame: FrameType | None) -> None:
+        """Cast the shadows of the user's line that runs next."""
+        while frame is not None and _key(frame) not in self._seen:
+            if frame.f_globals.get("__name__") == "aiogpu._api.kernels":
+                return
+            frame = frame.f_back
+        if frame is not None:
+            self._shadows.cast(frame.f_globals, self._seen[_key(frame)])
+
+    def _lines(self, frame: FrameType) -> dict[int, Line] | None:
+        code = frame.f_code
+        if id(code) not in self._codes:
+            if libraries.is_library(frame.f_globals.get("__name__")):
+                self._codes[id(code)] = code, None
+            elif self._reads.enter(code):
+                self._codes[id(code)] = code, lines_of(code)
+            elif _is_a_librarys_helper(frame):
+                return None
+            else:
+                raise Unreplayable(f"it runs {code.co_qualname}, which it does not reach by name")
+        return self._codes[id(code)][1]
+
+    def _read(self, frame: FrameType, line: Line) -> dict[str, Any]:
+        """Returns the line's shadows."""
+        reads, names, code = self._reads, frame.f_globals, frame.f_code
+        shadows = self._shadows.of(frame, line)
+        attributes: set[str] = set()
+        for scope, name, chain, _ in line.loads:
+            if scope == "global":
+                reads.use_global(names, name, chain)
+                if libraries.is_library_module(names.get(name)):
+                    continue
+                builtin = None if name in names or name in shadows else frame.f_builtins.get(name)
+                if callable(builtin):
+                    reads.library_object(builtin, name)
+            elif scope == "cell":
+                reads.use_cell(code, name, chain)
+            else:
+                chain = (name, *chain)
+            attributes.update(chain)
+            for n, attribute in enumerate(chain):
+                reads.attributes.use(attribute, chain[n + 1 :])
+        for scope, name in line.stores:
+            if scope == "global":
+                reads.use_global(names, name, None)
+            elif scope == "cell":
+                reads.use_cell(code, name, None)
+            else:
+                reads.attributes.use(name, None)
+        for name in line.imports:
+            self._import(name, names.get("__package__"))
+        self._read_unnamed(code.co_name, line, attributes)
+        if self._outer is not None:
+            _ = frame.f_locals  # before 3.13, what a debugger saw earlier would be written back
+        return shadows
+
+    def _read_unnamed(self, function: str, line: Line, attributes: set[str]) -> None:
+        reads = self._reads
+        if found := attributes & _INTROSPECTIVE:
+            raise Unreplayable(f"it uses {found.pop()}")
+        formats = "format" in attributes and any("." in text for text in line.strings)
+        if attributes & _REFLECTIVE or formats:
+            reads.reflect()
+        for accessor in attributes & _ACCESSORS.keys():
+            for name in line.strings:
+                reads.attributes.use(name, _ACCESSORS[accessor])
+            if not line.strings and function != accessor:  # else its caller has named it
+                reads.reflect()
+        if line.matches_class:
+            named = [holder.before.get("__match_args__", ()) for holder in reads.holders.values()]
+            for name in sum(named, tuple(line.strings)):
+                reads.attributes.use(name, ())
+
+    def _import(self, name: str, package: str | None) -> None:
+        relative = importlib.util.resolve_name(f".{name}", package) if package else name
+        found = [full for full in (name, relative) if full in sys.modules]
+        if not found:
+            raise Unreplayable(f"it imports {name}")
+        for full in {*found, found[0].partition(".")[0]}:
+            module = sys.modules[full]
+            self._reads.visit(module, self._reads.script.constant(module), full)
+
+
+class _Restart:
+    """Python stops tracing when a trace function raises, and then drops the frame's `f_trace`.
+
+    As that object, this starts it again, so that `finally` blocks are watched too.
+    """
+
+    def __init__(self, frame: FrameType, call: Tracer, trace: Tracer) -> None:
+        self._frame, self._call, self._trace = frame, call, trace
+
+    def __del__(self) -> None:
+        sys.settrace(self._call)
+        self._frame.f_trace = self._trace
+
+
+def describe(error: BaseException) -> str:
+    while isinstance(error, BaseExceptionGroup):
+        error = error.exceptions[0]
+    if isinstance(error, Unreplayable):
+        return str(error)
+    if isinstance(error, Uncapturable):
+        return f"it cannot capture {error}"
+    return f"capturing it raised {type(error).__name__}: {error}"
+
+
+def _key(frame: FrameType) -> tuple[int, int, int]:
+    return id(frame.f_code), frame.f_lineno, id(frame.f_globals)
+
+
+def _is_a_librarys_helper(frame: FrameType) -> bool:
+    """A package that CuPy calls, say, or code that runs because CuPy imports a module."""
+    if frame.f_code.co_filename.startswith(_INSTALLED) or "_tuple_new" in frame.f_globals:
+        return True
+    caller = frame.f_back
+    while caller is not None and caller.f_globals.get("__name__") != "aiogpu._asyncio.at_once":
+        if caller.f_code.co_filename.startswith("<frozen importlib"):
+            return True
+        caller = caller.f_back
+    return False

@@ -1,0 +1,152 @@
+"""Writes the lines that make a function's result again, and redo what it changed."""
+
+import types
+from collections import defaultdict, deque
+from typing import Any
+
+import numpy as np
+
+from aiogpu._api.graph import libraries
+from aiogpu._api.graph.holders import ABSENT, CONTAINERS, Dict, Holder, Items
+from aiogpu._api.graph.reads import VALUES, Reads
+from aiogpu._errors import Unreplayable
+from aiogpu._runtime.backend import Backend
+from aiogpu._runtime.layouts import bounds
+from aiogpu._runtime.recording import Recording
+from aiogpu._runtime.traced import Traced
+
+
+class Writes:
+    """The lines of `finish(new)`, where `new` has a replay's own copy of each of `outputs`."""
+
+    def __init__(self, reads: Reads, backend: Backend, recording: Recording) -> None:
+        self.lines: list[str] = []
+        self.outputs: list[Any] = []
+        self._reads = reads
+        self._constant = reads.script.constant
+        self._backend = backend
+        self._recording = recording
+        self._made: dict[int, tuple[Any, str]] = {}
+
+    def redo(self, holder: Holder) -> None:
+        changes, target = holder.changes(), holder.source
+        for key in changes:
+            if not holder.is_the_functions(key):
+                raise Unreplayable(f"{holder.subject_of(key)} was changed during the capture")
+        if type(holder) is Items and changes:
+            items = list(holder.entries().values())
+            if not holder.whole:
+                if min(changes) < len(holder.before):
+                    raise Unreplayable(f"{holder.subject} was changed during the capture")
+                self.lines.append(f"{target}.extend({self._all(items[len(holder.before) :])})")
+                return
+            if len(items) != len(holder.before) or holder.base is set:
+                self._call(Items.refill, target, self._all(items))
+                return
+        if type(holder) is Dict and holder.is_reordered():
+            self._call(Dict.refill, target, self._all(holder.entries().items()))
+            return
+        for key, value in changes.items():
+            name = self.make(key) if holder.whole else self._constant(key)
+            if type(holder.target) in (dict, list) and value is not ABSENT:
+                self.lines.append(f"{target}[{name}] = {self.make(value)}")
+            else:
+                self._call(holder.put, target, name, self.make(value))
+
+    def make(self, value: Any) -> str:
+        """The source of an expression for a value that the function has left somewhere."""
+        kind = type(value)
+        if kind is Traced:
+            source: str = value.source
+            return source
+        if kind in VALUES or value is ABSENT or issubclass(kind, np.dtype):
+            return self._constant(value)
+        if id(value) in self._reads.sources:
+            return self._reads.sources[id(value)]
+        if id(value) in self._made:
+            return self._made[id(value)][1]
+        if kind is tuple:
+            return self._all(value)
+        if kind is slice:
+            return f"slice(*{self._all((value.start, value.stop, value.step))})"
+        if issubclass(kind, self._reads.inputs.ndarray):
+            return self._name(value, self._array(value))
+        if kind is np.ndarray and value.base is None and not value.dtype.hasobject:
+            return self._name(value, f"{self._constant(value)}.copy('K')")
+        if id(value) in self._reads.holders or _is_librarys_own(value):
+            return self._constant(value)
+        if not libraries.is_transparent(kind) or hasattr(kind, "__del__"):
+            raise Unreplayable(f"it makes a {kind.__name__}, which a replay could not make again")
+        return self._object(value)
+
+    def _object(self, value: Any) -> str:
+        kind = type(value)
+        base: Any = next(
+            b for b in kind.__mro__ if b in (*CONTAINERS, types.SimpleNamespace, object)
+        )
+        if base is types.MappingProxyType or hasattr(kind, "_member_map_"):
+            raise Unreplayable(f"it makes a {kind.__name__}, which a replay could not make again")
+        new = f"{self._constant(base.__new__)}({self._constant(kind)}"
+        if base in (tuple, frozenset):
+            name = self._name(value, f"{new}, {self._all(base.__iter__(value))})")
+        else:
+            name = self._name(value, f"{new})")
+        if base is deque:
+            self._call(deque.__init__, name, "()", self.make(value.maxlen))
+        elif base is defaultdict:
+            self.lines.append(f"{name}.default_factory = {self.make(value.default_factory)}")
+        if kind is list:
+            self.lines.append(f"{name} += {self._all(value)}")
+        elif kind is dict:
+            self.lines += [f"{name}[{self.make(k)}] = {self.make(v)}" for k, v in value.items()]
+        elif issubclass(base, dict):
+            self._call(Dict.refill, name, self._all(base.items(value)))
+        elif base in (list, deque, set):
+            self._call(Items.refill, name, self._all(base.__iter__(value)))
+        if kind.__dictoffset__ and vars(value):
+            self.lines.append(f"{name}.__dict__.update({self._all(vars(value).items())})")
+        for its_class in filter(libraries.is_python_class, kind.__mro__):
+            for key, member in vars(its_class).items():
+                if type(member) is types.MemberDescriptorType and hasattr(value, key):
+                    self._call(member.__set__, name, self.make(member.__get__(value)))
+        return name
+
+    def _array(self, array: Any) -> str:
+        describe, inputs = self._backend.describe, self._reads.inputs
+        (layout,), (address,), (block,) = describe((array,))
+        if type(array) is not inputs.ndarray:
+            raise Unreplayable(f"it makes a {type(array).__name__}, which a replay could not")
+        for given in inputs.arrays if array.size else ():
+            start, its_block = given.address, given.block
+            if given.stand_in is not None:
+                _, (start,), (its_block,) = describe((given.stand_in,))
+            dtype, shape, strides, _ = given.layout
+            low, high = bounds((start, shape, strides, dtype.itemsize))
+            if its_block is block and low <= address < high:
+                view, where = self._constant(self._recording.view), self._constant(layout[:3])
+                return f"{view}({given.source}, {address - start}, *{where})"
+        if array.size and not self._recording.owns(block):
+            return self._constant(array)  # a library's
+        self.outputs.append(array)
+        return f"new[{len(self.outputs) - 1}]"
+
+    def _all(self, values: Any) -> str:
+        return f"({''.join([f'{self.make(value)}, ' for value in list(values)])})"
+
+    def _name(self, value: Any, source: str) -> str:
+        name = f"w{len(self._made)}"
+        self._made[id(value)] = value, name
+        self.lines.append(f"{name} = {source}")
+        return name
+
+    def _call(self, function: Any, *sources: str) -> None:
+        self.lines.append(f"{self._constant(function)}({', '.join(sources)})")
+
+
+def _is_librarys_own(value: Any) -> bool:
+    """Such as `np.float32`, as opposed to something that the function has made."""
+    if libraries.is_library_module(value) or isinstance(value, np.ufunc):
+        return True
+    if type(value) is types.BuiltinFunctionType:
+        return isinstance(value.__self__, types.ModuleType)
+    return isinstance(value, type) and libraries.is_library(value.__module__)

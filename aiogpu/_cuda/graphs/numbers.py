@@ -1,0 +1,118 @@
+"""Lets CuPy's operations take a traced number, as a 0-d array that each replay fills.
+
+The array has the dtype that CuPy would have converted the number to, so the result is the same.
+"""
+
+from collections.abc import Iterable
+from typing import Any
+
+import cupy
+import numpy as np
+
+from aiogpu._patches import Function, Patches
+from aiogpu._runtime.layouts import is_basic_index
+from aiogpu._runtime.recording import Recording
+from aiogpu._runtime.traced import TRACEABLE, Traced, follow, frozen
+
+_SHORTCUTS = (2, 0.5, -1)  # exponents for which `x ** n` is another ufunc
+
+
+def install(patches: Patches, recording: Recording) -> None:
+    def in_memory(number: Any, dtype: Any) -> Any:
+        """Unless the conversion is a cast, which CuPy does in its own way."""
+        if type(number) is not Traced:
+            return number
+        if dtype is None or np.result_type(dtype, number.value) != dtype:
+            return number.freeze()
+        return recording.slot(dtype, number)
+
+    def dispatching(dispatch: Function) -> Function:
+        def __array_ufunc__(array: Any, ufunc: Any, method: str, *args: Any, **kwargs: Any) -> Any:
+            if _has_traced(args):
+                is_power = ufunc is np.power and type(args[1]) is Traced
+                if is_power and follow(_SHORTCUTS.__contains__, args[1]):
+                    return args[0] ** args[1].freeze()
+                args = promoted(args, len(args), method == "__call__" and "dtype" not in kwargs)
+            return dispatch(array, ufunc, method, *args, **kwargs)
+
+        return __array_ufunc__
+
+    def promoted(args: tuple[Any, ...], inputs: int, may_follow: bool) -> tuple[Any, ...]:
+        values = [arg.value if type(arg) is Traced else arg for arg in args[:inputs]]
+        kinds = [getattr(value, "dtype", value) for value in values]
+        if not (may_follow and all(isinstance(k, np.dtype) or type(k) in TRACEABLE for k in kinds)):
+            return tuple(map(frozen, args))
+        weak = np.result_type(*kinds)
+        return tuple(in_memory(arg, getattr(arg, "dtype", weak)) for arg in args)
+
+    def calling_a_ufunc(call: Function) -> Function:
+        def __call__(ufunc: Any, *args: Any, **kwargs: Any) -> Any:
+            if _has_traced(args):
+                args = promoted(args, ufunc.nin, kwargs.get("dtype") is None)
+            return call(ufunc, *args, **kwargs)
+
+        return __call__
+
+    def calling_a_kernel(call: Function) -> Function:
+        def __call__(kernel: Any, *args: Any, **kwargs: Any) -> Any:
+            if _has_traced(args):
+                types = _parameter_types(kernel.in_params, args)
+                args = (*map(in_memory, args, types), *args[len(types) :])
+            return call(kernel, *args, **kwargs)
+
+        return __call__
+
+    def filling(fill: Function) -> Function:
+        def fill_(array: Any, value: Any) -> Any:
+            if type(value) is Traced:
+                return array.__setitem__(..., value)
+            return fill(array, value)
+
+        return fill_
+
+    def assigning(assign: Function) -> Function:
+        def __setitem__(array: Any, key: Any, value: Any) -> None:
+            assign(array, key, in_memory(value, array.dtype if is_basic_index(key) else None))
+
+        return __setitem__
+
+    def copying(copyto: Function) -> Function:
+        return lambda dst, src, *args, **kw: copyto(dst, in_memory(src, dst.dtype), *args, **kw)
+
+    def making_full(full: Function) -> Function:
+        def full_(shape: Any, fill_value: Any, dtype: Any = None, *args: Any, **kwargs: Any) -> Any:
+            if type(fill_value) is Traced:
+                dtype = np.array(fill_value.value).dtype if dtype is None else np.dtype(dtype)
+                fill_value = in_memory(fill_value, dtype)
+            return full(shape, fill_value, dtype, *args, **kwargs)
+
+        return full_
+
+    def making_full_like(full_like: Function) -> Function:
+        def full_like_(a: Any, fill_value: Any, dtype: Any = None, *args: Any, **kw: Any) -> Any:
+            target = a.dtype if dtype is None else np.dtype(dtype)
+            return full_like(a, in_memory(fill_value, target), dtype, *args, **kw)
+
+        return full_like_
+
+    patches.wrap(cupy.ndarray, "__array_ufunc__", dispatching)
+    patches.wrap(cupy.ufunc, "__call__", calling_a_ufunc)
+    patches.wrap(cupy.ElementwiseKernel, "__call__", calling_a_kernel)
+    patches.wrap(cupy.ndarray, "fill", filling)
+    patches.wrap(cupy.ndarray, "__setitem__", assigning)
+    patches.wrap(cupy, "copyto", copying)
+    patches.wrap(cupy, "full", making_full)
+    patches.wrap(cupy, "full_like", making_full_like)
+
+
+def _has_traced(args: Iterable[Any]) -> bool:
+    return Traced in map(type, args)
+
+
+def _parameter_types(parameters: Any, args: tuple[Any, ...]) -> list[Any]:
+    """A placeholder such as `T` takes its type from the arrays."""
+    pairs = list(zip(parameters, args, strict=False))
+    named = {p.ctype: arg.dtype for p, arg in pairs if type(arg) is cupy.ndarray}
+    return [
+        None if p.raw else np.dtype(p.dtype) if p.dtype else named.get(p.ctype) for p, _ in pairs
+    ]

@@ -1,0 +1,68 @@
+"""Straight-line Python, which a capture writes and each later call runs.
+
+A call checks dozens of values before it replays. As source, each check costs a few bytecodes.
+"""
+
+import threading
+from collections.abc import Callable
+from operator import is_
+from typing import Any
+
+import numpy as np
+
+_INEXACT = (float, complex, np.inexact)
+
+
+class Script:
+    """The body of a function of `args` and `kwargs`, which returns early if a check fails."""
+
+    def __init__(self) -> None:
+        self.lines: list[str] = []
+        self.subjects: list[str] = []  # what each line is about, as the user would write it
+        self.thread: int | None = threading.get_ident()  # that writes it, until it is compiled
+        self._constants: dict[str, Any] = {"same": same}
+
+    def constant(self, value: object) -> str:
+        name = f"c{len(self._constants)}"
+        self._constants[name] = value
+        return name
+
+    def add(self, line: str, subject: str) -> None:
+        self.lines.append(line)
+        self.subjects.append(subject)
+
+    def assign(self, source: str, subject: str) -> str:
+        """The name of a new variable."""
+        name = f"v{len(self.lines)}"
+        self.add(f"{name} = {source}", subject)
+        return name
+
+    def require(self, condition: str, subject: str) -> None:
+        self.add(f"if not ({condition}): return {len(self.lines)}", subject)
+
+    def require_value(self, source: str, value: object, subject: str) -> None:
+        name = self.constant(value)
+        self.require(f"{source} is {name} or same({source}, {name})", subject)
+
+    def compile(self) -> Callable[[tuple[Any, ...], dict[str, Any]], Any]:
+        """The function returns the number of the line that fails or raises, if one does."""
+        body = "".join(f"        {line}\n" for line in self.lines)
+        handler = "    except Exception as error:\n        return error.__traceback__.tb_lineno - 3"
+        source = f"def check(args, kwargs):\n    try:\n{body}{handler}"
+        names: dict[str, Any] = {}
+        constants, self._constants = self._constants, {}
+        exec(compile(source, "<aiogpu.graph>", "exec"), constants, names)
+        self.thread = None
+        check: Callable[..., Any] = names["check"]
+        return check
+
+
+def same(a: Any, b: Any) -> bool:
+    """Whether no program could tell two values apart. `2` is not `2.0`, nor `0.0` `-0.0`."""
+    if type(a) is not type(b):
+        return False
+    if type(a) is tuple:
+        return len(a) == len(b) and (all(map(is_, a, b)) or all(map(same, a, b)))
+    if isinstance(a, _INEXACT) and not (a == b and a.real and (a.imag or type(a) is float)):
+        return np.array(a).tobytes() == np.array(b).tobytes()
+    return bool(a == b)
