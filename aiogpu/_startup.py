@@ -7,6 +7,7 @@ import sys
 import threading
 import warnings
 
+from aiogpu._cuda import devices
 from aiogpu._errors import CUPY_RANGE, AiogpuError, UnsupportedCuPy
 from aiogpu._runtime.backend import Backend
 from aiogpu._runtime.current import current
@@ -47,7 +48,7 @@ def start(name: str) -> Backend:
 def driver_version() -> int | None:
     """The newest major version of CUDA that the NVIDIA driver runs, if there is a driver."""
     try:
-        driver = ctypes.CDLL("nvcuda.dll" if os.name == "nt" else "libcuda.so.1")
+        driver = ctypes.CDLL(devices.DRIVER)
     except OSError:
         return None
     version = ctypes.c_int()
@@ -61,12 +62,16 @@ def _cuda(version: int | None) -> Backend:
     if importlib.util.find_spec("cupy") is None:
         wheel = "cupy-cuda13x" if version >= 13 else "cupy-cuda12x"
         raise AiogpuError(f"CuPy is not installed. Run: pip install '{wheel}[ctk]{CUPY_RANGE}'")
+    counting = threading.Thread(target=devices.count)  # it takes about as long as the import
+    counting.start()
     try:
         from aiogpu._cuda.backend import CudaBackend
     except (ImportError, AttributeError, KeyError) as error:
         if cupy := sys.modules.get("cupy"):  # it imports, so a name that we need has gone
             raise UnsupportedCuPy(cupy.__version__, error) from error
         raise AiogpuError(f"CuPy does not import: {error}") from error
+    finally:
+        counting.join()
     return CudaBackend()
 
 
@@ -79,8 +84,8 @@ def runtime() -> Runtime:
     global _runtime
     if _forked:
         raise AiogpuError(
-            "aiogpu cannot be used in a process that was forked after it started. "
-            "Start workers with multiprocessing.get_context('spawn')"
+            "aiogpu cannot be used in a process that was forked after array work. Fork before "
+            "that, or start workers with multiprocessing.get_context('spawn')"
         )
     if _runtime is None:
         with _starting:
@@ -102,9 +107,9 @@ def replace(new: Runtime | None) -> None:
 
 
 def _after_fork() -> None:
-    # Neither a CUDA context nor the CPU backend's threads survive a fork.
+    # Neither a CUDA context nor the CPU backend's threads survive a fork. Both come with a stream.
     global _forked
-    _forked = _runtime is not None
+    _forked = _runtime is not None and bool(_runtime.backend.streams)
     current.state = this_thread.entered = None
 
 

@@ -94,6 +94,69 @@ def test_a_forked_child_is_told_to_spawn():
     assert result.stdout.endswith("the parent goes on\n")
 
 
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+@pytest.mark.parametrize("name", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_workers_that_are_forked_before_any_array_work(name):
+    program = """
+        import asyncio, multiprocessing, aiogpu
+        from concurrent.futures import ProcessPoolExecutor
+        from aiogpu import lang, xp
+
+        DTYPE, _ = xp.float64, (aiogpu.backend(), aiogpu.device_count(), aiogpu.stats())
+        budget = aiogpu.Budget(1)
+
+        @aiogpu.batch
+        async def double(items: list[xp.ndarray]):
+            async with budget.reserve(1):
+                return await aiogpu.download(await aiogpu.upload(items) + xp.ones(1, DTYPE))
+
+        def work(n):
+            return aiogpu.run(double(n))
+
+        def fork():
+            with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool:
+                print(*pool.map(work, [1.0, 2.0]), flush=True)
+
+        async def main():
+            fork()
+
+        fork()
+        aiogpu.run(main())
+        work(0.0)
+        fork()
+    """
+    result = python(program, AIOGPU_BACKEND=name)
+    assert result.stdout == "2.0 3.0\n" * 2, result.stderr
+    assert "forked after array work" in result.stderr
+
+
+@pytest.mark.softgpu
+def test_starting_the_backend_leaves_cuda_uninitialised(monkeypatch):
+    """softgpu needs no initialising, so this pretends that it does."""
+    from aiogpu._cuda import backend, devices
+
+    def initialise():
+        raise AssertionError("no forked child could use CUDA now")
+
+    async def nothing():
+        pass
+
+    count = backend.runtime.getDeviceCount()
+    monkeypatch.setattr(devices, "count_if_initialised", int)
+    monkeypatch.setattr(backend.runtime, "getDeviceCount", initialise)
+    monkeypatch.setattr(backend.CudaBackend, "current_device", initialise)
+    monkeypatch.setenv("AIOGPU_BACKEND", "cuda")
+    try:
+        assert (
+            aiogpu.xp.__name__ == "cupy" and aiogpu.device_count() == len(aiogpu.stats()) == count
+        )
+        aiogpu.run(nothing())
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+        assert devices.count() == 0
+    finally:
+        _startup.replace(None)
+
+
 @pytest.mark.skipif(sys.platform == "win32", reason="needs SIGINT")
 def test_ctrl_c_does_not_wait_for_the_device():
     result = python(
@@ -129,6 +192,12 @@ def test_under_trio():
         """
     )
     assert "It does not support trio" in result.stderr
+
+
+def test_with_no_loop_trio_is_not_blamed(backend):
+    pytest.importorskip("trio")
+    with pytest.raises(aiogpu.AiogpuError, match=r"running asyncio loop in this thread\. Call it"):
+        aiogpu.launch(int)
 
 
 def test_the_command_says_what_it_finds():

@@ -55,6 +55,7 @@ class CpuBackend(Backend):
     def new_stream(self, place: Place) -> CpuStream:
         stream = CpuStream(self.workers, place)
         self.streams.append(stream)
+        self.pid = stream.pid  # a child that was forked before any work carries on
         return stream
 
     def current_device(self) -> int:

@@ -12,7 +12,7 @@ import numpy as np
 from cupy.cuda import get_current_stream, runtime
 
 from aiogpu._compiler.ir import HostArray
-from aiogpu._cuda import kernels
+from aiogpu._cuda import devices, kernels
 from aiogpu._cuda.context import Context, new_handle
 from aiogpu._cuda.cupy import arrays
 from aiogpu._cuda.cupy.installation import Installation
@@ -42,6 +42,13 @@ def _make_room_for_streams() -> None:
         streams.clear()
 
 
+def _count_devices() -> int:
+    try:
+        return devices.count() or runtime.getDeviceCount()
+    except runtime.CUDARuntimeError as error:
+        raise AiogpuError(f"CUDA finds no usable GPU: {error}") from error
+
+
 class CudaBackend(Backend):
     name = "cuda"
     has_graphs = True
@@ -53,10 +60,7 @@ class CudaBackend(Backend):
 
     def __init__(self) -> None:
         super().__init__()
-        try:
-            self.device_count = runtime.getDeviceCount()
-        except runtime.CUDARuntimeError as error:
-            raise AiogpuError(f"CUDA finds no usable GPU: {error}") from error
+        self._device_count = _count_devices()
         if int(os.environ.get("CUPY_CUDA_PER_THREAD_DEFAULT_STREAM", "0")):
             raise AiogpuError(
                 "CUPY_CUDA_PER_THREAD_DEFAULT_STREAM is set, so code outside tasks would not be "
@@ -66,6 +70,15 @@ class CudaBackend(Backend):
         self.transfers = Transfers()
         self._scopes = Scopes(self.context)
         self._hooks = Installation(self.context, self._scopes)
+
+    @property
+    def device_count(self) -> int:  # type: ignore[override]
+        if not self.streams:  # CUDA may have yet to read CUDA_VISIBLE_DEVICES
+            self._device_count = _count_devices()
+        return self._device_count
+
+    def first_device(self) -> int:
+        return self.current_device() if devices.count_if_initialised() else 0
 
     def new_stream(self, place: Place) -> CudaStream:
         context = self.context
@@ -137,10 +150,10 @@ class CudaBackend(Backend):
 
     def about(self) -> list[str]:
         major, minor = divmod(runtime.driverGetVersion() // 10, 100)
-        devices = map(runtime.getDeviceProperties, range(self.device_count))
+        found = map(runtime.getDeviceProperties, range(self.device_count))
         return [
             f"CuPy {cupy.__version__}, a driver for CUDA {major}.{minor}",
-            *(f"{d['name'].decode()}, {d['totalGlobalMem'] >> 30} GiB" for d in devices),
+            *(f"{d['name'].decode()}, {d['totalGlobalMem'] >> 30} GiB" for d in found),
         ]
 
     def stopwatch(self) -> CudaStopwatch:

@@ -1,5 +1,6 @@
 """What all of the CUDA backend's streams share."""
 
+from collections import defaultdict
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -23,7 +24,7 @@ class Context:
     def __init__(self, backend: Backend) -> None:
         self.backend = backend
         self.by_ptr: dict[int, Stream] = {}  # our own streams
-        self.spare_events: list[list[int]] = [[] for _ in range(backend.device_count)]
+        self.spare_events: dict[int, list[int]] = defaultdict(list)  # by device
         self.reclaimer = Reclaimer()
         self.unqueued: set[ThreadWork] = set()  # device work that threads have yet to queue
         self.user_captures: dict[int, Touched] = {}  # that are under way, by their first stream

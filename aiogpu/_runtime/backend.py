@@ -150,6 +150,10 @@ class Backend(ABC):
     def close(self) -> None:
         """Finish all work, and take back every change to other libraries."""
 
+    def first_device(self) -> int:
+        """This thread's, for a new loop, which may yet fork workers before it does array work."""
+        return self.current_device()
+
     def user_streams(self) -> tuple[Stream, ...]:
         """The stream that the user put this thread on before the backend started, if any."""
         return ()

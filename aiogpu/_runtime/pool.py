@@ -114,7 +114,7 @@ class Pools(dict[Place, Pool]):
 
     def __init__(self, runtime: Runtime, place: Place | None = None) -> None:
         self.runtime = runtime
-        self.place = place or Place(runtime.backend.current_device(), "normal")
+        self.place = place or Place(runtime.backend.first_device(), "normal")
         """Of tasks that ask for none."""
 
     def __missing__(self, place: Place) -> Pool:
