@@ -1,24 +1,25 @@
 """Carries one task's packed halos to its neighbours, one message each."""
 
-import asyncio
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 import aiogpu
+from aiogpu._asyncio.lookup import current_state
+from aiogpu._asyncio.waiter import Waiter
 from aiogpu._mpi import requests
 from aiogpu._mpi.meetings import Meeting, Team
 from aiogpu._mpi.requests import Protocol, completion
 from aiogpu._mpi.shared import WINDOW, on_this_node
 from aiogpu._mpi.world import MPI, TAKES_DEVICE_MEMORY
-from aiogpu.halo._launches import Transfer
+from aiogpu._runtime.streams import Event
 from aiogpu.halo._packing import Packing
+from aiogpu.halo._transfers import Beside, Transfer
 
 SHARES_MEMORY = True  # tests turn it off, to take the way that ranks on different nodes do
 
 _SIGNAL = np.empty(0, np.uint8)
-_deliveries: set[asyncio.Task[None]] = set()  # a loop does not keep its tasks alive
 
 
 class Channel:
@@ -28,21 +29,22 @@ class Channel:
     2. The sender's device copies it into the receiver's inbox, and MPI carries only a signal.
     3. The device copies it to an outbox, and MPI from there into the inbox.
 
-    There are two inboxes, used in turn. A rank signals only when it has emptied the inbox of the
-    turn before, so a neighbour that has its signal may fill that one.
+    There are two inboxes, used in turn. A rank signals after its packing, which follows its
+    unpacking of the turn before. So a neighbour that has its signal may fill that turn's inbox.
     """
 
     def __init__(self, team: Team, outgoing: Packing, incoming: Packing) -> None:
         self._team, self._outgoing, self._incoming = team, outgoing, incoming
         self._packed = aiogpu.xp.empty(outgoing.nbytes, np.uint8)
         self._arrived = aiogpu.xp.empty(incoming.nbytes, np.uint8)
-        self.pack, self.unpack = outgoing.bind(self._packed), incoming.bind(self._arrived)
+        self._pack, self._unpack = outgoing.bind(self._packed), incoming.bind(self._arrived)
         self._neighbours = sorted({*outgoing.messages, *incoming.messages})
         self._on_device = TAKES_DEVICE_MEMORY and not (SHARES_MEMORY and aiogpu.backend() == "cpu")
         self._turns: list[_Turn] = []
-        self._emptying: list[aiogpu.Launch[Any]] = []
+        self._beside = Beside(current_state())
+        self._copier: Beside | None = None  # of the latest exchange, if not the task itself
+        self._ready: Event  # once it is reached, the latest exchange's messages can go
         self._carrying: Protocol | None = None
-        self._aside: asyncio.Task[None] | None = None
 
     async def open(self) -> None:
         """Meet the other ranks' channels, and tell them where their messages go."""
@@ -69,58 +71,40 @@ class Channel:
             self._turns.append(self._turn(inbox, outbox, near if taken else set(), theirs))
 
     async def settle(self) -> None:
-        """Wait for an exchange that its task gave up on. Call this before packing."""
-        if self._aside is not None:
-            await asyncio.wait([self._aside])
+        """Wait for an exchange that its task gave up on. Call this before `send`."""
         if self._carrying is not None:
             await self._carrying
 
-    async def deliver(self) -> None:
-        """All between packing and unpacking. A cancel does not keep the others waiting."""
-        turn = self._turns[0]
+    def send(self, fields: Sequence[Any], *, beside: bool) -> None:
+        """Queue the packing, and the copies to the host: `beside` any work that follows."""
+        self._copier = self._beside if beside else None
         self._turns.reverse()
-        copies = [download() for download in turn.downloads] or [aiogpu.synchronize()]
-        self._carrying = carrying = Protocol(self._carry(turn, [*self._emptying, *copies]))
-        try:
-            await copies[-1]
-        except BaseException:
-            carrying.detach()
-            raise
+        turn = self._turns[0]
+        self._ready = self._pack(fields)
+        if turn.download:
+            self._ready = turn.download(self._copier)
+        self._carrying = Protocol(self._carry(turn, self._ready))
+
+    async def receive(self, fields: Sequence[Any]) -> None:
+        """Trade the messages, and queue the unpacking. A cancel does not keep others waiting."""
+        carrying, state = self._carrying, current_state()
+        assert carrying is not None
+        if not state.driver.poller.spin_until_done(self._ready):
+            try:
+                await Waiter(state, self._ready)
+            except BaseException:
+                carrying.detach()
+                raise
         await carrying
         self._carrying = None
-        self._emptying = [turn.upload()] if turn.upload else []
+        if upload := self._turns[0].upload:
+            upload(self._copier)
+        self._unpack(fields)
 
-    def deliver_aside(self) -> "asyncio.Future[None]":
-        """The same on a stream of its own, which the task's later work does not hold up.
-
-        The future is done once the upload is queued. The task would wait for the device too.
-        """
-        queued = asyncio.get_running_loop().create_future()
-
-        async def deliver_halos() -> None:
-            try:
-                with aiogpu.priority("high"):
-                    await self.deliver()
-                    if not queued.done():
-                        queued.set_result(None)
-            except Exception as error:
-                if queued.done():
-                    raise
-                queued.set_exception(error)
-            finally:
-                self._aside = None
-                queued.cancel()
-
-        self._aside = task = asyncio.create_task(deliver_halos())
-        _deliveries.add(task)
-        task.add_done_callback(_deliveries.discard)
-        return queued
-
-    def _carry(self, turn: "_Turn", launches: list[aiogpu.Launch[Any]]) -> Iterator[None]:
+    def _carry(self, turn: "_Turn", ready: Event) -> Iterator[None]:
         comm, tag = self._team.comm, self._tag
-        for launch in launches:
-            while not launch.done():
-                yield
+        while ready.pending():
+            yield
         WINDOW.sync()
         coming = [requests.receive(comm, buffer, rank, tag) for rank, buffer in turn.receives]
         going = [requests.send(comm, buffer, rank, tag) for rank, buffer in turn.sends]
@@ -129,25 +113,22 @@ class Channel:
 
     def _turn(self, inbox: Any, outbox: Any, signals: set[int], theirs: dict[int, Any]) -> "_Turn":
         """`theirs` has the inboxes that we map, and `signals` the ranks that map ours."""
-        turn, nothing = _Turn([], [], [], None), slice(0, 0)
+        sends, receives, copies, nothing = [], [], [], slice(0, 0)
         for rank in self._neighbours:
             out, into = (p.messages.get(rank, nothing) for p in (self._outgoing, self._incoming))
-            turn.sends.append((rank, _SIGNAL if rank in theirs else outbox[out]))
-            turn.receives.append((rank, _SIGNAL if rank in signals else inbox[into]))
-            if theirs:
-                target = theirs[rank] if rank in theirs else outbox[out]
-                turn.downloads.append(Transfer(self._packed[out], target, up=False))
+            sends.append((rank, _SIGNAL if rank in theirs else outbox[out]))
+            receives.append((rank, _SIGNAL if rank in signals else inbox[into]))
+            copies.append((self._packed[out], theirs[rank] if rank in theirs else outbox[out]))
         if self._on_device:
-            return turn
-        if not theirs:
-            turn.downloads.append(Transfer(self._packed, outbox, up=False))
-        return turn._replace(upload=Transfer(self._arrived, inbox, up=True))
+            return _Turn(None, sends, receives, None)
+        download = Transfer(copies if theirs else [(self._packed, outbox)], up=False)
+        return _Turn(download, sends, receives, Transfer([(self._arrived, inbox)], up=True))
 
 
 class _Turn(NamedTuple):
     """The copies and the messages of one exchange, made ready beforehand."""
 
-    downloads: list[Transfer]
+    download: Transfer | None
     sends: list[tuple[int, Any]]
     receives: list[tuple[int, Any]]
     upload: Transfer | None

@@ -1,7 +1,7 @@
 """Launches that are checked once and queued many times.
 
 A step makes the same few launches for hours, and checking their arguments costs the host more than
-queueing them. This is the one place where a grid goes below aiogpu's public calls to queue work.
+queueing them.
 """
 
 from __future__ import annotations
@@ -17,6 +17,7 @@ from aiogpu._runtime.blocks import Use
 from aiogpu._runtime.failures import Outcome
 from aiogpu._runtime.footprints import uses_of_arrays
 from aiogpu._runtime.state import State
+from aiogpu._runtime.streams import Event
 from aiogpu.halo._partition import Ranges
 
 # For the plan of a whole box, those of its pieces.
@@ -69,13 +70,13 @@ class Repeated:
         self._kernel, self._ndrange, self._arguments = kernel, ndrange, arguments
         self._known: dict[object, tuple[Any, ...]] = {}  # by the fields' ids, while they all live
 
-    def __call__(self, fields: Sequence[Any]) -> None:
+    def __call__(self, fields: Sequence[Any]) -> Event:
         key = (current_state().place.device, *map(id, fields))
         uses, plan, others, places, addresses, _ = self._known.get(key) or self._plan(key, fields)
         leaves = list(others)
         for place, position in places:
             leaves[place] = fields[position]
-        _run(self._kernel.__name__, uses, plan, tuple(leaves), addresses)
+        return _run(self._kernel.__name__, uses, plan, tuple(leaves), addresses)
 
     def _plan(self, key: object, fields: Sequence[Any]) -> tuple[Any, ...]:
         planned = Planned(self._kernel, self._arguments(fields), self._ndrange)
@@ -87,30 +88,8 @@ class Repeated:
         return entry
 
 
-class Transfer:
-    """A copy between a device buffer and pinned memory that only a channel uses.
-
-    Unlike `aiogpu.upload`, it neither copies the host's side at once nor makes it read-only.
-    """
-
-    def __init__(self, device: Any, host: Any, *, up: bool) -> None:
-        backend = current_state().backend
-        uses = uses_of_arrays(backend, [device], write=up)
-        self._name = "upload" if up else "download"
-        self._call: tuple[Any, ...] = (
-            (backend.upload, uses, host, device, False)
-            if up
-            else (backend.download, uses, device, host)
-        )
-
-    def __call__(self) -> aiogpu.Launch[Any]:
-        state = current_state()
-        queued: aiogpu.Launch[Any] = aiogpu.Launch(self._name, state)
-        queue, uses, *arguments = self._call
-        state.launch(queued, "transfer", queue, list(uses), *arguments)
-        return queued
-
-
-def _run(name: str, *launch: Any) -> None:
+def _run(name: str, *launch: Any) -> Event:
     state = current_state()
-    state.launch(aiogpu.Launch(name, state), "launch", state.backend.run, *launch)
+    queued: aiogpu.Launch[None] = aiogpu.Launch(name, state)
+    state.launch(queued, "launch", state.backend.run, *launch)
+    return queued.event

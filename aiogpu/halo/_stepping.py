@@ -1,14 +1,14 @@
 """Runs a step: the slabs that other ranks need, then their exchange beside the rest."""
 
 import asyncio
-import contextlib
 import functools
 import math
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 from weakref import WeakKeyDictionary
 
 import aiogpu
+from aiogpu._asyncio.lookup import current_state
 from aiogpu._mpi.meetings import Team
 from aiogpu._runtime.capture import CAPTURE, refuse_in_a_graph
 from aiogpu.halo import _walls
@@ -85,7 +85,11 @@ class Stepper:
         self._workshop.note(work, fields)
         if fields:
             self._edges.fill(fields, conditions)
-        if not sends and not in_a_graph:
+        if in_a_graph:
+            return
+        if current_state().failures.unseen:
+            await _synchronize()
+        if not sends:
             await asyncio.sleep(0)
 
     async def _exchange(self, channel: Channel, fields: Sequence[Any], work: Work | None) -> None:
@@ -94,21 +98,16 @@ class Stepper:
             # The slabs go first, which costs little on a device that either part would fill.
             # The exchange then needs no kernel, so the interior cannot hold it up.
             work.compute(*boxes[:-1])
-            channel.pack(fields)
-            slabs = aiogpu.synchronize()
-            delivery = channel.deliver_aside()
-            async with _raising_once():
-                try:
-                    work.compute(boxes[-1])
-                finally:
-                    await delivery  # also after an error, or the other ranks would hang, not raise
-                await slabs
+            channel.send(fields, beside=True)
+            try:
+                work.compute(boxes[-1])
+            finally:  # also after an error, or the other ranks would hang, not raise
+                await channel.receive(fields)
         else:
             if work:
                 work.compute(work.box)
-            channel.pack(fields)
-            await channel.deliver()
-        channel.unpack(fields)
+            channel.send(fields, beside=False)
+            await channel.receive(fields)
 
     async def _first(
         self,
@@ -128,8 +127,7 @@ class Stepper:
                 await self._refresh(work)
                 work.compute(work.box)
                 self._workshop.note(work, ())
-                async with _raising_once():
-                    await aiogpu.synchronize()
+                await _synchronize()
         except Exception as error:
             problem = error
             if isinstance(error, aiogpu.KernelError) and "out of bounds" in str(error):
@@ -181,11 +179,10 @@ class Stepper:
         return self._cuts[box]
 
 
-@contextlib.asynccontextmanager
-async def _raising_once() -> AsyncIterator[None]:
+async def _synchronize() -> None:
     """One mistake fails the launch of each box. The first error stands for them all."""
     try:
-        yield
+        await aiogpu.synchronize()
     except aiogpu.KernelError as first:
         while True:
             try:

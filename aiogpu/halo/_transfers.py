@@ -1,0 +1,64 @@
+"""A channel's copies between device and host, on the task's stream or beside it."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import aiogpu
+from aiogpu._asyncio.lookup import current_state
+from aiogpu._asyncio.tasks import TaskState
+from aiogpu._runtime.failures import Outcome
+from aiogpu._runtime.footprints import uses_of_arrays
+from aiogpu._runtime.state import State
+from aiogpu._runtime.streams import Event
+
+
+class Beside(State):
+    """A task's second stream, of high priority. Only data orders it with the first.
+
+    A task of its own would give an exchange the same, for as much of the host's time again.
+    """
+
+    __slots__ = ()
+
+    def __init__(self, task: TaskState) -> None:
+        super().__init__(task.pools)
+        self.place = task.place._replace(priority="high")
+        self.failures = task.failures
+
+    def locate(self) -> None:
+        """The task's scopes do not move it."""
+
+
+class Transfer:
+    """Copies between parts of a device buffer and pinned memory that only a channel uses.
+
+    Unlike `aiogpu.upload`, it neither copies the host's side at once nor makes it read-only.
+    """
+
+    def __init__(self, pairs: Sequence[tuple[Any, Any]], *, up: bool) -> None:
+        backend = current_state().backend
+        self._up = up
+        self._copies = [
+            (uses_of_arrays(backend, [device], write=up), device, host) for device, host in pairs
+        ]
+
+    def __call__(self, beside: Beside | None) -> Event:
+        task = current_state()
+        queued: aiogpu.Launch[Any] = aiogpu.Launch("upload" if self._up else "download", task)
+        if beside is None:
+            task.launch(queued, "transfer", self._queue)
+        else:
+            try:
+                beside.launch(queued, "transfer", self._queue)
+            finally:
+                task.enter()
+                beside.vacate()
+                task.resume()
+        return queued.event
+
+    def _queue(self, state: State, outcome: Outcome) -> None:
+        for uses, device, host in self._copies:
+            if self._up:
+                state.backend.upload(state, outcome, list(uses), host, device, False)
+            else:
+                state.backend.download(state, outcome, list(uses), device, host)
