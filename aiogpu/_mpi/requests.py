@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import atexit
 from collections.abc import Generator, Iterable, Iterator
-from typing import Any
+from typing import Any, TypeAlias
 
 from aiogpu._asyncio.lookup import current_state
 from aiogpu._asyncio.poller import Call
@@ -15,7 +15,9 @@ from aiogpu._mpi.datatypes import message
 from aiogpu._mpi.world import MPI
 from aiogpu._runtime.streams import Event
 
-_unfinished: set[Request] = set()  # MPI has their buffers, whatever became of their tasks
+Messages: TypeAlias = list[tuple[int, list[Any]]]
+
+_unfinished: set[Request | Trade] = set()  # MPI has their buffers, whatever became of their tasks
 
 
 class _Own:
@@ -114,6 +116,26 @@ class Request(Polled):
         """Take a receive back, unless its message has begun to arrive."""
         if self._receives and self.pending():
             self._request.Cancel()
+
+
+class Trade(Polled):
+    """Receives and sends whose sizes the ranks have agreed on. Each is a rank and a `message`."""
+
+    def __init__(self, comm: Any, tag: int, receives: Messages, sends: Messages) -> None:
+        super().__init__()
+        self._buffers = receives, sends
+        self._coming = [comm.Irecv(buffer, rank, tag) for rank, buffer in receives]
+        self._all = self._coming + [comm.Isend(buffer, rank, tag) for rank, buffer in sends]
+        _unfinished.add(self)
+
+    def advance(self) -> bool:
+        if done := MPI.Request.Testall(self._all):
+            _unfinished.discard(self)
+        return bool(done)
+
+    def withdraw(self) -> None:
+        for request in filter(None, self._coming):
+            request.Cancel()
 
 
 def send(comm: Any, buffer: Any, dest: int, tag: int) -> Request:

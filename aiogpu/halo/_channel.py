@@ -8,9 +8,9 @@ import numpy as np
 import aiogpu
 from aiogpu._asyncio.lookup import current_state
 from aiogpu._asyncio.waiter import Waiter
-from aiogpu._mpi import requests
+from aiogpu._mpi.datatypes import message
 from aiogpu._mpi.meetings import Meeting, Team
-from aiogpu._mpi.requests import Protocol, completion
+from aiogpu._mpi.requests import Messages, Protocol, Trade
 from aiogpu._mpi.shared import WINDOW, on_this_node
 from aiogpu._mpi.world import MPI, TAKES_DEVICE_MEMORY
 from aiogpu._runtime.streams import Event
@@ -102,13 +102,12 @@ class Channel:
         self._unpack(fields)
 
     def _carry(self, turn: "_Turn", ready: Event) -> Iterator[None]:
-        comm, tag = self._team.comm, self._tag
         while ready.pending():
             yield
         WINDOW.sync()
-        coming = [requests.receive(comm, buffer, rank, tag) for rank, buffer in turn.receives]
-        going = [requests.send(comm, buffer, rank, tag) for rank, buffer in turn.sends]
-        yield from completion(coming + going)
+        trade = Trade(self._team.comm, self._tag, turn.receives, turn.sends)
+        while not trade.advance():
+            yield
         WINDOW.sync()
 
     def _turn(self, inbox: Any, outbox: Any, signals: set[int], theirs: dict[int, Any]) -> "_Turn":
@@ -116,8 +115,8 @@ class Channel:
         sends, receives, copies, nothing = [], [], [], slice(0, 0)
         for rank in self._neighbours:
             out, into = (p.messages.get(rank, nothing) for p in (self._outgoing, self._incoming))
-            sends.append((rank, _SIGNAL if rank in theirs else outbox[out]))
-            receives.append((rank, _SIGNAL if rank in signals else inbox[into]))
+            sends.append((rank, message(_SIGNAL if rank in theirs else outbox[out])))
+            receives.append((rank, message(_SIGNAL if rank in signals else inbox[into])))
             copies.append((self._packed[out], theirs[rank] if rank in theirs else outbox[out]))
         if self._on_device:
             return _Turn(None, sends, receives, None)
@@ -129,6 +128,6 @@ class _Turn(NamedTuple):
     """The copies and the messages of one exchange, made ready beforehand."""
 
     download: Transfer | None
-    sends: list[tuple[int, Any]]
-    receives: list[tuple[int, Any]]
+    sends: Messages
+    receives: Messages
     upload: Transfer | None

@@ -161,6 +161,7 @@ class Stepper:
 
     async def _open(self, session: _Session, signature: object, fields: Sequence[Any]) -> Channel:
         kinds = [kind_of(self._part, field) for field in fields]
+        await agreement(self._team, self._part, "a halo exchange", kinds)
         if signature not in self._packings:
             packing = functools.partial(Packing, self._part, kinds, self._sent)
             self._packings[signature] = packing(out=True), packing(out=False)

@@ -11,7 +11,6 @@ from numpy.testing import assert_array_equal
 
 import aiogpu
 from aiogpu import lang, mpi, xp
-from aiogpu._mpi import requests
 from aiogpu._mpi.shared import WINDOW
 from aiogpu._mpi.world import MPI
 from aiogpu.halo import Grid, _channel
@@ -103,9 +102,10 @@ async def check_one_signal_goes_to_each_neighbour():
         # Only one rank runs out of room, so that the others send both ways.
         with mock.patch.object(WINDOW, "take", WINDOW.take if has_room or RANK else lambda _: None):
             await grid.update(*fields)
-        with mock.patch.object(requests, "send", wraps=requests.send) as send:
+        with mock.patch.object(_channel, "Trade", wraps=_channel.Trade) as trade:
             await grid.update(*fields)
-        sizes = sorted((call.args[2], call.args[1].nbytes > 0) for call in send.call_args_list)
+        trade.assert_called_once()
+        sizes = [(rank, message[0].nbytes > 0) for rank, message in trade.call_args.args[3]]
         others = sorted({grid.neighbour(0, 0), grid.neighbour(0, 1)})
         assert sizes == [(rank, rank == 0 and not has_room) for rank in others]
         assert await read(fields[2][0]) == grid.neighbour(0, 0)
@@ -215,6 +215,9 @@ async def check_mistakes_raise_on_every_rank():
         for call in (grid.update, grid.gather):
             with pytest.raises(ValueError, match=r"float32 .* on rank 0 but float64"):
                 await call(grid.zeros(float if RANK else np.float32))
+        await grid.update(grid.zeros(components=2))
+        with pytest.raises(ValueError, match=r"components=\(3,\) on rank 0 but .*=\(4,\)"):
+            await grid.update(grid.zeros(components=4 if RANK else 3))
         other = Grid((8 + RANK, 8))
         with pytest.raises(ValueError, match="different grids"):
             await other.update(other.zeros())
