@@ -192,6 +192,14 @@ class CpuBackend(Backend):
 
         _submit(state, outcome, uses, copy, array.size <= BRIEF)
 
+    def fixed_transfer(
+        self, uses: list[Use], array: Any, host: HostArray, up: bool
+    ) -> Callable[[Caller, Outcome], None]:
+        def copy() -> None:
+            np.copyto(*((array._data, host) if up else (host, array._data)))
+
+        return lambda state, outcome: _submit(state, outcome, uses, copy, host.size <= BRIEF)
+
     def about(self) -> list[str]:
         return [f"{self.device_count} device(s) on {os.cpu_count()} cores"]
 

@@ -135,6 +135,11 @@ class CudaBackend(Backend):
     def copy(self, state: Caller, outcome: Outcome, uses: list[Use], array: Any, out: Any) -> None:
         self.transfers.copy(state, outcome, uses, array, out)
 
+    def fixed_transfer(
+        self, uses: list[Use], array: Any, host: HostArray, up: bool
+    ) -> Callable[[Caller, Outcome], None]:
+        return self.transfers.fixed(uses, array, host, up)
+
     def empty_pinned(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> HostArray:
         array: HostArray = cupyx.empty_pinned(shape, dtype)
         return array

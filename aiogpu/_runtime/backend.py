@@ -126,6 +126,12 @@ class Backend(ABC):
         """Copy an array of any device into one of the state's, or into a new C-ordered one."""
 
     @abstractmethod
+    def fixed_transfer(
+        self, uses: list[Use], array: Any, host: HostArray, up: bool
+    ) -> Callable[[Caller, Outcome], None]:
+        """A transfer to launch many times, of contiguous bytes. `host` is pinned, and ours."""
+
+    @abstractmethod
     def build(self, plan: Plan, device: int) -> None:
         """Compile a kernel, blocking."""
 

@@ -13,7 +13,7 @@ from aiogpu._mpi.meetings import Meeting, Team
 from aiogpu._mpi.requests import Messages, Protocol, Trade
 from aiogpu._mpi.shared import WINDOW, on_this_node
 from aiogpu._mpi.world import MPI, TAKES_DEVICE_MEMORY
-from aiogpu._runtime.streams import Event
+from aiogpu._runtime.streams import Event, Events
 from aiogpu.halo._packing import Packing
 from aiogpu.halo._transfers import Beside, Transfer
 
@@ -29,8 +29,8 @@ class Channel:
     2. The sender's device copies it into the receiver's inbox, and MPI carries only a signal.
     3. The device copies it to an outbox, and MPI from there into the inbox.
 
-    There are two inboxes, used in turn. A rank signals after its packing, which follows its
-    unpacking of the turn before. So a neighbour that has its signal may fill that turn's inbox.
+    There are two inboxes, used in turn. A rank signals only when it has emptied the inbox of the
+    turn before, so a neighbour that has its signal may fill that one.
     """
 
     def __init__(self, team: Team, outgoing: Packing, incoming: Packing) -> None:
@@ -44,6 +44,7 @@ class Channel:
         self._beside = Beside(current_state())
         self._copier: Beside | None = None  # of the latest exchange, if not the task itself
         self._ready: Event  # once it is reached, the latest exchange's messages can go
+        self._emptying: Events = ()
         self._carrying: Protocol | None = None
 
     async def open(self) -> None:
@@ -83,7 +84,7 @@ class Channel:
         self._ready = self._pack(fields)
         if turn.download:
             self._ready = turn.download(self._copier)
-        self._carrying = Protocol(self._carry(turn, self._ready))
+        self._carrying = Protocol(self._carry(turn, (*self._emptying, self._ready)))
 
     async def receive(self, fields: Sequence[Any]) -> None:
         """Trade the messages, and queue the unpacking. A cancel does not keep others waiting."""
@@ -98,12 +99,13 @@ class Channel:
         await carrying
         self._carrying = None
         if upload := self._turns[0].upload:
-            upload(self._copier)
+            self._emptying = (upload(self._copier),)
         self._unpack(fields)
 
-    def _carry(self, turn: "_Turn", ready: Event) -> Iterator[None]:
-        while ready.pending():
-            yield
+    def _carry(self, turn: "_Turn", after: Events) -> Iterator[None]:
+        for event in after:
+            while event.pending():
+                yield
         WINDOW.sync()
         trade = Trade(self._team.comm, self._tag, turn.receives, turn.sends)
         while not trade.advance():

@@ -18,7 +18,7 @@ def packer(ndim: int, packs: bool) -> aiogpu.Kernel:
                 point = tuple(table[axis, n] for axis in range(ndim))
                 place = table[ndim, n]
                 for field in fields:
-                    for c in range(_count(field.shape[ndim:])):
+                    for c in _numbers(field.shape[ndim:]):
                         index = point + _unravel(c, field.shape[ndim:])
                         if packs:
                             buffer[place] = field[index]
@@ -48,7 +48,7 @@ def filler(ndim: int, along: int, how: Literal["wrap", "mirror", "constant"]) ->
             else:  # a staggered field has a point more than there are cells, on the wall
                 source = size - cells + 2 * width - 1 - k if k < width else cells - 1 - k
             if all(index[axis] < field.shape[axis] for axis in range(ndim)):
-                for c in range(_count(field.shape[ndim:])):
+                for c in _numbers(field.shape[ndim:]):
                     rest = after + _unravel(c, field.shape[ndim:])
                     if how == "constant":
                         field[(*before, target, *rest)] = value
@@ -58,11 +58,12 @@ def filler(ndim: int, along: int, how: Literal["wrap", "mirror", "constant"]) ->
     return aiogpu.kernel(check_bounds=False)(fill_halos)
 
 
-def _count(shape: Any) -> Any:
+def _numbers(shape: Any) -> Any:
+    """Of the components. A loop over a tuple is unrolled, which lets the CPU run it at once."""
     count = 1
     for size in shape:
         count *= size
-    return count
+    return range(count) if len(shape) else (0,)
 
 
 def _unravel(number: Any, shape: Any) -> Any:

@@ -72,7 +72,19 @@ def plain(array: Any) -> Any:
     """A view that any kernel can copy: records become an axis of integers."""
     if array.dtype.kind != "V":
         return array
-    return array[..., None].view(f"u{math.gcd(array.dtype.itemsize, 8)}")
+    return array[..., None].view(_word(array.dtype))
+
+
+def plain_kind(kind: Kind) -> Kind:
+    """That of such a view."""
+    if kind.dtype.kind != "V":
+        return kind
+    word = _word(kind.dtype)
+    return Kind(word, kind.stagger, (*kind.components, kind.dtype.itemsize // word.itemsize))
+
+
+def _word(record: np.dtype[Any]) -> np.dtype[Any]:
+    return np.dtype(f"u{math.gcd(record.itemsize, 8)}")
 
 
 def _shapes(part: Part, cells: tuple[int, ...]) -> str:

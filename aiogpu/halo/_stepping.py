@@ -13,7 +13,7 @@ from aiogpu._mpi.meetings import Team
 from aiogpu._runtime.capture import CAPTURE, refuse_in_a_graph
 from aiogpu.halo import _walls
 from aiogpu.halo._channel import Channel
-from aiogpu.halo._fields import kind_of, plain
+from aiogpu.halo._fields import kind_of, plain, plain_kind
 from aiogpu.halo._packing import Packing
 from aiogpu.halo._partition import Part, Ranges
 from aiogpu.halo._whole import agreement
@@ -24,12 +24,28 @@ WORTH_HIDING = {"cuda": 1 << 20, "cpu": 1 << 16}  # cells. Fewer are done before
 _ROWS = {"cuda": 16, "cpu": 1}  # a GPU reads this many cells at once, so a thinner slab is wasteful
 
 
+class _FieldSet:
+    """What holds for any fields that have the shapes and dtypes of these."""
+
+    def __init__(self, part: Part, fields: Sequence[Any], sent: tuple[bool, ...]) -> None:
+        self._part, self._sent = part, sent
+        self.kinds = [kind_of(part, field) for field in fields]
+        self.dtypes = _dtypes(fields)
+        self.has_records = any(kind.dtype.kind == "V" for kind in self.kinds)
+        self._plain_kinds = [plain_kind(kind) for kind in self.kinds]
+
+    @functools.cached_property
+    def packings(self) -> tuple[Packing, Packing]:
+        packing = functools.partial(Packing, self._part, self._plain_kinds, self._sent)
+        return packing(out=True), packing(out=False)
+
+
 class _Session:
     """What one task has settled with its twins on the other ranks."""
 
     def __init__(self) -> None:
         self.agreed: set[object] = set()
-        self.channels: dict[object, Channel] = {}
+        self.channels: dict[_FieldSet, Channel] = {}
 
 
 class Stepper:
@@ -44,9 +60,8 @@ class Stepper:
         self._edges = _walls.Edges(part, [wraps and shortcut for wraps in wrapped])
         self._workshop = Workshop(part)
         self._sessions: WeakKeyDictionary[object, _Session] = WeakKeyDictionary()
-        self._packings: dict[object, tuple[Packing, Packing]] = {}
         self._cuts: dict[Ranges, list[Ranges] | None] = {}
-        self._fitting: set[object] = set()
+        self._field_sets: dict[object, _FieldSet] = {}
 
     async def run(
         self,
@@ -58,26 +73,27 @@ class Stepper:
     ) -> None:
         task = asyncio.current_task()
         session = self._sessions.get(task) or self._sessions.setdefault(task, _Session())
-        key = (_identity(fn), *[getattr(field, "dtype", None) for field in fields])
+        known = self._field_sets.get(_signature(fields))
+        key = (identity := _identity(fn), known.dtypes if known else _dtypes(fields))
         in_a_graph = (capture := CAPTURE.get()) is not None and capture.open
         sends = bool(fields) and any(self._sent)
         if sends and in_a_graph:
             refuse_in_a_graph("a halo exchange with other ranks")
 
         if key in session.agreed or in_a_graph:
-            signature, conditions = self._check(fields, walls)
-            work = self._workshop.prepare(fn, key[0], args, group, fields)
-            await self._refresh(work)
+            known = known or self._learn(fields)
+            conditions = _walls.parse(self._part, walls, fields)
+            work = self._workshop.prepare(fn, identity, args, group, fields)
+            if work and work.stale:
+                await self.run(work.stale, None)
         else:
-            signature, conditions = await self._first(fields, walls, fn, key[0], args, group)
+            known, conditions = await self._first(fields, walls, fn, identity, args, group)
             session.agreed.add(key)
             work = None
 
         if sends:
-            plains = [plain(field) for field in fields]
-            channel = session.channels.get(signature) or await self._open(
-                session, signature, plains
-            )
+            plains = list(map(plain, fields)) if known.has_records else fields
+            channel = session.channels.get(known) or await self._open(session, known)
             await channel.settle()
             await self._exchange(channel, plains, work)
         elif work:
@@ -117,14 +133,15 @@ class Stepper:
         identity: object,
         args: Any,
         group: Any,
-    ) -> tuple[object, dict[tuple[int, int], Any]]:
+    ) -> tuple[_FieldSet, dict[tuple[int, int], Any]]:
         """Compute in one piece, wait for the device, and raise any rank's error on all."""
         kinds, checked, problem = [], None, None
         try:
-            checked = self._check(fields, walls)
-            kinds = [kind_of(self._part, field) for field in fields]
+            checked = self._learn(fields), _walls.parse(self._part, walls, fields)
+            kinds = checked[0].kinds
             if work := self._workshop.prepare(fn, identity, args, group, fields):
-                await self._refresh(work)
+                if work.stale:
+                    await self.run(work.stale, None)
                 work.compute(work.box)
                 self._workshop.note(work, ())
                 await _synchronize()
@@ -142,32 +159,16 @@ class Stepper:
         assert checked
         return checked
 
-    async def _refresh(self, work: Work | None) -> None:
-        if work and work.stale:
-            await self.run(work.stale, None)
+    def _learn(self, fields: Sequence[Any]) -> _FieldSet:
+        if (known := self._field_sets.get(signature := _signature(fields))) is None:
+            known = self._field_sets[signature] = _FieldSet(self._part, fields, self._sent)
+        return known
 
-    def _check(
-        self, fields: Sequence[Any], walls: _walls.Walls
-    ) -> tuple[object, dict[tuple[int, int], Any]]:
-        try:
-            signature: object = tuple([(type(f), f.shape, f.dtype) for f in fields])
-        except AttributeError:
-            signature = None
-        if signature not in self._fitting:
-            for field in fields:
-                kind_of(self._part, field)
-            self._fitting.add(signature)
-        return signature, {} if walls is None else _walls.parse(self._part, walls, fields)
-
-    async def _open(self, session: _Session, signature: object, fields: Sequence[Any]) -> Channel:
-        kinds = [kind_of(self._part, field) for field in fields]
-        await agreement(self._team, self._part, "a halo exchange", kinds)
-        if signature not in self._packings:
-            packing = functools.partial(Packing, self._part, kinds, self._sent)
-            self._packings[signature] = packing(out=True), packing(out=False)
-        channel = Channel(self._team, *self._packings[signature])
+    async def _open(self, session: _Session, field_set: _FieldSet) -> Channel:
+        await agreement(self._team, self._part, "a halo exchange", field_set.kinds)
+        channel = Channel(self._team, *field_set.packings)
         await channel.open()
-        session.channels[signature] = channel
+        session.channels[field_set] = channel
         return channel
 
     def _cut(self, box: Ranges) -> list[Ranges] | None:
@@ -193,6 +194,18 @@ async def _synchronize() -> None:
                 if str(error).splitlines()[1:] != str(first).splitlines()[1:]:  # another line
                     first.add_note(f"Another launch failed too: {error}")
         raise
+
+
+def _signature(fields: Sequence[Any]) -> object:
+    try:
+        return tuple([(type(field), field.shape, field.dtype) for field in fields])
+    except AttributeError:
+        return None
+
+
+def _dtypes(fields: Sequence[Any]) -> str:
+    """What ranks can be taken to agree on. A string, since that keeps its hash."""
+    return repr([getattr(field, "dtype", None) for field in fields])
 
 
 def _identity(fn: object) -> object:

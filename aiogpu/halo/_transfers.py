@@ -30,21 +30,19 @@ class Beside(State):
 
 
 class Transfer:
-    """Copies between parts of a device buffer and pinned memory that only a channel uses.
-
-    Unlike `aiogpu.upload`, it neither copies the host's side at once nor makes it read-only.
-    """
+    """Copies between parts of a device buffer and pinned memory that only a channel uses."""
 
     def __init__(self, pairs: Sequence[tuple[Any, Any]], *, up: bool) -> None:
         backend = current_state().backend
-        self._up = up
+        self._name = "upload" if up else "download"
         self._copies = [
-            (uses_of_arrays(backend, [device], write=up), device, host) for device, host in pairs
+            backend.fixed_transfer(uses_of_arrays(backend, [device], write=up), device, host, up)
+            for device, host in pairs
         ]
 
     def __call__(self, beside: Beside | None) -> Event:
         task = current_state()
-        queued: aiogpu.Launch[Any] = aiogpu.Launch("upload" if self._up else "download", task)
+        queued: aiogpu.Launch[Any] = aiogpu.Launch(self._name, task)
         if beside is None:
             task.launch(queued, "transfer", self._queue)
         else:
@@ -57,8 +55,5 @@ class Transfer:
         return queued.event
 
     def _queue(self, state: State, outcome: Outcome) -> None:
-        for uses, device, host in self._copies:
-            if self._up:
-                state.backend.upload(state, outcome, list(uses), host, device, False)
-            else:
-                state.backend.download(state, outcome, list(uses), device, host)
+        for copy in self._copies:
+            copy(state, outcome)

@@ -31,6 +31,8 @@ def face(part: Part, axis: int, side: int | str) -> tuple[int, int]:
 
 def parse(part: Part, walls: Walls, fields: Sequence[Any]) -> dict[tuple[int, int], Any]:
     """The conditions at the walls that this rank has. It refuses the same on every rank."""
+    if walls is None:
+        return {}
     if isinstance(walls, Mapping):
         if not all(isinstance(key, tuple) and len(key) == 2 for key in walls):
             raise TypeError(

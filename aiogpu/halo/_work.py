@@ -45,9 +45,8 @@ class Workshop:
 
     def note(self, work: "Work | None", fields: Sequence[Any]) -> None:
         """Call this when a step has computed, and has exchanged `fields`."""
-        exchanged = set(map(id, fields))
         for use in work.written if work else ():
-            if id(use.field) not in exchanged:
+            if id(use.field) not in map(id, fields):
                 self.unsent.setdefault(use.block, set()).add(use.region())
         if self.unsent and fields:
             described = runtime().backend.describe(tuple(fields))

@@ -6,7 +6,7 @@
 """
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import cupy
@@ -118,6 +118,28 @@ class Transfers:
                 outcome.value = landing if out is None else out
             finally:
                 state.end()
+
+    def fixed(
+        self, uses: list[Use], array: Any, host: HostArray, up: bool
+    ) -> Callable[[Caller, Outcome], None]:
+        """Takes the second route, with no checks at each launch."""
+        ends = data_of(array).ptr, address(host)
+        (target, source), nbytes = ends if up else ends[::-1], host.nbytes
+
+        def queue(state: Caller, outcome: Outcome) -> None:
+            stream: Any = state.prepare().stream
+            if not up and would_block(stream, uses):
+                return self.download(state, outcome, list(uses), array, host)
+            state.begin(uses)
+            try:
+                _copy(stream, target, source, nbytes)
+                stream.reclaimer.hold(outcome.segment, host)
+            except _FAILURES as error:
+                outcome.fail(error)
+            finally:
+                state.end()
+
+        return queue
 
     def close(self) -> None:
         self.copiers.close()
