@@ -3,7 +3,15 @@
 import numpy as np
 
 from aiogpu._compiler.frontend.builder import Builder
-from aiogpu._compiler.frontend.values import Mixed, Scalar, Value, dtype_of, is_number, kind_of
+from aiogpu._compiler.frontend.values import (
+    Mixed,
+    Scalar,
+    Value,
+    dtype_of,
+    is_number,
+    kind_of,
+    options_of,
+)
 from aiogpu._compiler.ir import INT, UINT, Const, DType, Expr, integer
 from aiogpu._compiler.source import Refusal
 
@@ -43,7 +51,11 @@ def convert(k: Builder, number: Value, dtype: DType, checked: bool = True) -> Ex
     """As NumPy takes an operand or an element: it refuses a Python int that does not fit."""
     for test, option in number.options if isinstance(number, Mixed) else [(None, number)]:
         if dtype_of(option).kind == "c" and dtype.kind not in "bc":
-            raise Refusal(f"a complex number cannot become {dtype}: take its .real or abs()")
+            message = f"a complex number cannot become {dtype}: take its .real or abs()"
+            if test is None or not any(map(is_real, options_of(number))):
+                raise Refusal(message)
+            with k.when(test):
+                k.fail(message)
         if checked and kind_of(option) is int and dtype.kind in "iu":
             _check_fit(k, option, dtype, test)
     return cast(k, number, dtype)
