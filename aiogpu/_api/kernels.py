@@ -7,8 +7,9 @@ import inspect
 import pickle
 import sys
 from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 from types import FunctionType, MethodType
-from typing import Any, NamedTuple, TypeAlias, overload
+from typing import Any, TypeAlias, overload
 
 from aiogpu._api.launch import Launch, events_of
 from aiogpu._asyncio.lookup import any_state
@@ -19,11 +20,13 @@ from aiogpu._compiler.ir import NUMBERS, Plan
 from aiogpu._compiler.lowered import Lowered
 from aiogpu._compiler.planning import Planner
 from aiogpu._compiler.trees import Flattener
-from aiogpu._runtime.blocks import Use
+from aiogpu._runtime.backend import Shortcut
+from aiogpu._runtime.current import current
 from aiogpu._runtime.footprints import Footprint, uses_of
 from aiogpu._runtime.layouts import is_broadcast
 from aiogpu._runtime.observers import KERNEL_OBSERVER
 from aiogpu._runtime.state import State
+from aiogpu._runtime.streams import Event
 from aiogpu._runtime.traced import Traced
 
 Shape: TypeAlias = int | tuple[int, ...]
@@ -31,16 +34,36 @@ Ranges: TypeAlias = int | range | slice | tuple[int | range | slice, ...]
 
 _NOTHING = ()
 _PLANS = 512  # kept for each kernel
+_OFTEN = 3  # launches of a plan, after which it gets a shortcut
 _OPTIONS = ("ndrange", "group", "after")
 
 
-class Entry(NamedTuple):
+@dataclass(slots=True)
+class Entry:
     """What is kept for all launches whose arguments have the same types and layouts."""
 
     plan: Plan | None  # there is none for an empty range
     footprints: list[Footprint]
     integers: list[int]  # the positions of Python's ints
     lowered: Lowered
+    ndrange: Any
+    group: Any
+    is_plain: bool  # whether its numbers are passed as their types alone would have it
+    launches: int = 0
+    shortcut: Shortcut | None = None
+
+
+class _OpenLaunch(Launch[None]):
+    """A shortcut's launch. It has the event of its segment, which may not be recorded yet."""
+
+    __slots__ = ()
+
+    @property
+    def event(self) -> Event:  # type: ignore[override]
+        segment = self.segment
+        if segment.event is None and (state := current.state) and state.segment is segment:
+            state.close()
+        return segment.event or segment.stream.record()
 
 
 class Kernel:
@@ -49,6 +72,8 @@ class Kernel:
     __module__ = "aiogpu"
     __name__: str
     __qualname__: str
+    _is_flat: bool  # whether each argument so far has been an array or a number
+    _latest: Entry | None  # of those with a shortcut, while it is flat
 
     def __init__(self, function: Callable[..., None], check_bounds: bool) -> None:
         if not isinstance(function, FunctionType):
@@ -96,17 +121,47 @@ class Kernel:
             await diffuse(new, old, dt=0.1, ndrange=(range(1, n - 1), range(1, n - 1)))
         """
         state = any_state()
-        plan, uses, leaves, values, blocks = self._plan(state, args, kwargs, ndrange, group)
-        if plan is not None and (observer := KERNEL_OBSERVER.get()) is not None:
-            observer(self.__name__, plan, leaves, values, blocks)
+        observer = KERNEL_OBSERVER.get()
+        may_skip = observer is None and after is _NOTHING
+        entry = self._latest
+        if (
+            entry is not None
+            and may_skip
+            and not kwargs
+            and len(args) == self._arity
+            and (ndrange is entry.ndrange or _is_same(ndrange, entry.ndrange))
+            and (group is entry.group or _is_same(group, entry.group))
+            and entry.lowered.watches.hold()
+            and (queued := entry.shortcut(state, args)) is not None  # type: ignore[misc]
+        ):
+            return queued  # type: ignore[no-any-return]
+        entry, leaves, values, blocks = self._plan(state, args, kwargs, ndrange, group)
+        if may_skip and (queued := self._repeat(entry, state, leaves)) is not None:
+            return queued  # type: ignore[no-any-return]
+        if entry.plan is not None and observer is not None:
+            observer(self.__name__, entry.plan, leaves, values, blocks)
         if after is not _NOTHING:
             state.acquire(events_of(after))
-        queued: Launch[None] = Launch(self.__name__, state)
-        if plan is None:
-            queued.event = state.everything()
+        launch: Launch[None] = Launch(self.__name__, state)
+        if entry.plan is None:
+            launch.event = state.everything()
         else:
-            state.launch(queued, "launch", state.backend.run, uses, plan, leaves, values)
-        return queued
+            uses = uses_of(entry.footprints, values, blocks)
+            state.launch(launch, "launch", state.backend.run, uses, entry.plan, leaves, values)
+        return launch
+
+    def _repeat(self, entry: Entry, state: State, leaves: tuple[Any, ...]) -> Any:
+        """Launch through the backend's shortcut, once a plan has shown that it is worth one."""
+        if entry.shortcut is None:
+            entry.launches += 1
+            if entry.launches < _OFTEN or entry.plan is None or not entry.is_plain:
+                return None
+            details = entry.footprints, leaves, self.__name__, _OpenLaunch
+            entry.launches, entry.shortcut = 0, state.backend.shortcut(entry.plan, *details)
+            if entry.shortcut is None:
+                return None
+        self._latest = entry if self._is_flat else None
+        return entry.shortcut(state, leaves)
 
     async def compile(
         self,
@@ -124,7 +179,7 @@ class Kernel:
             await saxpy.compile(y, 2.0, x)
         """
         state = any_state()
-        if (plan := self._plan(state, args, kwargs, ndrange, group)[0]) is not None:
+        if (plan := self._plan(state, args, kwargs, ndrange, group)[0].plan) is not None:
             await asyncio.to_thread(state.backend.build, plan, state.place.device)
 
     def _version(self) -> object:
@@ -137,10 +192,11 @@ class Kernel:
     def _start_over(self, planner: Planner) -> None:
         self._planner = planner
         self._plans: dict[object, Entry] = {}
+        self._latest = None
         parameters = planner.signature.parameters.values()
         positional = all(p.kind <= inspect.Parameter.POSITIONAL_OR_KEYWORD for p in parameters)
         self._arity = len(parameters) if positional else -1
-        self._is_flat = True  # whether each argument so far has been an array or a number
+        self._is_flat = True
         self._reserved = [p.name for p in parameters if p.name in _OPTIONS]
 
     def _bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
@@ -158,8 +214,8 @@ class Kernel:
 
     def _plan(
         self, state: State, given: tuple[Any, ...], kwargs: dict[str, Any], ndrange: Any, group: Any
-    ) -> tuple[Plan | None, list[Use], tuple[Any, ...], list[Any], list[Any]]:
-        """The plan and what it uses; the arrays and numbers, and `Backend.describe` of those."""
+    ) -> tuple[Entry, tuple[Any, ...], list[Any], list[Any]]:
+        """The entry; the arrays and numbers, and `Backend.describe` of those."""
         backend, args = state.backend, given
         if kwargs or len(args) != self._arity:
             args = self._bind(args, kwargs)
@@ -196,13 +252,14 @@ class Kernel:
                 if entry is None:
                     return self._plan(state, given, kwargs, ndrange, group)
                 break
-        return entry.plan, uses_of(entry.footprints, values, blocks), args, values, blocks
+        return entry, args, values, blocks
 
     def _forget(self) -> None:
         planner = self._planner
         if planner.function.__code__ is not planner.code:
             self._start_over(Planner(planner.function, planner.check_bounds))
         self._plans.clear()
+        self._latest = None
         self._is_flat &= not self._planner.passed
 
     def _sign(self, entry: Entry, position: int, kind: Any, value: Any) -> Any:
@@ -243,7 +300,12 @@ class Kernel:
                 raise planner.refuse(ValueError, f"argument {name} is broadcast, and gets written")
             footprints += [Footprint(position, layout, box, write) for box, write in boxes]
         integers = [n for n, kind in enumerate(kinds) if _is_integer(kind)]
-        entry = Entry(plan if all(plan.ranges) else None, footprints, integers, lowered)
+        ndrange, group, in_memory = geometry
+        is_plain = not in_memory and not any(kind is Unsigned for kind in kinds)
+        given = hashable(ndrange), hashable(group)
+        entry = Entry(
+            plan if all(plan.ranges) else None, footprints, integers, lowered, *given, is_plain
+        )
         if len(self._plans) >= _PLANS:
             self._plans.clear()
         if _can_hash(key):
@@ -262,6 +324,10 @@ def _is_plain(kind: Any) -> bool:
 
 def _is_integer(kind: Any) -> bool:
     return type(kind) is not tuple and issubclass(kind, int) and kind not in (bool, Unsigned)
+
+
+def _is_same(given: Any, known: Any) -> bool:
+    return type(given) is type(known) and given == known
 
 
 def _can_hash(key: object) -> bool:

@@ -28,7 +28,7 @@ def current_state() -> TaskState:
 
 def any_state() -> State:
     """The same, or the thread's where no loop is running."""
-    if asyncio._get_running_loop() is not None:
+    if type(current.state) is TaskState or asyncio._get_running_loop() is not None:
         return current_state()
     state = current.state or thread_state(runtime())
     state.enter()

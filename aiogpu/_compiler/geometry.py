@@ -11,6 +11,8 @@ _ITEM_LIMIT = 2**38
 
 
 def ranges_of(ndrange: Any) -> tuple[range, ...]:
+    if ndrange is None:
+        raise TypeError("a kernel that is given no array needs ndrange=")
     axes = ndrange if isinstance(ndrange, tuple | list) else (ndrange,)
     try:
         ranges = tuple(map(_range, axes))

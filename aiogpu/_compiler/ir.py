@@ -190,6 +190,7 @@ class Program:
     stepped: tuple[bool, ...]  # for each axis, whether its range has a step other than 1
     group: tuple[int, ...] | None  # None if it cannot tell, so the backend may choose
     body: Block
+    longest_run: float  # the most statements that an item can run
     built: dict[object, Any] = field(default_factory=dict)  # the backend's compiled forms
 
 

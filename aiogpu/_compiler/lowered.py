@@ -92,7 +92,9 @@ class Lowered:
         if (program := self._programs.get((unsure, stepped))) is None:
             body = groups.split(passes.without_dead_code(self._checks.written_out(unsure)))
             inputs = self._inputs + [log.WORDS] * bool(unsure.checks or self._printouts)
-            program = Program(self._name, inputs, stepped, self._fixed_group, body)
+            program = Program(
+                self._name, inputs, stepped, self._fixed_group, body, passes.longest_run(body)
+            )
             if len(list(arguments.fields(program))) >= arguments.LIMIT:
                 raise BadArgument("the arguments take more than 4 KiB: put the numbers in an array")
             self._programs[unsure, stepped] = program

@@ -1,5 +1,6 @@
 """Tidies what the front end has built, and answers questions about it."""
 
+import math
 from collections import defaultdict
 
 from aiogpu._compiler import ir
@@ -88,6 +89,20 @@ def without_dead_code(body: Block) -> Block:
             needed.add(key)
             pending += needs[key]
     return keep(body)
+
+
+def longest_run(block: Block) -> float:
+    """The most statements that an item can run. It is infinite if a loop's length is not known."""
+    total = 0.0
+    for statement in block:
+        inner = longest_run(getattr(statement, "body", []) + getattr(statement, "orelse", []))
+        if isinstance(statement, Loop):
+            trips = statement.trips
+            if not (statement.counter and isinstance(trips, Const)):
+                return math.inf
+            inner = (inner + 1) * max(trips.value, 1)
+        total += 1 + inner
+    return total
 
 
 def tallies(body: Block) -> set[str]:

@@ -11,19 +11,20 @@ import cupyx
 import numpy as np
 from cupy.cuda import get_current_stream, runtime
 
-from aiogpu._compiler.ir import HostArray
+from aiogpu._compiler.ir import HostArray, Plan
 from aiogpu._cuda import devices, kernels
 from aiogpu._cuda.context import Context, new_handle
 from aiogpu._cuda.cupy import arrays
 from aiogpu._cuda.cupy.installation import Installation
 from aiogpu._cuda.cupy.scopes import Scopes, on_device
 from aiogpu._cuda.graphs.recording import CudaRecording
+from aiogpu._cuda.shortcuts import shortcut
 from aiogpu._cuda.stopwatch import CudaStopwatch
 from aiogpu._cuda.streams import PRIORITIES, CudaStream
 from aiogpu._cuda.transfers.routes import Transfers
 from aiogpu._errors import AiogpuError
 from aiogpu._runtime.addresses import block_at
-from aiogpu._runtime.backend import Backend, Caller, Memory
+from aiogpu._runtime.backend import Backend, Caller, Memory, Shortcut
 from aiogpu._runtime.blocks import Use
 from aiogpu._runtime.failures import Outcome
 from aiogpu._runtime.places import Place
@@ -121,6 +122,9 @@ class CudaBackend(Backend):
         kwargs: dict[str, Any],
     ) -> None:
         outcome.compute(fn, args, kwargs)
+
+    def shortcut(self, plan: Plan, *details: Any) -> Shortcut | None:
+        return shortcut(self.context, plan, *details)
 
     def upload(
         self, state: Caller, outcome: Outcome, uses: list[Use], host: HostArray, out: Any, now: bool

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import functools
 import math
 import threading
@@ -30,6 +31,19 @@ _building = threading.Lock()
 _loaded: dict[tuple[str, int], tuple[Any, weakref.WeakSet[ir.Program]]] = {}
 
 
+class _ThisThread(threading.local):
+    """A task and its `to_thread` calls may launch on one stream at the same time."""
+
+    def __init__(self) -> None:
+        buffer = (ctypes.c_size_t * (1 + arguments.LIMIT))()
+        buffer[0] = ctypes.addressof(buffer) + 8
+        self.arguments = buffer, ctypes.addressof(buffer)
+        """Room for a kernel's one parameter, from byte 8 on, and what cuLaunchKernel takes."""
+
+
+this_thread = _ThisThread()
+
+
 class Prepared:
     """A plan's grid, and the part of its arguments that does not change."""
 
@@ -44,11 +58,11 @@ class Prepared:
         packer, self.fixed = arguments.packing(plan, group)
         self.pack = packer.pack_into
         self.has_complex = arguments.has_complex(program)
-        self.function = 0
+        self.function = self.device = 0
 
     def find(self, plan: ir.Plan, device: int) -> None:
         if built := plan.program.built.get((device, self.flat)):
-            self.function = built.ptr
+            self.device, self.function = device, built.ptr
 
 
 def build(plan: ir.Plan, device: int) -> None:
@@ -124,7 +138,7 @@ def run(
 
 
 def _launch(stream: CudaStream, prepared: Prepared, values: list[Any]) -> None:
-    buffer, pointers = stream.arguments()
+    buffer, pointers = this_thread.arguments
     prepared.pack(buffer, 8, *values, prepared.fixed)
     driver.launchKernel(prepared.function, *prepared.geometry, stream.ptr, pointers, 0)
 

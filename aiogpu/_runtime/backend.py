@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, ClassVar, Literal, NamedTuple, Protocol
+from typing import Any, ClassVar, Literal, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 
@@ -37,6 +37,10 @@ class Memory(NamedTuple):
 
 class Later(partial[HostArray]):
     """A download's value that is made by calling this, when somebody first asks for it."""
+
+
+Shortcut: TypeAlias = Callable[[Any, tuple[Any, ...]], Any]
+"""Takes a `State` and a kernel's arguments. Gives the launch, or None if it has queued nothing."""
 
 
 class Caller(Protocol):
@@ -173,6 +177,12 @@ class Backend(ABC):
     ) -> None:
         """On the CPU: call `fn` in the stream's order, on another thread."""
         raise NotImplementedError
+
+    def shortcut(
+        self, plan: Plan, footprints: Any, args: tuple[Any, ...], name: str, new_launch: Any, /
+    ) -> Shortcut | None:
+        """A cheaper way than `run` to launch again with arguments like these, if there is one."""
+        return None
 
     def record(self, place: Place) -> Recording:
         """Begin to capture a graph, if `has_graphs`."""

@@ -29,6 +29,7 @@ class State(Placement):
         "failures",
         "capture",
         "segment",
+        "open_launch",
         "exposure",
         "last",
         "depth",
@@ -43,6 +44,8 @@ class State(Placement):
         self.failures = Failures()
         self.capture = capture  # if its work goes into a graph
         self.segment: Segment | None = None
+        # Kernels that end the open segment. More kernels may join it, but nothing else.
+        self.open_launch: Outcome | None = None
         self.exposure: Segment | None = None  # of the uses that last until the step ends
         self.last: Event | None = None  # the end of its own work, but for open segments
         self.depth = 0  # of operations that have begun and not ended
@@ -51,6 +54,8 @@ class State(Placement):
 
     def prepare(self) -> Segment:
         """Put this thread on the state's stream, and return the open segment."""
+        if self.open_launch is not None:
+            self.close()
         runtime = self.runtime
         if runtime.active is not self or (
             self.several_devices and self.backend.current_device() != self.place.device
@@ -72,7 +77,12 @@ class State(Placement):
         so run no code of the user's there. Operations may nest.
         """
         segment = self.segment
-        if segment is None or self.runtime.active is not self or self.several_devices:
+        if (
+            segment is None
+            or self.runtime.active is not self
+            or self.several_devices
+            or self.open_launch is not None
+        ):
             segment = self.prepare()
         self.depth += 1  # before the marks are read: another thread clears one, then reads this
         for block, _, write in uses:
@@ -196,7 +206,7 @@ class State(Placement):
         # An operation under way has more to queue. A signal handler or a finalizer can get here.
         if (segment := self.segment) is not None and not self.depth:
             segment.event = event
-            segment.owner = self.segment = None
+            segment.owner = self.segment = self.open_launch = None
         if exposure and (segment := self.exposure) is not None:
             segment.event = event
             segment.owner = self.exposure = None
