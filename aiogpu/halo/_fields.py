@@ -68,6 +68,16 @@ def interior(part: Part, field: Any) -> Any:
     return field[as_box(part.owned(stagger))]
 
 
+def is_interior(part: Part, array: Any) -> bool:
+    """Whether it has the shape of some field's `interior`."""
+    if not isinstance(array, aiogpu.xp.ndarray):
+        return False
+    stagger = stagger_of(part, array.shape, tuple(map(len, part.cells)))
+    if stagger is None:
+        return False
+    return bool(array.shape[: len(stagger)] == tuple(map(len, part.owned(stagger))))
+
+
 def plain(array: Any) -> Any:
     """A view that any kernel can copy: records become an axis of integers."""
     if array.dtype.kind != "V":

@@ -119,7 +119,9 @@ class Grid:
         extras = tuple(int(e and not wraps) for e, wraps in zip(chosen, self.periodic, strict=True))
         item = np.dtype(dtype)
         sizes = (*map(operator.index, np.atleast_1d(components)), *item.shape)
-        return _fields.zeros(self._part, _fields.Kind(item.base, extras, sizes))
+        field = _fields.zeros(self._part, _fields.Kind(item.base, extras, sizes))
+        self._stepper.adopt(field)
+        return field
 
     def interior(self, field: Any) -> Any:
         """The view of the points that this rank owns.
@@ -224,8 +226,8 @@ class Grid:
     def sum(self, field: Any) -> Coroutine[Any, Any, Any]:
         """The sum of all owned points and components, as a number on every rank.
 
-        It adds in 64 bits. A call that is cancelled still takes part, here and in `max` and `min`.
-        ::
+        It adds in 64 bits. Like `max` and `min`, it also takes an array in the shape of a field's
+        `interior`, and still takes part if it is cancelled. ::
 
             mass = await grid.sum(density)
         """
@@ -270,7 +272,7 @@ class Grid:
 
     def _reduce(self, op: str, field: Any) -> Coroutine[Any, Any, Any]:
         try:
-            owned = self.interior(field)
+            owned = field if _fields.is_interior(self._part, field) else self.interior(field)
             if owned.dtype.kind not in ("biufc" if op == "sum" else "biuf"):
                 raise TypeError(f"a field of {owned.dtype} has no {op}")
         except (TypeError, ValueError) as error:

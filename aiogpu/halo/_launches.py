@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import aiogpu
 from aiogpu._asyncio.lookup import current_state
@@ -20,6 +20,8 @@ from aiogpu._runtime.state import State
 from aiogpu._runtime.streams import Event
 from aiogpu.halo._partition import Ranges
 
+_BATCH = 16
+
 # For the plan of a whole box, those of its pieces.
 _pieces: weakref.WeakKeyDictionary[Plan, dict[Ranges, Any]] = weakref.WeakKeyDictionary()
 
@@ -29,9 +31,11 @@ class Planned:
 
     plan: Plan
 
-    def __init__(self, kernel: aiogpu.Kernel, args: Any, box: Any, group: Any = None) -> None:
-        self._kernel, self._args, self._group = kernel, args, group
-        planned: Any = kernel._plan(current_state(), args, {}, box, group)
+    def __init__(
+        self, kernel: aiogpu.Kernel, args: Any, box: Any, group: Any = None, kwargs: Any = None
+    ) -> None:
+        self._kernel, self._args, self._options = kernel, args, (group, kwargs)
+        planned: Any = kernel._plan(current_state(), args, kwargs or {}, box, group)
         self.plan, self.uses, self.leaves, self.addresses, self.blocks = planned
 
     def queue(self) -> None:
@@ -42,7 +46,7 @@ class Planned:
         state, plans = current_state(), _pieces.get(self.plan) or _pieces.setdefault(self.plan, {})
         for box in boxes:
             if box not in plans:
-                plans[box] = Planned(self._kernel, self._args, box, self._group).plan
+                plans[box] = Planned(self._kernel, self._args, box, *self._options).plan
         # The tracker passes over whole arrays that the same launch has used already.
         uses = self.uses if len(boxes) == 1 else self._whole_arrays(state)
 
@@ -61,31 +65,53 @@ class Planned:
         return uses
 
 
+def batches(count: int) -> list[range]:
+    """The positions of the fields for each launch: a kernel's arguments must fit in 4 KiB."""
+    return [range(count)[start : start + _BATCH] for start in range(0, count, _BATCH)]
+
+
 class Repeated:
-    """One of our kernels, whose arguments differ only in their fields."""
+    """One of our kernels, whose arguments differ only in their fields.
+
+    `arguments` gets all the fields, and the positions of those that one launch is to take.
+    """
 
     def __init__(
-        self, kernel: aiogpu.Kernel, ndrange: Any, arguments: Callable[[Sequence[Any]], Any]
+        self, kernel: aiogpu.Kernel, ndrange: Any, arguments: Callable[[Sequence[Any], range], Any]
     ) -> None:
         self._kernel, self._ndrange, self._arguments = kernel, ndrange, arguments
-        self._known: dict[object, tuple[Any, ...]] = {}  # by the fields' ids, while they all live
+        # By the fields' ids, for as long as they all live.
+        self._known: dict[object, tuple[list[_Call], list[weakref.ref[Any]]]] = {}
 
     def __call__(self, fields: Sequence[Any]) -> Event:
         key = (current_state().place.device, *map(id, fields))
-        uses, plan, others, places, addresses, _ = self._known.get(key) or self._plan(key, fields)
-        leaves = list(others)
-        for place, position in places:
-            leaves[place] = fields[position]
-        return _run(self._kernel.__name__, uses, plan, tuple(leaves), addresses)
+        known = self._known
+        if key not in known:
+            calls = [self._plan(fields, batch) for batch in batches(len(fields))]
+            known[key] = calls, [weakref.ref(f, lambda _: known.pop(key, None)) for f in fields]
+        for uses, plan, others, places, addresses in known[key][0]:
+            leaves = list(others)
+            for place, position in places:
+                leaves[place] = fields[position]
+            event = _run(self._kernel.__name__, uses, plan, tuple(leaves), addresses)
+        return event
 
-    def _plan(self, key: object, fields: Sequence[Any]) -> tuple[Any, ...]:
-        planned = Planned(self._kernel, self._arguments(fields), self._ndrange)
-        known, positions = self._known, {id(field): n for n, field in enumerate(fields)}
+    def _plan(self, fields: Sequence[Any], batch: range) -> _Call:
+        planned = Planned(self._kernel, self._arguments(fields, batch), self._ndrange)
+        positions = {id(fields[n]): n for n in batch}
         places = [(n, positions[id(x)]) for n, x in enumerate(planned.leaves) if id(x) in positions]
         others = [None if id(leaf) in positions else leaf for leaf in planned.leaves]
-        watches = [weakref.ref(field, lambda _: known.pop(key, None)) for field in fields]
-        known[key] = entry = planned.uses, planned.plan, others, places, planned.addresses, watches
-        return entry
+        return _Call(planned.uses, planned.plan, others, places, planned.addresses)
+
+
+class _Call(NamedTuple):
+    """A launch without its fields, which it must not keep alive."""
+
+    uses: list[Use]
+    plan: Plan
+    others: list[Any]  # its arguments, with None for each field
+    places: list[tuple[int, int]]  # among those, and among the fields
+    addresses: list[Any]
 
 
 def _run(name: str, *launch: Any) -> Event:

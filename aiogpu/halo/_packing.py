@@ -52,14 +52,17 @@ class Packing:
 
     def bind(self, buffer: Any) -> Repeated:
         """Gives a function that queues the copy between some fields and `buffer`."""
-        groups = [
-            (buffer.view(k.dtype), table, self._kinds[k]) for k, table in self._tables.items()
-        ]
 
-        def arguments(fields: Sequence[Any]) -> tuple[Any]:
-            return (tuple((*group, tuple(fields[n] for n in some)) for *group, some in groups),)
+        def arguments(fields: Sequence[Any], batch: range) -> tuple[Any]:
+            groups = []
+            for kind, positions in self._kinds.items():
+                if some := [n for n in positions if n in batch]:
+                    start = positions.index(some[0]) * math.prod(kind.components)
+                    view = buffer.view(kind.dtype)[start:]
+                    groups.append((view, self._tables[kind], tuple(fields[n] for n in some)))
+            return (tuple(groups),)
 
-        return Repeated(self._kernel, max(table.shape[1] for _, table, _ in groups), arguments)
+        return Repeated(self._kernel, max(t.shape[1] for t in self._tables.values()), arguments)
 
     def _place(self, kind: Kind, box: Ranges) -> Any:
         """Make room for a box, and return its columns of the table."""

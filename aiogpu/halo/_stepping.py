@@ -1,11 +1,12 @@
 """Runs a step: the slabs that other ranks need, then their exchange beside the rest."""
 
 import asyncio
+import dataclasses
 import functools
 import math
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import aiogpu
 from aiogpu._asyncio.lookup import current_state
@@ -59,9 +60,17 @@ class Stepper:
         )
         self._edges = _walls.Edges(part, [wraps and shortcut for wraps in wrapped])
         self._workshop = Workshop(part)
-        self._sessions: WeakKeyDictionary[object, _Session] = WeakKeyDictionary()
+        self._sessions: weakref.WeakKeyDictionary[object, _Session] = weakref.WeakKeyDictionary()
         self._cuts: dict[Ranges, list[Ranges] | None] = {}
         self._field_sets: dict[object, _FieldSet] = {}
+        self._unwrapped: Stepper | None = None
+
+    def adopt(self, field: Any) -> None:
+        """Note a new field, whose cells may be set with no update before a step reads them."""
+        if self._team.size > 1:
+            unfilled = self._workshop.unfilled
+            unfilled.add(id(field))
+            weakref.finalize(field, unfilled.discard, id(field))
 
     async def run(
         self,
@@ -84,8 +93,8 @@ class Stepper:
             known = known or self._learn(fields)
             conditions = _walls.parse(self._part, walls, fields)
             work = self._workshop.prepare(fn, identity, args, group, fields)
-            if work and work.stale:
-                await self.run(work.stale, None)
+            if work and (work.stale or work.unfilled):
+                await self._refresh(work)
         else:
             known, conditions = await self._first(fields, walls, fn, identity, args, group)
             session.agreed.add(key)
@@ -140,8 +149,7 @@ class Stepper:
             checked = self._learn(fields), _walls.parse(self._part, walls, fields)
             kinds = checked[0].kinds
             if work := self._workshop.prepare(fn, identity, args, group, fields):
-                if work.stale:
-                    await self.run(work.stale, None)
+                await self._refresh(work)
                 work.compute(work.box)
                 self._workshop.note(work, ())
                 await _synchronize()
@@ -158,6 +166,22 @@ class Stepper:
         )
         assert checked
         return checked
+
+    async def _refresh(self, work: Work) -> None:
+        if work.stale:
+            await self.run(work.stale, None)
+        if work.unfilled:
+            await self._seams().run(work.unfilled, None)
+            self._workshop.unfilled.difference_update(map(id, work.unfilled))
+
+    def _seams(self) -> "Stepper":
+        """Fills only the halos that one rank would not have: a periodic edge's are the user's."""
+        if not any(axis.periodic for axis in self._part.axes):
+            return self
+        if self._unwrapped is None:
+            axes = tuple(dataclasses.replace(axis, periodic=False) for axis in self._part.axes)
+            self._unwrapped = Stepper(Part(axes, self._part.rank), self._team)
+        return self._unwrapped
 
     def _learn(self, fields: Sequence[Any]) -> _FieldSet:
         if (known := self._field_sets.get(signature := _signature(fields))) is None:
@@ -198,7 +222,7 @@ async def _synchronize() -> None:
 
 def _signature(fields: Sequence[Any]) -> object:
     try:
-        return tuple([(type(field), field.shape, field.dtype) for field in fields])
+        return current_state().place.device, *[(type(f), f.shape, f.dtype) for f in fields]
     except AttributeError:
         return None
 
@@ -211,4 +235,5 @@ def _dtypes(fields: Sequence[Any]) -> str:
 def _identity(fn: object) -> object:
     """The same for each of the closures or partials that a loop may make."""
     fn = getattr(fn, "func", fn)
+    fn = getattr(fn, "__func__", fn)
     return fn if isinstance(fn, aiogpu.Kernel) else getattr(fn, "__code__", type(fn))

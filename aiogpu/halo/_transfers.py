@@ -20,6 +20,8 @@ class Beside(State):
 
     __slots__ = ()
 
+    label = "halo exchange"
+
     def __init__(self, task: TaskState) -> None:
         super().__init__(task.pools)
         self.place = task.place._replace(priority="high")

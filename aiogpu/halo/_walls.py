@@ -9,7 +9,7 @@ import numpy as np
 
 from aiogpu._compiler.ir import NUMBERS
 from aiogpu.halo._copies import filler
-from aiogpu.halo._launches import Repeated
+from aiogpu.halo._launches import Repeated, batches
 from aiogpu.halo._partition import Part, Ranges, replaced
 
 Wall: TypeAlias = complex | Literal["mirror"] | None
@@ -70,13 +70,18 @@ class Edges:
                 for side in sides.keys() - mirrored:
                     ndrange = _ends(self._ranges, n, axis.width, (side,))
                     kernel = filler(len(ndrange), n, "constant")
-                    kernel(tuple(fields), axis.width, 0, sides[side], ndrange=ndrange)
+                    for batch in batches(len(fields)):
+                        kernel(_batch(fields, batch), axis.width, 0, sides[side], ndrange=ndrange)
 
 
 def _copier(part: Part, ranges: Ranges, axis: int, sides: tuple[int, ...], how: Any) -> Repeated:
     width, cells = part.axes[axis].width, part.shape(part.centred)[axis]
     kernel, ndrange = filler(len(ranges), axis, how), _ends(ranges, axis, width, sides)
-    return Repeated(kernel, ndrange, lambda fields: (tuple(fields), width, cells, 0))
+    return Repeated(kernel, ndrange, lambda fields, n: (_batch(fields, n), width, cells, 0))
+
+
+def _batch(fields: Sequence[Any], positions: range) -> tuple[Any, ...]:
+    return tuple(fields[positions.start : positions.stop])
 
 
 def _ends(ranges: Ranges, axis: int, width: int, sides: tuple[int, ...]) -> Ranges:

@@ -3,6 +3,7 @@
 import asyncio
 import functools
 from collections.abc import Sequence
+from types import MethodType
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -27,12 +28,18 @@ class Workshop:
         self.in_one_piece: set[object] = set()  # the functions that cannot be run box by box
         # For each block of memory, what steps have written there since its last exchange.
         self.unsent: WeakKeyDictionary[Any, set[Region]] = WeakKeyDictionary()
+        self.unfilled: set[int] = set()  # the ids of the new fields that have had no exchange
 
     def prepare(
         self, fn: Any, identity: object, args: Sequence[Any], group: Any, fields: Sequence[Any]
     ) -> "Work | None":
-        if isinstance(fn, aiogpu.Kernel):
-            return _KernelWork(self, fn, args, group)
+        if isinstance(identity, aiogpu.Kernel):
+            kwargs = {}
+            if isinstance(fn, functools.partial):
+                fn, args, kwargs = fn.func, (*fn.args, *args), fn.keywords
+            if isinstance(fn, MethodType):
+                args = (fn.__self__, *args)
+            return _KernelWork(self, identity, args, kwargs, group)
         if group is not None:
             raise TypeError("step() passes group= to a kernel: in a function, give it to each one")
         return None if fn is None else _FunctionWork(self, fn, identity, args, fields)
@@ -48,6 +55,8 @@ class Workshop:
         for use in work.written if work else ():
             if id(use.field) not in map(id, fields):
                 self.unsent.setdefault(use.block, set()).add(use.region())
+        if self.unfilled:
+            self.unfilled.difference_update(map(id, fields))
         if self.unsent and fields:
             described = runtime().backend.describe(tuple(fields))
             for (dtype, shape, strides, _), address, block in zip(*described, strict=True):
@@ -65,25 +74,35 @@ class Work:
     can_be_cut = True
     stale: Sequence[Any] = ()
     """Fields whose halos must be updated first."""
+    unfilled: Sequence[Any] = ()
+    """New fields whose halos must first get the other ranks' cells."""
 
     def compute(self, *boxes: Ranges) -> None:
         raise NotImplementedError
 
 
 class _KernelWork(Work):
-    def __init__(self, shop: Workshop, kernel: aiogpu.Kernel, args: Any, group: Any) -> None:
+    def __init__(
+        self, shop: Workshop, kernel: aiogpu.Kernel, args: Any, kwargs: Any, group: Any
+    ) -> None:
         self.box = shop.boxes.get(kernel, shop.part.cells)
-        launch = Planned(kernel, args, self.box, group)
+        launch = Planned(kernel, args, self.box, group, kwargs)
         described = launch.leaves, launch.addresses, launch.blocks
         uses = shop.footprints.uses(kernel.__name__, launch.plan, *described)
         self.written = [use for use in uses if use.access.write]
         box = shop.owned(self.written[0].access.stagger) if self.written else shop.part.cells
         if box != self.box:
             self.box = shop.boxes[kernel] = box
-            launch = Planned(kernel, args, box, group)
+            launch = Planned(kernel, args, box, group, kwargs)
         self._launch = launch
         if shop.unsent:
             self.stale = [use.field for use in uses if shop.is_stale(use)]
+        if shop.unfilled:
+            self.unfilled = [
+                use.field
+                for use in uses
+                if id(use.field) in shop.unfilled and any(use.access.reach) and not use.access.write
+            ]
 
     def compute(self, *boxes: Ranges) -> None:
         if boxes[0] is self.box:

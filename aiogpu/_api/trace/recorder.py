@@ -38,9 +38,9 @@ class Span(NamedTuple):
 class _Row:
     __slots__ = ("number", "name", "task")
 
-    def __init__(self, number: int) -> None:
+    def __init__(self, number: int, state: object) -> None:
         self.number = number
-        self.name = _text(threading.current_thread().name)
+        self.name = _text(getattr(state, "label", None) or threading.current_thread().name)
         self.task: Callable[[], Any] = lambda: None  # weakly, or the trace would keep its result
 
     def rename(self, task: Any) -> None:
@@ -145,7 +145,7 @@ class Recorder:
         if type(state) is CallState:
             state = state.owner
         rows, key = self._rows, ref(state)
-        row = rows.get(key) or rows.setdefault(key, _Row(next(self._numbers)))
+        row = rows.get(key) or rows.setdefault(key, _Row(next(self._numbers), state))
         if task := row.task() or _running_task(state, row):
             row.rename(task)
         name = _text(name)

@@ -84,6 +84,24 @@ async def check_float16_and_records():
         await assert_part_of(grid, field, np.pad(host, 1, "wrap"))
 
 
+async def check_more_fields_than_one_launch_takes():
+    grid = Grid((8, 4), periodic=(True, False))
+    hosts = [np.full((8, 4 + (n > 95)), float(n)) for n in range(112)]
+    fields = [grid.zeros(stagger=(0, n > 95)) for n in range(112)]
+    for n, field in enumerate(fields):
+        grid.interior(field)[...] = n
+    await grid.update(*fields, walls=-1)
+    for field, host in zip(fields, hosts, strict=True):
+        await assert_part_of(grid, field, padded(host, grid, -1))
+
+
+async def check_a_grid_on_two_devices():
+    grid, host = Grid((8, 4), periodic=True), np.arange(32.0).reshape(8, 4)
+    for index in range(min(aiogpu.device_count(), 2)):
+        with aiogpu.device(index):
+            await assert_part_of(grid, await grid.scatter(host), padded(host, grid))
+
+
 async def check_large_faces():
     """They are too large for MPI to send eagerly, or for an upload to copy at once."""
     host = np.random.default_rng(0).random((2 * SIZE, 70_000))
@@ -154,6 +172,9 @@ async def check_reductions():
     await grid.update(field, walls=-99)
     assert [await f(field) for f in (grid.sum, grid.min, grid.max)] == [host.sum(), 1, 45]
     assert type(await grid.sum(field > 40)) is int
+    assert await grid.sum(2 * grid.interior(field)) == 2 * host.sum()
+    bare = Grid((8, 5), width=0)
+    assert await bare.sum(bare.zeros(stagger=1) + 1) == 9 * 6
     if RANK == LAST:
         grid.interior(field)[-1, -1] = math.nan
     assert np.isnan([await grid.min(field), await grid.max(field)]).all()

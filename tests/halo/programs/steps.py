@@ -1,6 +1,8 @@
 """A step gives the one-rank result, or is refused on any number of ranks."""
 
 import asyncio
+import functools
+from typing import Any, NamedTuple
 
 import numpy as np
 import pytest
@@ -56,6 +58,16 @@ def relax(u, x0, y0, colour):
 @aiogpu.kernel
 def look_up(new, table, index):
     new[lang.index()] = table[index]
+
+
+class Pair(NamedTuple):
+    new: Any
+    old: Any
+
+    @aiogpu.kernel
+    def shift(self):
+        i, j = lang.index()
+        self.new[i, j] = self.old[i + 1, j]
 
 
 def blurred(host, grid, walls=None):
@@ -190,6 +202,25 @@ async def check_a_forgotten_exchange():
         await grid.step(lambda box: blur(new, old, ndrange=box))
     await grid.update(old[...])
     await grid.step(lambda box: blur(new, old, ndrange=box))
+
+
+async def check_a_new_field_that_was_never_updated():
+    for periodic in (False, True):
+        grid = Grid(HOST.shape, periodic=periodic)
+        for _ in range(2):  # in a task's first step, and in a later one
+            old, new = grid.zeros(), grid.zeros()
+            grid.interior(old)[...] = xp.asarray(HOST)[grid.indices()]
+            await grid.step(blur, new, old)
+            assert_array_equal(await whole_of(grid, new), blurred(HOST, Grid(HOST.shape)))
+
+
+async def check_kernels_as_methods_and_partials():
+    grid = Grid(HOST.shape, periodic=True)
+    pair = Pair(grid.zeros(), await grid.scatter(HOST))
+    for _ in range(2):
+        await grid.step(pair.shift, exchange=[pair.new])
+        await grid.step(functools.partial(add, term=pair.old), pair.new, exchange=[pair.new])
+    await assert_part_of(grid, pair.new, padded(np.roll(HOST, -1, 0) + HOST, grid))
 
 
 async def check_a_kernel_error_is_raised_once():
