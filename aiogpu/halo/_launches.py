@@ -15,7 +15,7 @@ from aiogpu._asyncio.lookup import current_state
 from aiogpu._compiler.ir import Plan
 from aiogpu._runtime.blocks import Use
 from aiogpu._runtime.failures import Outcome
-from aiogpu._runtime.footprints import uses_of_arrays
+from aiogpu._runtime.footprints import uses_of, uses_of_arrays
 from aiogpu._runtime.state import State
 from aiogpu._runtime.streams import Event
 from aiogpu.halo._partition import Ranges
@@ -29,14 +29,15 @@ _pieces: weakref.WeakKeyDictionary[Plan, dict[Ranges, Any]] = weakref.WeakKeyDic
 class Planned:
     """A kernel's launch over a box that is not empty, which has yet to be queued."""
 
-    plan: Plan
-
     def __init__(
         self, kernel: aiogpu.Kernel, args: Any, box: Any, group: Any = None, kwargs: Any = None
     ) -> None:
         self._kernel, self._args, self._options = kernel, args, (group, kwargs)
-        planned: Any = kernel._plan(current_state(), args, kwargs or {}, box, group)
-        self.plan, self.uses, self.leaves, self.addresses, self.blocks = planned
+        planned = kernel._plan(current_state(), args, kwargs or {}, box, group)
+        entry, self.leaves, self.addresses, self.blocks = planned
+        assert entry.plan is not None
+        self.plan: Plan = entry.plan
+        self.uses = uses_of(entry.footprints, self.addresses, self.blocks)
 
     def queue(self) -> None:
         _run(self._kernel.__name__, self.uses, self.plan, self.leaves, self.addresses)
