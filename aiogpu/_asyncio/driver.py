@@ -44,6 +44,7 @@ class Driver:
         self.poller = Poller(loop)
         self.soon: Function = loop.call_soon
         self._ready = ready_queue(loop)
+        self._step = self.step  # bound once, and not for each waiting task
         self.task: Any = None  # whose step is running, if we saw it begin
         self.carried: Events = ()  # what the running callback follows
         # Steps and callbacks that called us, though we did not see them begin. None is a callback.
@@ -87,7 +88,7 @@ class Driver:
 
     def call_soon(self, callback: Any, *args: Any, context: Context | None = None) -> Any:
         task = getattr(callback, "__self__", None)
-        step = self.step
+        step = self._step
         if task is None or task is not self.task:
             events = self._work_to_pass_on() if current.state or self.adopted else self.carried
             if events and only_makes_room():
@@ -108,7 +109,7 @@ class Driver:
         # Only asyncio itself passes a context with a task's method, and it keeps no handle.
         if context is None or self._ready is None or self.loop._debug:  # type: ignore[attr-defined]
             return self.soon(MethodType(step, task), callback, *args, context=context)
-        self._ready.append(StepHandle(context.run, step, task, callback, *args))
+        self._ready.append(StepHandle((context, step, task, callback) + args))
         return None
 
     def state_of(self, task: Any, context: Context | None = None) -> TaskState:

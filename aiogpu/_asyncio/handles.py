@@ -4,25 +4,30 @@ What it saves pays for most of what the driver adds to each step.
 """
 
 import asyncio
-from functools import partial
+from contextvars import Context
 from typing import Any
 
 _RUN = asyncio.Handle._run
 
 
-class StepHandle(partial[None]):
-    """`StepHandle(context.run, step, ...)` has all that the loop asks of a `Handle`.
+class StepHandle(tuple[Any, ...]):
+    """`(context, step, task, callback, *args)`, with all that the loop asks of a `Handle`.
 
-    A step catches its coroutine's exceptions itself, so nothing is left to catch.
+    It is one object, which spares the collector. A step catches its coroutine's exceptions
+    itself, so nothing is left to catch.
     """
 
+    __slots__ = ()
+
     _cancelled = False
-    _run = partial.__call__
+
+    def _run(self) -> None:
+        Context.run(*self)
 
     @property
     def _callback(self) -> Any:
         """For the loop's messages, if debug mode is switched on while this waits."""
-        return self.args[2]
+        return self[3]
 
 
 def ready_queue(loop: asyncio.AbstractEventLoop) -> Any:

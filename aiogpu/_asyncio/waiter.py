@@ -74,5 +74,4 @@ class Waiter(Watch):
     def done(self) -> bool:
         return not self.live
 
-    def result(self) -> None:
-        pass
+    result = type(None)  # returns None, without the cost of a call to Python
