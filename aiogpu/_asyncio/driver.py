@@ -109,7 +109,7 @@ class Driver:
         # Only asyncio itself passes a context with a task's method, and it keeps no handle.
         if context is None or self._ready is None or self.loop._debug:  # type: ignore[attr-defined]
             return self.soon(MethodType(step, task), callback, *args, context=context)
-        self._ready.append(StepHandle((context, step, task, callback) + args))
+        self._ready.append(StepHandle((context, step, task, callback, *args)))
         return None
 
     def state_of(self, task: Any, context: Context | None = None) -> TaskState:

@@ -60,7 +60,9 @@ class State(Placement):
         if runtime.active is not self or (
             self.several_devices and self.backend.current_device() != self.place.device
         ):
-            self.claim().activate()
+            self.enter()
+            stream = self.stream
+            (self.claim() if stream is None or self.waits or self.sharing else stream).activate()
             # While a generator has a scope open, the place depends on who makes each call.
             runtime.active = None if in_generators else self
         segment = self.segment
@@ -150,12 +152,8 @@ class State(Placement):
                 tracer.launched()
             if (stream := self.stream) is not None:
                 event = outcome.event = stream.record()
-                launches = stream.launches
-                while launches and launches[0][0] <= stream.reached:
-                    launches.popleft()
-                launches.append((event.seq, outcome.name))
-                stream.launched += 1
                 self._close_at(event, not exposed)
+                stream.note_launch(event.seq, outcome.name)
         if stream is None:  # the function ended by leaving a scope
             outcome.event = self.claim().record()
             self._close_at(outcome.event, not exposed)
@@ -173,9 +171,10 @@ class State(Placement):
         What it has only inherited is left out: a task that passes items along must not stall on
         the device before it returns.
         """
-        self.close()
+        if self.segment is not None:
+            self.close()
         if self.segment is not None or self.exposure is not None:
-            stream = self.claim()
+            stream = self.stream or self.claim()
             return stream.record() if stream.busy() else self.last
         return self.last
 

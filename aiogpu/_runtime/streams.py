@@ -58,6 +58,14 @@ class Stream(ABC):
         self.launches: deque[tuple[int, str]] = deque(maxlen=1 << 14)  # that may be in flight
         self.launched = 0
 
+    def note_launch(self, seq: int, name: str) -> None:
+        launches = self.launches
+        launches.append((seq, name))
+        self.launched = count = self.launched + 1
+        if not count % 32:
+            while launches and launches[0][0] <= self.reached:
+                launches.popleft()
+
     def enter(self) -> None:  # noqa: B027
         """Send this thread's plain array code here until `leave`. Its device is current."""
 
