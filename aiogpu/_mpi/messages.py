@@ -14,7 +14,7 @@ from aiogpu._mpi.requests import Request
 from aiogpu._mpi.world import MPI, TAKES_DEVICE_MEMORY
 
 _last_in_line: dict[object, asyncio.Future[None]] = {}
-_withdrawn: defaultdict[object, deque[Request]] = defaultdict(deque)
+_left: defaultdict[object, deque[Request]] = defaultdict(deque)  # by receives that were cancelled
 
 
 def snapshot(array: Any) -> aiogpu.Launch[Any]:
@@ -32,35 +32,33 @@ async def send(comm: Any, copying: aiogpu.Launch[Any], dest: int, tag: int) -> N
 
 async def receive(comm: Any, out: Any, dtype: np.dtype[Any], source: int, tag: int) -> Any:
     """Without `out`, the array is as long as the message."""
+    request = await _post(comm, source, tag)
+    try:
+        await request
+        arrived = _as_array(request.buffer, out, dtype)
+        return await (aiogpu.copy if TAKES_DEVICE_MEMORY else aiogpu.upload)(arrived, out)
+    except asyncio.CancelledError:
+        _left[comm.handle, source, tag].append(request)
+        raise
+
+
+async def _post(comm: Any, source: int, tag: int) -> Request:
+    """The buffer fits the message, since Open MPI writes past the end of one that is too short."""
     key = (comm.handle, source, tag)
-    while True:
-        if _withdrawn.get(key):
-            request = _withdrawn[key].popleft()
-        else:
-            request = await _post(comm, out, source, tag)
-        try:
-            await request
-            if not request.status.Is_cancelled():
-                arrived = _as_array(request.buffer, out, dtype)
-                return await (aiogpu.copy if TAKES_DEVICE_MEMORY else aiogpu.upload)(arrived, out)
-        except asyncio.CancelledError:
-            request.withdraw()
-            if request.pending() or not request.status.Is_cancelled():
-                _withdrawn[key].append(request)
-            raise
-
-
-async def _post(comm: Any, out: Any, source: int, tag: int) -> Request:
-    # In line, so that no other receive takes the message between the probe and ours.
-    async with _in_line((comm.handle, source, tag, "receive")) as earlier:
+    async with _in_line((*key, "receive")) as earlier:
         await earlier()
-        if out is not None:
-            return requests.receive(comm, await _room(out.nbytes), source, tag)
         status = MPI.Status()
         while True:
             await (probe := _Probe(comm, source, tag, status))
+            if _left.get(key):
+                return _left[key].popleft()
             buffer = await _room(status.Get_elements(MPI.BYTE))
-            if probe.advance() and status.Get_elements(MPI.BYTE) == buffer.nbytes:
+            # A receive from any source may have taken the message meanwhile.
+            if (
+                probe.advance()
+                and not _left.get(key)
+                and status.Get_elements(MPI.BYTE) == buffer.nbytes
+            ):
                 return requests.receive(comm, buffer, status.source, status.tag)
 
 
@@ -72,9 +70,10 @@ class _Probe(requests.Polled):
     def __init__(self, comm: Any, source: int, tag: int, status: Any) -> None:
         super().__init__()
         self._comm, self._arguments = comm, (source, tag, status)
+        self._key = (comm.handle, source, tag)
 
     def advance(self) -> bool:
-        return bool(self._comm.Iprobe(*self._arguments))
+        return bool(_left.get(self._key) or self._comm.Iprobe(*self._arguments))
 
 
 async def _room(nbytes: int) -> Any:
@@ -87,11 +86,18 @@ async def _room(nbytes: int) -> Any:
 def _as_array(data: Any, out: Any, dtype: np.dtype[Any]) -> Any:
     if out is None:
         if data.nbytes % dtype.itemsize:
-            raise requests.wrong_size(f"a multiple of {dtype.itemsize}", data.nbytes)
+            raise _wrong_size(f"a multiple of {dtype.itemsize}", data.nbytes)
         return data.view(dtype.base).reshape(data.nbytes // dtype.itemsize, *dtype.shape)
-    if data.nbytes != out.nbytes:  # it was begun by a receive that was cancelled
-        raise requests.wrong_size(out.nbytes, data.nbytes)
+    if data.nbytes != out.nbytes:
+        raise _wrong_size(out.nbytes, data.nbytes)
     return data.view(out.dtype).reshape(out.shape)
+
+
+def _wrong_size(expected: object, arrived: object) -> ValueError:
+    return ValueError(
+        f"a receive expected {expected} bytes, and {arrived} arrived: "
+        "the arrays on both ranks need the same size and dtype"
+    )
 
 
 @contextlib.asynccontextmanager

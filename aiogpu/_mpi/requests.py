@@ -88,34 +88,21 @@ class Protocol(Polled):
 class Request(Polled):
     """One of MPI's. It keeps `buffer` alive for as long as MPI may use it."""
 
-    def __init__(self, request: Any, buffer: Any = None, *, receives: bool = False) -> None:
+    def __init__(self, request: Any, buffer: Any = None) -> None:
         super().__init__()
         self.buffer = buffer
-        self.status = MPI.Status()
         self._request = request
-        self._receives = receives
         _unfinished.add(self)
 
     def advance(self) -> bool:
         try:
-            if not self._request.Test(self.status):
+            if not self._request.Test():
                 return False
         except MPI.Exception as error:
             _unfinished.discard(self)
-            if error.Get_error_class() == MPI.ERR_TRUNCATE:
-                raise wrong_size(self.buffer.nbytes, "more") from None
             raise AiogpuError(f"MPI: {error}") from None
         _unfinished.discard(self)
-        if self._receives and not self.status.Is_cancelled():
-            arrived = self.status.Get_elements(MPI.BYTE)
-            if arrived != self.buffer.nbytes:
-                raise wrong_size(self.buffer.nbytes, arrived)
         return True
-
-    def withdraw(self) -> None:
-        """Take a receive back, unless its message has begun to arrive."""
-        if self._receives and self.pending():
-            self._request.Cancel()
 
 
 class Trade(Polled):
@@ -134,6 +121,7 @@ class Trade(Polled):
         return bool(done)
 
     def withdraw(self) -> None:
+        """Take back the receives whose messages have not begun to arrive."""
         for request in filter(None, self._coming):
             request.Cancel()
 
@@ -143,7 +131,7 @@ def send(comm: Any, buffer: Any, dest: int, tag: int) -> Request:
 
 
 def receive(comm: Any, buffer: Any, source: int, tag: int) -> Request:
-    return Request(comm.Irecv(message(buffer), source, tag), buffer, receives=True)
+    return Request(comm.Irecv(message(buffer), source, tag), buffer)
 
 
 def completion(requests: Iterable[Polled]) -> Iterator[None]:
@@ -155,16 +143,9 @@ def completion(requests: Iterable[Polled]) -> Iterator[None]:
             raise request.error
 
 
-def wrong_size(expected: object, arrived: object) -> ValueError:
-    return ValueError(
-        f"a receive expected {expected} bytes, and {arrived} arrived: "
-        "the arrays on both ranks need the same size and dtype"
-    )
-
-
 @atexit.register
 def _withdraw_receives() -> None:
     for request in list(_unfinished):
-        if not MPI.Is_finalized():
+        if isinstance(request, Trade) and not MPI.Is_finalized():
             request.withdraw()
             request.pending()

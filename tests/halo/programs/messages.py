@@ -12,8 +12,9 @@ import aiogpu
 from aiogpu import mpi, xp
 from aiogpu._mpi import datatypes
 from aiogpu.halo import Grid
+from aiogpu.testing import Latch
 from tests.halo.programs import LEFT, RANK, RIGHT, SIZE, whole_of
-from tests.helpers import cancel, fill_slowly, old_array, read, small_job, turns
+from tests.helpers import cancel, fill_slowly, old_array, promptly, read, small_job, turns
 
 
 async def check_each_rank_has_its_device():
@@ -100,8 +101,26 @@ async def check_cancellation():
         await sending
 
 
+async def check_a_waiting_receive_gets_what_a_cancelled_one_left():
+    out, latch = await old_array(4), []
+
+    async def held_up():
+        latch.append(Latch())
+        await mpi.recv(out, LEFT)
+
+    first = asyncio.create_task(held_up())
+    await turns()
+    second = asyncio.create_task(mpi.recv(xp.zeros(4), LEFT))
+    await mpi.send(xp.full(4, 3.0), RIGHT)
+    await mpi.barrier()
+    await asyncio.sleep(0.02)
+    await cancel(first)
+    latch[0].release()
+    assert await read(await promptly(second)) == 3
+
+
 async def check_mistakes():
-    for size in (3, 5):
+    for size in (3, 5, 50_000):
         sending = asyncio.create_task(mpi.send(xp.zeros(size), RIGHT))
         with pytest.raises(ValueError, match="expected 32 bytes"):
             await mpi.recv(xp.zeros(4), LEFT)
