@@ -139,6 +139,15 @@ def download(stream):
     return call
 
 
+@case("Download 4 KiB to out=", "get(out=)", 1.1, 100)
+def download_to_out(stream):
+    async def call():
+        return x.get(out=out) if stream else await aiogpu.download(x, out)
+
+    x, out = cp.ones(512), np.ones(512)
+    return call
+
+
 def chains(count, length, by_hand):
     def chain(x):
         for _ in range(length):

@@ -247,6 +247,8 @@ def _uses(state: TaskState, call: str, array: Any, host: Any) -> list[Use]:
         _check_device(state, layout, call)
     if host is not None:
         _check_out(host if up else layout, layout if up else host, call)
+    if array.nbytes == blocks[0].size:
+        return [(blocks[0], None, up)]
     return uses_of([whole(0, kind, up)], addresses, blocks)
 
 

@@ -45,7 +45,7 @@ class Transfers:
     def upload(
         self, state: Caller, outcome: Outcome, uses: list[Use], host: HostArray, out: Any, now: bool
     ) -> None:
-        stream: Any = state.prepare().stream
+        stream: Any = outcome.segment.stream
         dtype, order = upload_layout(host, out)
         source = host.T if order == "F" else host
         keep: object
@@ -82,7 +82,7 @@ class Transfers:
     def download(
         self, state: Caller, outcome: Outcome, uses: list[Use], array: Any, out: HostArray | None
     ) -> None:
-        stream: Any = state.prepare().stream
+        stream: Any = outcome.segment.stream
         outcome.value = out
         if would_block(stream, uses):  # as behind a kernel that is still being compiled
             with _failing(outcome):
