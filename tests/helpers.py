@@ -36,10 +36,8 @@ def load_kernels(xp):
 
 
 async def old_array(size=4):
-    """Zeros that are finished, so that no guard orders what is done to them."""
+    """Zeros that are finished."""
     x = aiogpu.xp.zeros(size)
-    await aiogpu.synchronize()
-    await asyncio.sleep(0)
     await aiogpu.synchronize()
     return x
 

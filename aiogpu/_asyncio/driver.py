@@ -2,7 +2,7 @@
 
 A task factory would miss the main task, notebook cells and tasks that a library makes itself.
 But every step of every task is scheduled through `loop.call_soon`, so the driver shadows that on
-the loop instance. Nothing else in asyncio or anyio is changed.
+the loop instance.
 """
 
 from __future__ import annotations
@@ -15,6 +15,7 @@ from functools import partial
 from types import CoroutineType, MethodType
 from typing import Any
 
+from aiogpu._asyncio import handoffs
 from aiogpu._asyncio.debugging import BlockingReporter
 from aiogpu._asyncio.handles import StepHandle, ready_queue
 from aiogpu._asyncio.poller import Poller
@@ -47,6 +48,7 @@ class Driver:
         self._step = self.step  # bound once, and not for each waiting task
         self.task: Any = None  # whose step is running, if we saw it begin
         self.carried: Events = ()  # what the running callback follows
+        self.handed_off: Events = ()  # what every step follows: see `handoffs`
         # Steps and callbacks that called us, though we did not see them begin. None is a callback.
         self.adopted: dict[Any, TaskState] = {}
         self._eager_factory: object = None
@@ -62,6 +64,8 @@ class Driver:
             self.end_adopted_steps()
         if this_thread.entered is not None:
             this_thread.entered.leave()
+        if self.handed_off:
+            self._follow_hand_offs(self.state_of(task))
         outer, self.task = self.task, task
         state = getattr(task, "_aiogpu", None)
         if state is None and PLACE.get() is not None:
@@ -156,6 +160,7 @@ class Driver:
         creator = getattr(self.task, "_aiogpu", None)
         state = TaskState(self) if task is None else self.state_of(task)
         state.acquire(self.carried or (creator.frontier() if creator else ()))
+        self._follow_hand_offs(state)
         if not self.adopted:
             ready = getattr(self.loop, "_ready", None)
             if ready is None:  # uvloop
@@ -166,6 +171,11 @@ class Driver:
         current.state = None
         state.resume()
         return state
+
+    def _follow_hand_offs(self, state: TaskState) -> None:
+        if state.capture is None:
+            self.handed_off = tuple([event for event in self.handed_off if event.pending()])
+            state.acquire(self.handed_off)
 
     def _work_to_pass_on(self) -> Events:
         state = current.state or (self.existing_state() if self.adopted else None)
@@ -288,6 +298,7 @@ class Driver:
             if not self.loop.is_running():  # else `close` refuses
                 self.end_adopted_steps()
                 self._patches.undo()
+                handoffs.stop_watching(self)
                 self.poller.close()
                 self._reporter.close()
                 self.runtime.restock(self.pools.streams())

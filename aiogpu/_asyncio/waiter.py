@@ -9,7 +9,7 @@ from typing import Any, Protocol
 
 from aiogpu._asyncio.poller import Poller, Watch
 from aiogpu._runtime.pool import Pools
-from aiogpu._runtime.streams import Event, Stream
+from aiogpu._runtime.streams import Event, Events, Stream
 
 
 class Steps(Protocol):
@@ -19,6 +19,7 @@ class Steps(Protocol):
     pools: Pools
     poller: Poller
     task: Any
+    handed_off: Events
 
     def step(self, task: Any, callback: Callable[..., Any], *args: Any) -> None: ...
 

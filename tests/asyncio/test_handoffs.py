@@ -7,6 +7,7 @@ import anyio
 import pytest
 
 import aiogpu
+from aiogpu._asyncio import handoffs
 from aiogpu.testing import Latch
 from tests.asyncio.channels import CHANNELS, JOINS
 from tests.helpers import SLOW, cancel, fill_slowly, old_array, promptly, read, small_job, turns
@@ -38,6 +39,45 @@ async def test_channel(channel, receiver):
         assert await read(x) == 1
         finished.set()
         await producer
+
+
+async def follows_unseen_work(channel):
+    """The work touches no array, as another library's does to the tracker."""
+    sent, finished = [], asyncio.Event()
+    aiogpu.current_stream()  # before the channel binds its methods
+    async with CHANNELS[channel]() as (prepare, send, receive):
+
+        async def produce():
+            aiogpu.current_stream()
+            await prepare()
+            sent.append(Latch())
+            await send()
+            await finished.wait()
+
+        producer = asyncio.create_task(produce())
+        await turns(10)
+        await receive()
+        follows = not await ends_soon(aiogpu.synchronize())
+        sent[0].release()
+        finished.set()
+        await producer
+    return follows
+
+
+async def ends_soon(launch):
+    return bool((await asyncio.wait([launch], timeout=SLOW))[0])
+
+
+@pytest.mark.one_loop
+@pytest.mark.parametrize("channel", [name for name in CHANNELS if not name.startswith("call_")])
+async def test_a_task_that_lent_its_stream_hands_its_work_off(channel):
+    assert await follows_unseen_work(channel)
+
+
+@pytest.mark.one_loop
+async def test_without_the_patches_it_would_not(monkeypatch):
+    monkeypatch.setattr(handoffs, "watch", bool)
+    assert not await follows_unseen_work("Queue")
 
 
 @pytest.mark.parametrize("when", ["waits", "comes late"])

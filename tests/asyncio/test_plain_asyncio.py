@@ -16,7 +16,7 @@ pytestmark = pytest.mark.usefixtures("backend")
 
 
 @pytest.mark.backends("cpu")
-def test_no_class_or_module_is_changed():
+def test_classes_are_changed_only_while_a_loop_has_lent_a_stream():
     result = python("""
         import asyncio, sys, anyio, anyio._backends._asyncio, anyio.streams.memory
 
@@ -28,14 +28,20 @@ def test_no_class_or_module_is_changed():
         before = everything()
         import aiogpu
 
+        def changed():
+            now = everything()
+            return [key[1] for key in before if before[key] != now.get(key)]
+
         async def main():
             await aiogpu.launch(aiogpu.xp.zeros, 4)
-            now = everything()
-            print([key[1] for key in before if before[key] != now.get(key)])
+            print(changed())
+            aiogpu.current_stream()
+            print("put_nowait" in changed())
 
         aiogpu.run(main())
+        print(changed())
     """)
-    assert result.stdout.strip() == "[]", result.stderr
+    assert result.stdout.split() == ["[]", "True", "[]"], result.stderr
 
 
 async def test_calls_by_keyword_and_unhashable_primitives():

@@ -117,7 +117,7 @@ async def test_written_after_a_spawn_in_the_same_step(xp):
 
 
 @pytest.mark.parametrize("looker", ["callback", "thread"])
-async def test_a_look_from_outside_tasks_does_not_use_up_the_guard(looker):
+async def test_a_look_from_outside_tasks_leaves_it_ordered(looker):
     async def consume(x):
         if looker == "callback":
             asyncio.get_running_loop().call_soon(lambda: x.shape)
