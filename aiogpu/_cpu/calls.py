@@ -34,7 +34,8 @@ class Wrapper:
 class Call:
     """A call's arguments as they were when it was made, and what is among them."""
 
-    __slots__ = ("args", "kwargs", "arrays", "states", "hosts", "foreign", "takes_host", "copies")
+    keeps_order = True
+    """Whether new results stay in the order that NumPy gives them, and are not put in C's."""
 
     def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any], takes_host: bool) -> None:
         self.arrays: list[ndarray] = []
@@ -125,12 +126,7 @@ class Call:
         if kind is list:
             return [self._wrap(item, known) for item in result]
         if isinstance(result, tuple):
-            # SciPy's named results have fields beyond their items, which `_make` does not take.
-            packed = tuple.__new__(kind, [self._wrap(item, known) for item in result])
-            if fields := getattr(result, "__dict__", None):
-                wrapped = {n: self._wrap(v, known) for n, v in fields.items() if n[0] != "_"}
-                vars(packed).update(fields, **wrapped)
-            return packed
+            return tuple.__new__(kind, [self._wrap(item, known) for item in result])
         return Wrapper._around(result, self.states[0] if self.states else None)
 
     def _wrap_array(self, data: HostArray, known: list[ndarray]) -> ndarray:
@@ -145,7 +141,9 @@ class Call:
                 if np.may_share_memory(data, array._data):
                     return view_of(array, data)
         fresh = self.hosts and data.flags.owndata and not any(data is h for h in self.hosts)
-        if self.copies or (self.foreign and not fresh):  # it may be the host's own memory
+        if not (self.keeps_order or data.flags.c_contiguous):
+            data = data.copy()
+        elif self.copies or (self.foreign and not fresh):  # it may be the host's own memory
             data = data.copy("K")
         array = own(data, running.device)
         if len(known) < len(self.arrays) + 8:  # two results may share memory, but many do not

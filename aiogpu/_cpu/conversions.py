@@ -11,6 +11,7 @@ import numpy as np
 from aiogpu._cpu.arrays import check_dtype, ndarray, view_of
 from aiogpu._cpu.elementwise import assign
 from aiogpu._cpu.operations import Operation
+from aiogpu._cpu.refusals import refuse_mixture
 from aiogpu._cpu.traits import Traits
 from aiogpu._runtime.failures import Outcome
 
@@ -29,10 +30,15 @@ class Conversion(Operation):
     def start(
         self, args: tuple[Any, ...], kwargs: dict[str, Any], launch: Outcome | None = None
     ) -> Any:
+        kwargs.pop("blocking", None)  # CuPy's. The host's values are always read at once
+        if kwargs:
+            self.traits.rules.check((), kwargs)
         if args and type(args[0]) is ndarray:
             return self.shortcut(*args, **kwargs)
-        if args and self.traits.takes_host and hasattr(args[0], "__array__"):
-            args = (np.asarray(args[0]), *args[1:])
+        if args and self.traits.takes_host:
+            refuse_mixture(args[0])
+            if hasattr(args[0], "__array__"):
+                args = (np.asarray(args[0]), *args[1:])
         return super().start(args, kwargs, launch)
 
 
@@ -121,9 +127,9 @@ def _conjugate(function: Any) -> Callable[..., ndarray]:
 
 
 def _fill(a: ndarray, value: Any) -> None:
+    if np.ndim(value):
+        raise ValueError("fill() takes one value: write array[...] = values")
     if type(value) is ndarray:
-        if value.ndim:
-            raise ValueError("fill() takes one value: write array[...] = values")
         assign(a, value)
     else:
         (element := np.empty((), a.dtype)).fill(value)

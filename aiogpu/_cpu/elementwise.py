@@ -69,8 +69,7 @@ class Ufunc(Operation):
                         return NOT_NOW
                 else:
                     if size <= self.brief and out is None:
-                        result = self.function(*operands)
-                        return own(result if type(result) is np.ndarray else np.array(result), 0)
+                        return own(np.asarray(self.function(*operands), None, "C"), 0)
                     if (
                         size <= self.brief
                         and is_quiet(state, out._block, True)  # type: ignore[union-attr]
@@ -101,7 +100,7 @@ class Ufunc(Operation):
 
         def now() -> ndarray:
             if out is None:
-                return own(np.asarray(compute(None)), running.device)
+                return own(np.asarray(compute(None), None, "C"), running.device)
             compute(out._data)
             return out
 
@@ -118,7 +117,7 @@ class Ufunc(Operation):
             return out
         check_dtype(dtype)
         state.prepare()
-        result = promise(_blank(layouts, shape, dtype), running.device)
+        result = promise(pool.blank(shape, dtype), running.device)
         block = result._block
         jobs.queue(
             state, self.traits.name, uses, partial(_compute, ufunc, [*args], block), (block,)
@@ -185,14 +184,6 @@ def _broadcast(layouts: list[Any], has_output: bool) -> tuple[int, ...]:
             f"doesn't match the broadcast shape {shape}"
         )
     return shape
-
-
-def _blank(layouts: list[Any], shape: tuple[int, ...], dtype: np.dtype[Any]) -> Any:
-    """An array in the order that NumPy gives a ufunc's result."""
-    if len(shape) < 2 or all(layout.flags.c_contiguous for layout in layouts):
-        return pool.blank(shape, dtype)
-    dtypes: Any = [*[None] * len(layouts), dtype]
-    return np.nditer([*layouts, None], ["zerosize_ok"], op_dtypes=dtypes).operands[-1]
 
 
 def _check_writable(layout: Any, role: str) -> None:

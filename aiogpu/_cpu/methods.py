@@ -11,22 +11,21 @@ import numpy as np
 from aiogpu._compiler.ir import HostArray
 from aiogpu._cpu import jobs
 from aiogpu._cpu.arrays import ndarray, uses_of, view_of
-from aiogpu._cpu.calls import Call
 from aiogpu._cpu.elementwise import SCALARS, Ufunc, assign
 from aiogpu._cpu.jobs import NOT_NOW
 from aiogpu._cpu.operations import Operation, read
 from aiogpu._cpu.proxies import Method, operation_for
+from aiogpu._cpu.refusals import check_name
 from aiogpu._cpu.traits import Traits
 from aiogpu._runtime.current import current
 from aiogpu._runtime.layouts import is_basic_index
 
 _NUMPYS = """
     all any argmax argmin argpartition argsort astype byteswap choose clip compress conj conjugate
-    copy cumprod cumsum diagonal dot fill flatten getfield max mean min nonzero partition prod put
-    ravel repeat reshape round searchsorted setfield sort squeeze std sum swapaxes take trace
-    transpose var view
+    copy cumprod cumsum diagonal dot fill flatten max mean min nonzero partition prod put ravel
+    repeat reshape round searchsorted sort squeeze std sum swapaxes take trace transpose var view
 """
-_TO_PYTHON = "dump dumps item tobytes tofile tolist __bool__ __complex__ __float__ __format__"
+_TO_PYTHON = "dump dumps tobytes tofile tolist __bool__ __complex__ __float__ __format__"
 _TO_PYTHON += " __int__ __str__"
 _UNARY: Any = {"abs": np.absolute, "invert": np.invert, "neg": np.negative, "pos": np.positive}
 _COMPARISONS: Any = {"eq": np.equal, "ne": np.not_equal, "lt": np.less, "le": np.less_equal}
@@ -38,7 +37,7 @@ _BINARY |= {"lshift": np.left_shift, "rshift": np.right_shift, "matmul": np.matm
 
 
 def _operation(function: Callable[..., Any], exact: bool) -> Operation:
-    traits = Traits(function, "numpy")
+    traits = Traits(function, "operator")
     traits.exact = exact
     return Operation(function, traits)
 
@@ -55,7 +54,7 @@ def _flat_setitem(out: HostArray, key: Any, value: Any) -> None:
 _get = {exact: _operation(operator.getitem, exact) for exact in (False, True)}
 _set = {exact: _operation(operator.setitem, exact) for exact in (False, True)}
 _get_flat, _set_flat = _operation(_flat_getitem, False), _operation(_flat_setitem, False)
-_array, _empty = operation_for(np.array), _operation(np.empty, False)
+_array, _empty = operation_for(np.array), Operation(np.empty, Traits(np.empty, "numpy"))
 
 
 class flatiter:
@@ -77,10 +76,10 @@ class flatiter:
         return self[self._next - 1]
 
     def __getitem__(self, key: Any) -> Any:
-        return _get_flat(self.base, _index(key)[0])
+        return _get_flat(self.base, _flat_index(key))
 
     def __setitem__(self, key: Any, value: Any) -> None:
-        _set_flat(self.base, _index(key)[0], value)
+        _set_flat(self.base, _flat_index(key), value)
 
     def copy(self) -> Any:
         return self.base.flatten()
@@ -92,18 +91,24 @@ class Methods:
     def __new__(cls, shape: Any, dtype: Any = float, *, order: Any = "C") -> Any:
         return _empty(shape, dtype, order)
 
-    def get(self: Any, stream: None = None, order: Any = "C", out: Any = None) -> Any:
+    def get(
+        self: Any, stream: None = None, order: Any = "C", out: Any = None, blocking: bool = True
+    ) -> Any:
         """Copy to the host, blocking until the array is ready."""
         if out is None:
             return read(self, lambda data: data.copy(order))
+        _check_shape(self, out)
         read(self, lambda data: np.copyto(out, data, "equiv"))
         return out
 
-    def set(self: Any, arr: HostArray) -> None:
+    def set(self: Any, arr: HostArray, stream: None = None) -> None:
         """Copy from the host."""
-        if arr.shape != self.shape:
-            raise ValueError(f"Shape mismatch. Old shape: {self.shape}, new shape: {arr.shape}")
+        _check_shape(self, arr)
         assign(self, arr.astype(self.dtype, casting="no"))
+
+    def item(self: Any) -> Any:
+        """Its only element as a Python number, blocking until that is ready."""
+        return read(self, np.ndarray.item)
 
     @property
     def T(self: Any) -> ndarray:
@@ -146,35 +151,48 @@ class Methods:
         return (self[index] for index in range(len(self)))
 
     def __getitem__(self: Any, key: Any) -> Any:
-        if type(key) is slice or type(key) is str:
+        if type(key) is str:
             return view_of(self, self._data[key])
         if is_basic_index(key):
             # With an ellipsis NumPy, like CuPy, gives a 0-d view and not a scalar.
             parts = key if isinstance(key, tuple) else (key,)
-            return view_of(self, self._data[parts if ... in parts else (*parts, ...)])
+            parts = parts if ... in parts else (*parts, ...)
+            try:
+                return view_of(self, self._data[parts])
+            except TypeError:
+                return view_of(self, self._data[tuple(map(_with_host_bounds, parts))])
         key, exact = _index(key)
         return _get[exact](self, key)
 
     def __setitem__(self: Any, key: Any, value: Any) -> None:
         if not (type(key) is str or is_basic_index(key)):
             key, exact = _index(key)
-            _set[exact](self, key, value)
+            _set[exact](self, key, _array(value) if isinstance(value, np.ndarray) else value)
             return
         target = self[key]
         if type(value) is not ndarray:
-            if type(value) not in SCALARS and Call((value,), {}, False).arrays:
-                value = _array(value)
-            else:
-                host = np.empty(() if target.dtype.names else np.shape(value), target.dtype)
-                host[...] = value
-                value = host
+            is_record = target.dtype.names and type(value) is tuple
+            if type(value) not in SCALARS and not is_record and np.ndim(value):
+                raise ValueError(
+                    "a host array or a list cannot be assigned to a view on a GPU, so the CPU "
+                    "backend refuses it too. Write xp.asarray(values), or upload(values, out=view)"
+                )
+            host = np.empty((), target.dtype)
+            host[...] = value
+            value = host
         assign(target, value)
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *args: Any, **kwargs: Any) -> Any:
+        if ufunc in _COMPARISONS.values():  # `scalar < array` makes a 0-d host array of the scalar
+            args = tuple([a[()] if type(a) is np.ndarray and not a.ndim else a for a in args])
         function = ufunc if method == "__call__" else getattr(ufunc, method)
         return operation_for(function).start(args, kwargs)
 
     def __array_function__(self, func: Any, types: Any, args: Any, kwargs: Any) -> Any:
+        try:
+            check_name(func.__module__, func.__name__)
+        except AttributeError as error:
+            raise TypeError(*error.args) from None
         return operation_for(func).start(args, kwargs)
 
     def __array__(self, dtype: Any = None, copy: Any = None) -> HostArray:
@@ -196,10 +214,10 @@ class Methods:
         return _unpickle, (self.get(order="A"),)
 
     def __copy__(self: Any) -> Any:
-        return self.copy("K")
+        return self.copy()
 
     def __deepcopy__(self: Any, memo: object) -> Any:
-        return self.copy("K")
+        return self.copy()
 
     def __repr__(self: Any) -> str:
         return f"{read(self, repr)[:-1]}, device='cpu:{self._block.device}')"
@@ -207,6 +225,25 @@ class Methods:
 
 def _unpickle(host: HostArray) -> Any:
     return _array(host)
+
+
+def _check_shape(array: ndarray, host: HostArray) -> None:
+    if host.shape != array.shape:
+        raise ValueError(f"Shape mismatch: {array.shape} on the device, {host.shape} on the host")
+
+
+def _with_host_bounds(part: Any) -> Any:
+    """CuPy waits for a slice's bounds, as in `x[: mask.sum()]`."""
+    if type(part) is not slice:
+        return part
+    bounds = part.start, part.stop, part.step
+    return slice(*[read(bound, np.ndarray.item) if type(bound) is ndarray else bound for bound in bounds])
+
+
+def _flat_index(key: Any) -> Any:
+    if type(key) is not slice and type(key) is not int and not isinstance(key, np.integer):
+        raise IndexError("`flat` takes an integer or a slice, as on a GPU: use take() or put()")
+    return _with_host_bounds(key)
 
 
 def _index(key: Any) -> tuple[Any, bool]:
@@ -220,6 +257,7 @@ def _index(key: Any) -> tuple[Any, bool]:
         if type(part) is ndarray:
             exact = exact and part._block.root.dtype != bool
         elif type(part) is slice:
+            part = _with_host_bounds(part)
             ends = [end or 0 for end in (part.start, part.stop)]
             exact = exact and part.step is None and all(abs(end) <= 4 for end in ends)
         parts.append(part)

@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from aiogpu._cpu import methods, pool
+from aiogpu._cpu import adapters, methods
 from aiogpu._cpu.arrays import check_dtype, ndarray, view_of, within
-from aiogpu._cpu.jobs import BRIEF
 from aiogpu._cpu.memory import block_at
+from aiogpu._cpu.names import SHARED
 from aiogpu._cpu.proxies import Module, Object, function_for
 
 
@@ -35,13 +35,12 @@ class Namespace(Module):
 
     @functools.cached_property
     def fft(self) -> Module:
-        """SciPy's transforms. NumPy's hold the GIL for an array of few rows, and stop the loop."""
         import scipy.fft
 
         module = Module(np.fft)
         for name in np.fft.__all__:
             if not name.endswith(("freq", "shift")):
-                transform = _either(getattr(np.fft, name), getattr(scipy.fft, name))
+                transform = adapters.transforming(getattr(np.fft, name), getattr(scipy.fft, name))
                 setattr(module, name, function_for(transform, "numpy.fft"))
         return module
 
@@ -49,15 +48,17 @@ class Namespace(Module):
     def random(self) -> Module:
         """Its functions share a generator, as CuPy's do. Host code would race for NumPy's own."""
         module, generator = Module(np.random), Object(np.random.RandomState())
-        aliases = {"ranf": "random_sample", "sample": "random_sample"}
-        for name in np.random.__all__:
+        aliases = dict.fromkeys(("random", "ranf", "sample"), "random_sample")
+        for name in SHARED["numpy.random"]:
             if hasattr(np.random.RandomState, method := aliases.get(name, name)):
-                setattr(module, name, getattr(generator, method))
+                setattr(module, name, generator._method(method))
         module.get_random_state = lambda: generator  # type: ignore[attr-defined]
         return module
 
     @staticmethod
-    def asnumpy(a: Any, stream: None = None, order: Any = "C", out: Any = None) -> Any:
+    def asnumpy(
+        a: Any, stream: None = None, order: Any = "C", out: Any = None, *, blocking: bool = True
+    ) -> Any:
         """Copy to the host, blocking until the array is ready."""
         return a.get(stream, order, out) if type(a) is ndarray else np.asarray(a, order=order)
 
@@ -74,21 +75,6 @@ class Namespace(Module):
         data = np.from_dlpack(x)
         check_dtype(data.dtype)
         return within(block_at(data.ctypes.data), data)
-
-
-def _either(numpys: Any, scipys: Any) -> Any:
-    keeps_layout = numpys.__name__.removeprefix("i").startswith("fft")
-
-    @functools.wraps(numpys)
-    def transform(a: Any, *args: Any, **kwargs: Any) -> Any:
-        if "out" in kwargs or len(args) > 3:  # which only NumPy's take
-            return numpys(a, *args, **kwargs)
-        if keeps_layout and type(a) is np.ndarray and a.dtype.kind == "c" and a.size > BRIEF:
-            # A copy into a buffer that has been used before costs less than fresh pages do.
-            return scipys(pool.copy(a, a.dtype), *args, **kwargs, overwrite_x=True)
-        return scipys(a, *args, **kwargs)
-
-    return transform
 
 
 @functools.cache

@@ -40,10 +40,8 @@ class Operation:
         own_use: Use | None = None,
         stand_in: Callable[..., Any] | None = None,
     ) -> None:
-        self.traits, self.own_use = traits, own_use
-        self.function = _giving_arrays(function) if traits.gives_number else function
-        stand_in = stand_in or function
-        self.stand_in = _giving_arrays(stand_in) if traits.gives_number else stand_in
+        self.function, self.traits, self.own_use = function, traits, own_use
+        self.stand_in = stand_in or function
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self.start(args, kwargs)
@@ -53,7 +51,9 @@ class Operation:
     ) -> Any:
         """With `launch`, the call is all of that launch, so nobody needs its result yet."""
         traits = self.traits
+        traits.rules.check(args, kwargs)
         call = Call(args, kwargs, traits.takes_host)
+        call.keeps_order = traits.keeps_order
         state = current.state or current.find()
         if traits.view and self._is_view(call):
             return self._view(state, call)
@@ -174,7 +174,7 @@ class Operation:
         for position, leaf in enumerate(forecast.leaves):
             if type(leaf) is trials.Sketch:
                 check_dtype(leaf.dtype)
-                values.append(promise(_blank(leaf), running.device, leaf.guessed))
+                values.append(promise(_blank(leaf, call.keeps_order), running.device, leaf.guessed))
                 made[position] = values[-1]._block
             elif type(leaf) is trials.Argument:
                 outputs[position] = call.arrays[leaf.position]
@@ -193,7 +193,9 @@ class Operation:
             taken = [array._data for array in call.arrays]
             for position, block in made.items():
                 data = np.asarray(results[position])
-                if not data.flags.writeable or any(np.may_share_memory(data, t) for t in taken):
+                if not (call.keeps_order or data.flags.c_contiguous):
+                    data = pool.copy(data, data.dtype)
+                elif not data.flags.writeable or any(np.may_share_memory(data, t) for t in taken):
                     data = data.copy("K")
                 taken.append(data)
                 block.deliver(data)
@@ -235,20 +237,12 @@ def inheriting(state: State, result: Any) -> Any:
     return result
 
 
-def _blank(leaf: trials.Sketch) -> Any:
+def _blank(leaf: trials.Sketch, keeps_order: bool) -> Any:
     if not leaf.guessed:
-        return leaf.make(leaf.shape, pool.blank)
+        return leaf.make(leaf.shape, pool.blank) if keeps_order else pool.blank(*leaf[:2])
     # Only its shape matters, which may be far too large to allocate.
     shape = leaf.shape if math.prod(leaf.shape) < 1 << 48 else (1,) * len(leaf.shape)
     return np.broadcast_to(np.empty((), leaf.dtype), shape)
-
-
-def _giving_arrays(function: Callable[..., Any]) -> Callable[..., Any]:
-    def call(*args: Any, **kwargs: Any) -> Any:
-        result = function(*args, **kwargs)
-        return np.array(result) if type(result) in (bool, int, float) else result
-
-    return call
 
 
 def _volume(value: Any) -> float:

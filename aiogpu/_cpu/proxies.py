@@ -10,23 +10,22 @@ from typing import Any
 
 import numpy as np
 
-from aiogpu._cpu import jobs
+from aiogpu._cpu import adapters, jobs
 from aiogpu._cpu.calls import Call, Wrapper
 from aiogpu._cpu.conversions import SHORTCUTS, Conversion
 from aiogpu._cpu.elementwise import Ufunc
 from aiogpu._cpu.memory import Block
+from aiogpu._cpu.names import SHARED, words
 from aiogpu._cpu.operations import Operation
+from aiogpu._cpu.refusals import check_name
 from aiogpu._cpu.traits import Traits
 from aiogpu._runtime.current import current
 
 _GENERATORS = (np.random.Generator, np.random.RandomState)
-_NOT_DRAWS = {"bytes", "get_state", "set_state", "spawn"}
 _SPECIAL = "add contains exit getitem iter len mul neg pow radd rmul rsub str sub truediv"
 _INDEX_TRICKS = tuple({type(trick) for trick in (np.c_, np.r_, np.mgrid, np.ogrid)})
 _MAKE_ARRAYS = (*_GENERATORS, *_INDEX_TRICKS, np.poly1d, np.vectorize, np.lib.npyio.NpzFile)
-# Kinds of array that CuPy lacks. A device array would lose their masks or their operators.
-_REFUSED = {"asmatrix", "bmat", "char", "ma", "matlib", "matrix", "memmap", "mstats", "rec"}
-_REFUSED |= {"recarray", "strings"}
+_CUDAS_OWN = words("ElementwiseKernel RawKernel RawModule ReductionKernel cuda fuse")
 
 
 class Module(Wrapper):
@@ -38,14 +37,14 @@ class Module(Wrapper):
     def __getattr__(self, name: str) -> Any:
         if name == "__wrapped__":  # while being copied
             raise AttributeError(name)
-        if name in _REFUSED:
+        if name in _CUDAS_OWN:
             raise AttributeError(
-                f"there is no {name!r} for device arrays, on a GPU or here: "
-                "use plain arrays, or download them and use NumPy"
+                f"xp.{name} needs a GPU, and this is the CPU backend. @aiogpu.kernel runs on both"
             )
         value = getattr(self.__wrapped__, name)
         if name.startswith("_"):
             return value
+        check_name(self.__wrapped__.__name__, name)
         if isinstance(value, ModuleType):
             value = Module(value)
         elif isinstance(value, type):
@@ -58,7 +57,9 @@ class Module(Wrapper):
         return value
 
     def __dir__(self) -> list[str]:
-        return sorted({*dir(self.__wrapped__), *vars(self), *dir(type(self))} - _REFUSED)
+        names = set(dir(self.__wrapped__))
+        names &= SHARED.get(self.__wrapped__.__name__, names)
+        return sorted({*names, *vars(self), *dir(type(self))})
 
     def __repr__(self) -> str:
         return f"<aiogpu's {self.__wrapped__.__name__} for device arrays on the CPU>"
@@ -125,6 +126,7 @@ class Object(Wrapper):
             if name == "__wrapped__":
                 raise AttributeError(name)
             return getattr(self.__wrapped__, name)
+        check_name(type(self.__wrapped__).__name__, name)
         if callable(getattr(type(self.__wrapped__), name, None)):
             return vars(self).setdefault(name, self._method(name))
         value = self._in_turn(lambda: getattr(self.__wrapped__, name))
@@ -161,13 +163,14 @@ class Object(Wrapper):
     def _method(self, name: str) -> Function:
         target = self.__wrapped__
         method = getattr(target, name)
-        if type(target) in _GENERATORS and name not in _NOT_DRAWS and not name.startswith("_"):
+        if type(target) in _GENERATORS and name != "bytes" and not name.startswith("_"):
             traits, stand_in = _draw(type(target).__name__, name)
-            return Function(method, Operation(method, traits, (self._block, None, True), stand_in))
+            draw, use = adapters.drawing(method), (self._block, None, True)
+            return Function(method, Operation(draw, traits, use, stand_in))
         traits = Traits(method, "object")
         traits.runs_users_code = isinstance(target, np.vectorize)
         is_random = isinstance(target, (*_GENERATORS, np.random.BitGenerator))
-        use = self._block, None, is_random or name.startswith(("rvs", "resample", "set", "__set"))
+        use = self._block, None, is_random or name.startswith(("set", "__set"))
         return Function(method, Operation(method, traits, use))
 
 
@@ -191,7 +194,7 @@ def operation_for(function: Any, module: str = "") -> Operation:
     if function in SHORTCUTS:
         return Conversion(function, SHORTCUTS[function])
     module = module or getattr(function, "__module__", None) or "numpy"
-    return Operation(function, Traits(function, module))
+    return Operation(adapters.adapted(function), Traits(function, module))
 
 
 def function_for(function: Callable[..., Any], module: str = "") -> Function:
@@ -202,7 +205,7 @@ def function_for(function: Callable[..., Any], module: str = "") -> Function:
 def _draw(kind: str, name: str) -> tuple[Traits, Callable[..., Any]]:
     """Trials draw from a generator of their own."""
     method = getattr(getattr(np.random, kind)(np.random.MT19937(0)), name)
-    return Traits(method, "numpy.random", draws=True), method
+    return Traits(method, "numpy.random", draws=True), adapters.drawing(method)
 
 
 def _makes_arrays(kind: type) -> bool:
@@ -215,10 +218,6 @@ def _makes_arrays(kind: type) -> bool:
 
 def _around(value: Any, block: Block | None) -> Any:
     """An object that is made from a random generator may share its state, and so has its block."""
-    if isinstance(value, np.ufunc):  # from `frompyfunc`
-        traits = Traits(value, "object")
-        traits.runs_users_code = True
-        return Function(value, Operation(value, traits))
     return Object(value, block) if _makes_arrays(type(value)) else value
 
 

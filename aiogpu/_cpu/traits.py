@@ -10,56 +10,57 @@ from typing import Any
 import numpy as np
 
 from aiogpu._cpu.jobs import BRIEF
-
-
-def _names(text: str) -> frozenset[str]:
-    return frozenset(text.split())
-
+from aiogpu._cpu.names import words
+from aiogpu._cpu.refusals import Rules
 
 # They look only at their arrays' layouts.
-FACTS = _names("""
+FACTS = words("""
     can_cast common_type empty_like iscomplexobj isfortran isrealobj isscalar iterable ndim
     result_type shape size
 """)
-VIEWS = FACTS | _names("""
+VIEWS = FACTS | words("""
     array_split as_strided atleast_1d atleast_2d atleast_3d broadcast_arrays broadcast_to diagonal
-    dsplit expand_dims flip fliplr flipud getfield hsplit imag matrix_transpose may_share_memory
+    dsplit expand_dims flip fliplr flipud hsplit imag matrix_transpose may_share_memory
     moveaxis permute_dims real rollaxis rot90 shares_memory sliding_window_view split squeeze
-    swapaxes transpose unstack view vsplit
+    swapaxes transpose view vsplit
 """)
-VIEWS_OF_MANY = _names("""
+VIEWS_OF_MANY = words("""
     atleast_1d atleast_2d atleast_3d broadcast_arrays can_cast common_type may_share_memory
     result_type shares_memory
 """)
-WRITES_FIRST = _names("""
-    at copyto fill fill_diagonal place put put_along_axis putmask setfield setitem shuffle
+WRITES_FIRST = words("""
+    at copyto fill fill_diagonal place put put_along_axis putmask setitem shuffle
 """)
-METHODS_THAT_WRITE = _names("partition sort")  # the functions of these names copy
-OUTPUTS = _names("distances out output")
-TAKES_HOST = _names("""
+METHODS_THAT_WRITE = words("partition sort")  # the functions of these names copy
+OUTPUTS = words("distances out output")
+TAKES_HOST = words("""
     array asanyarray asarray ascontiguousarray asfortranarray frombuffer fromfile genfromtxt load
     loadtxt save savez savez_compressed
 """)
+_ASKS = FACTS - {"empty_like"}
 # CuPy gives their callbacks device arrays.
-CALLS_BACK = _names("apply_along_axis apply_over_axes fromfunction mask_indices pad piecewise")
-# NumPy gives a Python number, where CuPy gives an array and need not wait.
-GIVES_NUMBER = _names("allclose array_equal array_equiv count_nonzero")
+CALLS_BACK = words("apply_along_axis apply_over_axes fromfunction mask_indices pad piecewise")
+# CuPy's other functions give C order, whatever their arguments have.
+_KEEPS_ORDER = TAKES_HOST | words("""
+    astype byteswap copy empty empty_like eye full full_like gradient nan_to_num ones ones_like
+    require zeros zeros_like
+""")
 
 # Given its arrays' layouts, no value in them changes the layout of such a function's result.
-EXACT = _names("""
+EXACT = words("""
     accumulate all allclose amax amin angle any append argmax argmin argpartition argsort around
-    array array_equal array_equiv astype average block choose clip column_stack concat concatenate
+    array array_equal array_equiv astype average choose clip column_stack concat concatenate
     conj conjugate convolve copy copyto corrcoef correlate count_nonzero cov cross cumprod cumsum
     cumulative_prod cumulative_sum diag diagflat diff digitize dot dstack ediff1d einsum fill
     fill_diagonal fix flatten getitem gradient hstack i0 inner interp isclose iscomplex isin
-    isneginf isposinf isreal kron lexsort matmul matvec max mean median meshgrid min nan_to_num
-    nanargmax nanargmin nancumprod nancumsum nanmax nanmean nanmedian nanmin nanpercentile nanprod
-    nanquantile nanstd nansum nanvar outer partition percentile place polyval prod ptp put
+    isneginf isposinf isreal kron lexsort matmul max mean median meshgrid min nan_to_num
+    nanargmax nanargmin nancumprod nancumsum nanmax nanmean nanmedian nanmin nanprod
+    nanstd nansum nanvar outer partition percentile place polyval prod ptp put
     put_along_axis putmask quantile reduce reduceat roll round searchsorted select setitem shuffle
     sinc sort sort_complex stack std sum take take_along_axis tensordot trace trapezoid tril triu
-    unpackbits unwrap vander var vdot vecdot vecmat vstack at
-    cholesky cond det eigh eigvalsh inv matrix_norm matrix_power multi_dot norm pinv qr slogdet
-    solve svd svdvals vector_norm expm lu_factor lu_solve solve_triangular
+    unpackbits unwrap vander var vdot vstack at
+    cholesky cond det eigh eigvalsh inv matrix_power norm pinv qr slogdet
+    solve svd expm lu_factor lu_solve solve_triangular
     affine_transform binary_closing binary_dilation binary_erosion binary_fill_holes binary_opening
     convolve1d correlate1d distance_transform_edt gaussian_filter gaussian_filter1d
     gaussian_gradient_magnitude gaussian_laplace grey_closing grey_dilation grey_erosion
@@ -70,33 +71,33 @@ EXACT = _names("""
     entropy log_softmax logsumexp softmax zmap zscore
     binary_hit_or_miss binary_propagation black_tophat block_diag circulant fourier_ellipsoid
     fourier_gaussian fourier_shift fourier_uniform hankel hilbert2 lambertw lu medfilt2d polygamma
-    morphological_gradient morphological_laplace resample row_stack sawtooth softplus sosfilt square
+    morphological_gradient morphological_laplace resample row_stack sawtooth sosfilt square
     spline_filter1d toeplitz white_tophat wiener zeta filtfilt sosfiltfilt savgol_filter
 """)
 # These give views or copies, whatever the values and the strides.
-SOMETIMES_VIEWS = _names("around diag einsum meshgrid round")
-EXACT_FOR_ONE_ARRAY = _names("pad repeat resize tile")
+SOMETIMES_VIEWS = words("around einsum meshgrid round")
+EXACT_FOR_ONE_ARRAY = words("pad repeat resize tile")
 # Their numbers say how large the result is.
-MAKERS = _names("""
-    arange bartlett blackman eye fftfreq full geomspace hamming hanning identity indices kaiser
+MAKERS = words("""
+    arange bartlett blackman eye fftfreq full hamming hanning identity indices kaiser
     linspace logspace ones rfftfreq tri tril_indices triu_indices
 """)
-_GROWS = MAKERS | _names("""
+_GROWS = MAKERS | words("""
     affine_transform bincount full_like histogram ones_like pad repeat resample resample_poly resize
     tile zoom
 """)
 # They take about a nanosecond an element.
-SIMPLE = _names("""
+SIMPLE = words("""
     absolute add all amax amin any astype bitwise_and bitwise_or bitwise_xor conjugate copy divide
     dot equal greater greater_equal invert less less_equal logical_and logical_not logical_or matmul
     max maximum mean min minimum multiply negative not_equal square subtract sum vdot where
 """)
-_QUADRATIC = _names("""
+_QUADRATIC = words("""
     convolve corrcoef correlate cov diag diagflat einsum inner isin kron meshgrid outer polyval
     roots tensordot vander
 """)
 # A trial run would have effects, or could not tell whether the result is a view.
-_NO_TRIAL = _names(
+_NO_TRIAL = words(
     "dump real_if_close require save savetxt savez savez_compressed tofile trim_zeros"
 )
 
@@ -105,6 +106,8 @@ _PARAMETERS = {
     "accumulate": "array axis dtype out",
     "concatenate": "arrays axis out",
     "dot": "a b out",
+    "empty": "shape dtype order",
+    "zeros": "shape dtype order",
     "reduce": "array axis dtype out",
     "reduceat": "array indices axis dtype out",
     **dict.fromkeys(("astype", "at", "copyto", "flatten", "inner", "vdot", "where"), ""),
@@ -122,14 +125,15 @@ class Traits:
         fft = ".fft" in module
         self.view = numpys and name in VIEWS
         self.writes_first = name in WRITES_FIRST or (method and name in METHODS_THAT_WRITE)
-        self.takes_host = (numpys and name in TAKES_HOST) or ".testing" in module
+        self.takes_host = (numpys and name in TAKES_HOST | _ASKS) or ".testing" in module
         self.calls_back = numpys and name in CALLS_BACK
-        self.gives_number = draws or (numpys and name in GIVES_NUMBER)
+        self.keeps_order = fft or module.endswith(("linalg", "object")) or name in _KEEPS_ORDER
+        self.keeps_order &= not isinstance(function, np.ufunc)
         self.maker = draws or not numpys or name in MAKERS
         self.grows = draws or fft or name in _GROWS or ".windows" in module
         self.exact = draws or fft or ".windows" in module
         self.exact |= name in EXACT or isinstance(function, np.ufunc)
-        self.keeps_arrays = module.startswith(("scipy.stats", "object")) and not self.exact
+        self.keeps_arrays = module == "object" and not self.exact
         self.has_trial = not (name in _NO_TRIAL or ".testing" in module or self.keeps_arrays)
         self.runs_users_code = False
         # SciPy's functions check values too, so their errors on stand-ins prove nothing.
@@ -142,6 +146,7 @@ class Traits:
         self.parameters = _parameters(function, name)
         if self.parameters is None and method and hasattr(np, name):
             self.parameters = _parameters(getattr(np, name), name)
+        self.rules = Rules(function, module, self.parameters or ())
         self.outputs = OUTPUTS | {"indices"} if name.startswith("distance_") else OUTPUTS
 
         risky = (n for n, p in enumerate(self.parameters or ()) if p in self.outputs or _is_flag(p))
@@ -152,8 +157,6 @@ class Traits:
 
     def is_exact(self, args: tuple[Any, ...], kwargs: dict[str, Any], arrays: int) -> bool:
         name = self.name
-        if "subset_by_value" in kwargs:
-            return False
         if name == "where":
             return len(args) == 3
         if name == "arange":

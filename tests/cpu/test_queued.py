@@ -10,7 +10,15 @@ import scipy
 import aiogpu
 from aiogpu._runtime.observers import observers
 from aiogpu.testing import Latch
-from tests.cpu.operations import READS, SHAPED_LATER, WAIT, WRITES, each, operands
+from tests.cpu.operations import (
+    READS,
+    SHAPED_LATER,
+    WAIT,
+    WRITES,
+    WRITES_IN_C_ORDER,
+    each,
+    operands,
+)
 from tests.helpers import promptly
 
 pytestmark = [
@@ -37,7 +45,7 @@ def leaves(result):
     return [a for b in result for a in leaves(b)] if isinstance(result, tuple | list) else [result]
 
 
-def check(result, expected, expression, order=True):
+def check(result, expected, expression):
     for got, wanted in zip(leaves(result), leaves(expected), strict=True):
         if not isinstance(got, aiogpu.xp.ndarray):
             assert not isinstance(wanted, np.ndarray) and got == wanted, expression
@@ -45,8 +53,6 @@ def check(result, expected, expression, order=True):
         wanted = np.asarray(wanted)
         assert (got.shape, got.dtype) == (wanted.shape, wanted.dtype), expression
         np.testing.assert_allclose(got.get(), wanted, 1e-6, 1e-9, err_msg=expression)
-        if order and wanted.flags.forc and "xp.fft" not in expression:  # which is SciPy's
-            assert got.flags.c_contiguous == wanted.flags.c_contiguous, expression
 
 
 @contextlib.contextmanager
@@ -85,6 +91,10 @@ async def test_results_are_known_before_they_are_computed(layout):
             views += [leaf.T for leaf in leaves(result) if layout == "F"]
         assert not waits, expression
         check(result, evaluate(expression, hosts), expression)
+        for queued, at_once in zip(
+            leaves(result), leaves(evaluate(expression, arrays)), strict=True
+        ):
+            assert queued.flags.c_contiguous == at_once.flags.c_contiguous, expression
 
 
 async def test_a_shape_that_depends_on_values_is_waited_for_when_it_is_asked():
@@ -121,7 +131,7 @@ async def test_a_write_follows_another_tasks_read():
 
 @pytest.mark.parametrize("layout", "CF")
 async def test_every_way_to_write_is_known(layout):
-    for expression in each(WRITES):
+    for expression in each(WRITES + (WRITES_IN_C_ORDER if layout == "C" else "")):
         before, after, arrays = operands(layout), operands(layout), on_device(operands(layout))
         expected = evaluate(expression, after)
         assert (after["x"] != before["x"]).any(), expression
@@ -130,7 +140,7 @@ async def test_every_way_to_write_is_known(layout):
         with opened_by_a_wait(latch) as waits:
             result = evaluate(expression, arrays)
             assert not waits and not aiogpu.synchronize().done(), expression
-        check(await reader, before["x"], expression, order=False)
+        check(await reader, before["x"], expression)
         check((result, arrays["x"]), (expected, after["x"]), expression)
         assert (result is arrays["x"]) == (expected is after["x"]), expression
 
@@ -171,11 +181,11 @@ async def test_a_launch_of_any_function_never_blocks(xp):
     x, v = xp.asarray(hosts["x"]), xp.asarray(hosts["v"])
     with opened_by_a_wait(Latch()) as waits:
         labels = aiogpu.launch(aiogpu.scipy.ndimage.label, x > 0.5)
-        line = aiogpu.launch(aiogpu.scipy.stats.linregress, v, 2 * v)
+        peaks = aiogpu.launch(aiogpu.scipy.signal.find_peaks, x[0], height=v[:14])
         places = aiogpu.launch(x.nonzero)
     assert not waits
     assert (await labels)[1] == scipy.ndimage.label(hosts["x"] > 0.5)[1]
-    assert float((await line).slope) == pytest.approx(2)
+    check(await peaks, scipy.signal.find_peaks(hosts["x"][0], height=hosts["v"][:14]), "peaks")
     check(await places, hosts["x"].nonzero(), "nonzero")
 
 
@@ -203,18 +213,24 @@ async def test_arguments_are_captured_at_the_call(xp):
     x, host, items = xp.zeros(3), np.arange(3), [1, 2, 3]
     with Latch():
         x.set(host.astype(float))
-        results = [x + items, x[host], xp.asarray(host), xp.roll(x, items), xp.stack([x, x])[0]]
+        results = [
+            x + xp.array(items),
+            x[host],
+            xp.asarray(host),
+            xp.roll(x, items),
+            xp.stack([x, x])[0],
+        ]
         host[:], items[:] = 0, [1]
     assert [r.tolist() for r in results] == [[1, 3, 5], *[[0, 1, 2]] * 4]
 
 
 async def test_draws_keep_their_order_across_tasks(xp):
     ours, numpys = xp.random.default_rng(5), np.random.default_rng(5)
-    latch, task = await held_back(lambda: ours.normal(size=(30, 40)))
+    latch, task = await held_back(lambda: ours.random((30, 40)))
     with opened_by_a_wait(latch) as waits:
         later = ours.integers(1000, size=50), xp.random.default_rng(ours).random()
         assert later[0].shape == (50,)
-    wanted = numpys.normal(size=(30, 40)), numpys.integers(1000, size=50), numpys.random()
+    wanted = numpys.random((30, 40)), numpys.integers(1000, size=50), numpys.random()
     check((await task, *later), wanted, "draws")
     assert len(waits) <= 1  # to make the second generator
 

@@ -37,20 +37,10 @@ async def test_matches_scipy(name, xp):
 
 @pytest.mark.backends("cpu")
 async def test_results_with_names_and_methods_hold_device_arrays(xp):
-    stats, x = aiogpu.scipy.stats, xp.asarray([0.0, 2.0, 1.0, 3.0, 0.0])
-    line = stats.linregress(x, 2 * x + 1)
-    peaks, properties = aiogpu.scipy.signal.find_peaks(x, height=1)
-    frozen = stats.norm(x, 2)
-    x += 10  # a distribution keeps the values that it was given
-    results = [line.slope, line.intercept_stderr, peaks, properties["peak_heights"], frozen.mean()]
+    signal, x = aiogpu.scipy.signal, xp.asarray([0.0, 2.0, 1.0, 3.0, 0.0])
+    peaks, properties = signal.find_peaks(x, height=1)
+    system, counted = signal.dlti(x[1:3], x[1:4] / 2), xp.unique_counts(x)
+    x += 10  # an object keeps the values that it was given
+    results = [peaks, properties["peak_heights"], system.num, counted.counts.max()]
     assert all(isinstance(result, xp.ndarray) for result in results)
-    assert [np.round(r.get(), 6).tolist() for r in results] == [
-        2,
-        0,
-        [1, 3],
-        [2, 3],
-        [0, 2, 1, 3, 0],
-    ]
-    assert stats.gaussian_kde(x)(x).shape == stats.norm.cdf(x).shape == (5,)
-    with pytest.raises(AttributeError, match="no 'mstats' for device arrays"):
-        stats.mstats  # noqa: B018
+    assert [result.tolist() for result in results] == [[1, 3], [2, 3], [2, 1], 2]

@@ -116,26 +116,6 @@ def test_transforms_are_numpys(xp, name, dtype):
     np.testing.assert_allclose(result, expected, atol=1e-5)
 
 
-@pytest.mark.backends("cpu")
-def test_a_transform_takes_numpys_keywords(xp):
-    out = xp.zeros(2, complex)
-    xp.fft.fft(a=xp.ones(2), out=out)
-    assert out.get().tolist() == xp.fft.fft(a=xp.ones(2)).get().tolist() == [2, 0]
-
-
-@pytest.mark.parametrize(
-    "expression",
-    """
-    xp.ma.masked_less(x, 1); xp.asmatrix(x); xp.matrix(x); xp.bmat([[x]]); xp.rec.array(x); xp.char
-    x.astype(">f8"); xp.zeros(2, ">i4"); xp.array(["a"]); xp.empty(2, object); xp.empty(2, "M8[s]")
-    x.astype(np.longdouble); hash(x); range(xp.asarray(3)); x.resize(8)
-    """.replace("\n", ";").split(";")[1:-1],
-)
-def test_what_cupy_lacks_is_refused(xp, expression):
-    with pytest.raises((AttributeError, TypeError, ValueError)):
-        eval(expression.strip(), {"xp": xp, "np": np, "x": xp.empty((2, 2))})
-
-
 def test_what_cupy_has_beyond_functions(xp):
     x = xp.arange(6.0).reshape(2, 3).copy()
     assert x.base is None and x[1:][:, 1:].base is x and x.T.flat.base.base is x

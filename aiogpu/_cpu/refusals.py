@@ -1,0 +1,157 @@
+"""Refuses what NumPy takes and CuPy does not, so that a program tested here also runs on a GPU."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from aiogpu._cpu.arrays import ndarray
+from aiogpu._cpu.names import SHARED, words
+
+_AS_ON_A_GPU = "on a GPU, so the CPU backend refuses it too"
+
+_UFUNC_METHODS = {
+    "accumulate": words("add multiply"),
+    "at": words("add bitwise_and bitwise_or bitwise_xor maximum minimum subtract"),
+    "reduce": words("add multiply"),
+    "reduceat": words("add"),
+}
+_UFUNC_OPTIONS = words("order signature subok where")
+_OPTIONS = words("correction initial like nan_policy orthogonalize stable where workers")
+_OPTIONS_BY_NAME = {
+    name: words(options)
+    for names, options in {
+        "arange array asanyarray asarray astype empty eye full full_like linspace": "device",
+        "ones ones_like zeros zeros_like fftfreq rfftfreq": "device",
+        "nanstd nanvar std var": "mean",
+        "percentile quantile": "weights",
+        "matrix_rank pinv svd": "hermitian rtol",
+        "argpartition isin partition": "kind",
+        "lexsort trim_zeros": "axis",
+        "cholesky": "upper",
+        "count_nonzero": "keepdims",
+        "indices": "sparse",
+        "take": "mode",
+        "unique": "sorted",
+        "unpackbits": "count",
+    }.items()
+    for name in names.split()
+}
+
+# Parameters of these names take device arrays only...
+_OPERANDS = words("""
+    A a a1 a2 a_max a_min ar ar1 ar2 array ary b condition element fp in1 in2 input labels m mask
+    prototype src structure test_elements v weights x x1 x2 xp y z
+""")
+# ...but for these functions, which CuPy lets convert a list.
+_CONVERT = words("""
+    allclose array around asanyarray asarray asarray_chkfinite average bandwidth beta choice
+    compress csd czt diag diff extract fftshift gauss_spline ifftshift imag isclose iscomplex
+    iscomplexobj isreal isrealobj isscalar iterable iterate_structure lu_factor min_scalar_type ndim
+    place polyval put real require resize round shape tile tril triu unwrap vander
+""")
+_TAKE_NUMBERS = words("array_equiv kron")
+_IS_STRICT = re.compile(r"numpy(\.fft|\.linalg)?|scipy\..*")
+_OPERANDS_OF_SIGNAL = words("in1 in2")  # most of its functions convert
+
+
+def check_name(owner: str, name: str) -> None:
+    """`owner` is a module's name, or a class's."""
+    if owner in SHARED and name not in SHARED[owner]:
+        raise AttributeError(
+            f"there is no {owner}.{name} for device arrays {_AS_ON_A_GPU}. "
+            "Use the host's own on downloaded arrays"
+        )
+
+
+class Rules:
+    """What CuPy's counterpart of one function does not take."""
+
+    def __init__(
+        self, function: Callable[..., Any], module: str, parameters: tuple[str, ...]
+    ) -> None:
+        self.name = name = getattr(function, "__name__", "")
+        self.missing = ""
+        self.options = _OPTIONS | _OPTIONS_BY_NAME.get(name, frozenset())
+        operands = _OPERANDS_OF_SIGNAL if module.startswith("scipy.signal") else _OPERANDS
+        owner = getattr(function, "__self__", None)
+        if isinstance(function, np.ufunc):
+            self.options, operands = _UFUNC_OPTIONS, frozenset(parameters)
+        elif isinstance(owner, np.ufunc):
+            operands = words("array A B")
+            if name in _UFUNC_METHODS and owner.__name__ not in _UFUNC_METHODS[name]:
+                self.missing = f"{owner.__name__}.{name}()"
+        elif name in _CONVERT or not _IS_STRICT.fullmatch(module):
+            operands = frozenset()
+        if module == "numpy.fft":
+            self.options |= {"out"}
+        elif name == "copyto":
+            self.options -= {"where"}
+        self.operands = operands - {"out"}
+        first = {*parameters[:1]} & self.operands
+        self.needs_array = first <= {"a", "ar", "input"} and first and name not in _TAKE_NUMBERS
+        self.counts = words({"numpy": "shape", "numpy.random": "size"}.get(module, ""))
+        sorts = function in (np.ndarray.sort, np.ndarray.partition)
+        self.in_place = parameters[0] if sorts else None
+        watched = self.operands | self.counts | self.options | {"kind", self.in_place}
+        self.positions = [(n, p) for n, p in enumerate(parameters) if p in watched]
+
+    def check(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        if self.missing:
+            raise NotImplementedError(
+                f"there is no {self.missing} {_AS_ON_A_GPU}. Write it with other functions, such "
+                "as max() for maximum.reduce(), or as a kernel"
+            )
+        if self.needs_array and args and type(args[0]) in (int, float, complex, bool):
+            raise TypeError(
+                f"{self.name}() takes no number for an array {_AS_ON_A_GPU}. Write xp.asarray(n)"
+            )
+        for position, parameter in self.positions:
+            if position >= len(args):
+                break
+            self._check(parameter, args[position])
+        for parameter, value in kwargs.items():
+            self._check(parameter, value)
+
+    def _check(self, parameter: str, value: Any) -> None:
+        if parameter in self.options:
+            raise TypeError(f"{self.name}() takes no `{parameter}` {_AS_ON_A_GPU}")
+        if parameter == self.in_place and not value.flags.c_contiguous:
+            raise NotImplementedError(
+                f"a non-contiguous array has no {self.name}() in place {_AS_ON_A_GPU}. "
+                f"Write x[...] = xp.{self.name}(x)"
+            )
+        if parameter == "kind" and self.name.endswith("sort") and value not in (None, "stable"):
+            raise ValueError(f"kind={value!r} is not offered {_AS_ON_A_GPU}. Every sort is stable")
+        if parameter in self.operands and type(value) in (list, tuple, range):
+            raise TypeError(
+                f"{self.name}() takes no {type(value).__name__} for an array {_AS_ON_A_GPU}. "
+                "Write xp.asarray(values)"
+            )
+        if parameter in self.counts and ndarray in map(type, _items(value)):
+            raise TypeError(
+                f"{self.name}() takes no device array as its {parameter} {_AS_ON_A_GPU}. "
+                "Write int(n), which waits for the value"
+            )
+
+
+def _items(value: Any) -> Any:
+    return value if type(value) in (tuple, list) else [value]
+
+
+def refuse_mixture(values: Any) -> None:
+    """`values` are to become one array."""
+
+    def on_device(value: Any) -> set[bool]:
+        if {ndarray, tuple, list}.isdisjoint(map(type, _items(value))):
+            return {False}
+        return {True} if type(value) is ndarray else set().union(*map(on_device, value))
+
+    if len(on_device(values)) > 1:
+        raise TypeError(
+            f"a list cannot mix device arrays with host values {_AS_ON_A_GPU}. "
+            "Convert each value with xp.asarray()"
+        )
