@@ -82,12 +82,7 @@ class Array(NamedTuple):
     offset: int = 0
     aligned: bool = True
     data: bytes = b""  # of a constant table
-
-    @property
-    def nbytes(self) -> int:
-        """Of an array that the kernel makes itself, whose shape is constant."""
-        sizes = [size.value for size in self.shape if isinstance(size, Const)]
-        return int(np.prod(sizes)) * self.dtype.itemsize
+    nbytes: int = 0  # of an array that the kernel makes itself
 
 
 class Element(NamedTuple):
@@ -281,8 +276,9 @@ def accesses(block: Block) -> Iterator[Load | Store | Atomic]:
 
 
 def own_arrays(block: Block) -> list[Array]:
-    """The shared, private and constant arrays."""
-    arrays = {s.element.array.name: s.element.array for s in accesses(block)}
+    """The shared, private and constant arrays, each as the widest type that it is taken for."""
+    found = sorted((s.element.array for s in accesses(block)), key=lambda a: a.dtype.itemsize)
+    arrays = {array.name: array for array in found}
     return [array for array in arrays.values() if array.space not in ("argument", "log")]
 
 

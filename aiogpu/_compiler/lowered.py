@@ -12,6 +12,7 @@ from aiogpu._compiler.frontend import outside
 from aiogpu._compiler.frontend.builder import SPACE_LIMITS, too_much
 from aiogpu._compiler.frontend.lowering import Lowering
 from aiogpu._compiler.frontend.parameters import ArrayType, BadArgument, Parameters
+from aiogpu._compiler.frontend.values import VECTOR_LIMIT
 from aiogpu._compiler.ir import Layout, Plan, Program, Query
 from aiogpu._compiler.printers import arguments
 from aiogpu._compiler.source import Line, Refusal
@@ -48,6 +49,7 @@ class Lowered:
         _check_space(k, body)
         groups.check(body)
         self.watches, self.assumed, self.names = k.watches, k.assumed, parameters.names
+        self._long = k.long
         self._inputs = parameters.inputs
         self._name = "aiogpu_" + re.sub(r"\W", "_", line.kernel, flags=re.ASCII)
         self._group = signature.group
@@ -70,7 +72,9 @@ class Lowered:
 
     def suits(self, layouts: Sequence[Layout | None]) -> bool:
         """Whether the arrays have the sizes that it took for granted."""
-        return all(self._size(layouts, query) == size for query, size in self.assumed.items())
+        return all(
+            self._size(layouts, query) == size for query, size in self.assumed.items()
+        ) and all(self._size(layouts, query) > VECTOR_LIMIT for query in self._long)
 
     def plan(
         self, ranges: tuple[range, ...], layouts: list[Layout | None], check_bounds: bool

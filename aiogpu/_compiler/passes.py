@@ -13,11 +13,12 @@ def tidy(body: Block) -> Block:
 
 def _in_registers(body: Block) -> Block:
     """Turn each private array that has only constant indices into variables."""
+    forms: dict[str, ir.Array] = {}  # a view may take an array for another type
     in_memory = {
         s.element.array.name
         for s in ir.accesses(body)
         if s.element.array.space != "private"
-        or isinstance(s, ir.Atomic)
+        or forms.setdefault(s.element.array.name, s.element.array) != s.element.array
         or not all(isinstance(index, Const) for index in s.element.indices)
     }
 

@@ -1,5 +1,7 @@
 """Indexing: views of arrays, their records' fields, and loads and stores of single elements."""
 
+import math
+from collections import Counter
 from dataclasses import replace
 
 import numpy as np
@@ -24,7 +26,7 @@ from aiogpu._compiler.frontend.values import (
 from aiogpu._compiler.ir import INT, Const, DType, Element, Expr, HostArray, Op, Query, integer
 from aiogpu._compiler.source import Refusal
 
-_COMPUTED_SLICE = "a kernel cannot slice with bounds that are computed: index each element"
+_LINEAR = ("add", "subtract", "multiply")
 
 
 def locate(k: Builder, view: View, key: Value) -> View:
@@ -63,12 +65,7 @@ def locate(k: Builder, view: View, key: Value) -> View:
 
 def position(k: Builder, index: Value, size: Expr, place: str, stops: bool = True) -> Expr:
     """An index that is checked. A negative constant counts from the end."""
-    for option in options_of(index):
-        if not is_number(option) or dtype_of(option).kind not in "iu":
-            if is_number(option):
-                raise Refusal("an index must be an integer: convert with int(), or divide with //")
-            raise needs("an integer", option)
-    value = as_index(k, index)
+    value = _integer(k, index)
     if isinstance(value, Const) and value.value < 0:
         value = k.integers("add", size, value)
     message = f"index {{value}} is out of bounds for {place}, which has size {{stop}}"
@@ -76,28 +73,67 @@ def position(k: Builder, index: Value, size: Expr, place: str, stops: bool = Tru
     return value
 
 
+def _integer(k: Builder, index: Value) -> Expr:
+    for option in options_of(index):
+        if not is_number(option) or dtype_of(option).kind not in "iu":
+            if is_number(option):
+                raise Refusal("an index must be an integer: convert with int(), or divide with //")
+            raise needs("an integer", option)
+    return as_index(k, index)
+
+
 def _sliced(k: Builder, size: Expr, part: slice) -> tuple[Expr, int, Expr]:
     """The start, step and size of a slice."""
-    ends = part.start, part.stop, part.step
-    if not all(end is None or isinstance(end, int | np.integer) for end in ends) or part.step == 0:
-        raise Refusal(_COMPUTED_SLICE)
+    if part.step is not None and not (isinstance(part.step, int | np.integer) and part.step):
+        raise Refusal("the step of a slice must be a constant integer, and not zero")
     if part == slice(None):
         return integer(0), 1, size
     step = int(part.step or 1)
     low, high = integer(-(step < 0)), k.integers("subtract", size, int(step < 0))
 
-    def clipped(end: int | None, default: Expr) -> Expr:
+    def clipped(end: Expr | None, default: Expr) -> Expr:
         if end is None:
             return default
-        if end < 0:
-            return k.integers("maximum", k.integers("add", size, int(end)), low)
-        return k.integers("minimum", high, int(end))
+        if isinstance(end, Const) and end.value < 0:
+            return k.integers("maximum", k.integers("add", size, end), low)
+        k.check(end, 0, integer(2**63 - 1), "a slice cannot start or stop at a computed {value}")
+        return k.integers("minimum", high, end)
 
+    ends = [None if end is None else _integer(k, end) for end in (part.start, part.stop)]
     first, last = (low, high) if step > 0 else (high, low)
-    start, stop = clipped(part.start, first), clipped(part.stop, last)
+    start, stop = clipped(ends[0], first), clipped(ends[1], last)
     distance = k.integers("subtract", *((stop, start) if step > 0 else (start, stop)))
     count = k.integers("floor_divide", k.integers("add", distance, abs(step) - 1), abs(step))
-    return start, step, k.integers("maximum", count, 0)
+    count = k.integers("maximum", count, 0)
+    if step > 0 and ends[0] and ends[1] and not isinstance(ends[0], Const):
+        terms = _terms(k, ends[1])
+        terms.subtract(_terms(k, ends[0]))
+        if (width := terms.pop(None, 0)) > 0 and not any(terms.values()):
+            length = -(-width // step)
+            k.windows[count := k.hold(count)] = (
+                length,
+                k.integers("add", ends[0], (length - 1) * step),
+                size,
+            )
+    return start, step, count
+
+
+def _terms(k: Builder, value: Expr) -> Counter[Expr | None]:
+    """An integer as a sum of multiples. Its constant part is under None."""
+    if isinstance(value, Const):
+        return Counter({None: value.value})
+    sources = k.sources.get(value, ()) if isinstance(value, ir.Var) else ()
+    if len(sources) == 1 and isinstance(sources[0], Op) and sources[0].name in _LINEAR:
+        value = sources[0]
+    if isinstance(value, Op) and value.name in _LINEAR:
+        a, b = (_terms(k, arg) for arg in value.args)
+        if value.name != "multiply":
+            (a.update if value.name == "add" else a.subtract)(b)
+            return a
+        for terms, factor in ((a, b), (b, a)):
+            if factor.keys() == {None}:
+                return Counter({term: n * factor[None] for term, n in terms.items()})
+    return Counter({value: 1})
 
 
 def field(view: View, name: str) -> View:
@@ -108,7 +144,7 @@ def field(view: View, name: str) -> View:
     inner = np.empty(dtype.shape, dtype.base)  # a field may be a small array
     array = reinterpreted(view, dtype.base, offset).array
     shape = tuple(map(integer, inner.shape))
-    axes = (Axis(len(array.shape) + n, 1, size) for n, size in enumerate(shape))
+    axes = [Axis(len(array.shape) + n, 1, size) for n, size in enumerate(shape)]
     strides = array.strides + tuple(map(integer, inner.strides))
     array = array._replace(shape=array.shape + shape, strides=strides)
     origin = view.origin + (integer(0),) * len(shape)
@@ -173,12 +209,32 @@ def constant(k: Builder, number: Value, what: str) -> int:
         raise needs("an integer", number)
     if not isinstance(number, Scalar):
         return int(number)
+    if number.expr in k.windows:
+        length, last, size = k.windows[number.expr]
+        k.check(last, 0, size, "this slice needs index {value}, and its axis has size {stop}")
+        return length
     value = _assuming_sizes(k, number.expr)
     if not isinstance(value, Const):
         raise Refusal(f"{what} must be a constant, or the size of an array")
     if value.value > VECTOR_LIMIT:
         raise Refusal(too_long(value.value))
     return int(value.value)
+
+
+def is_long(k: Builder, value: Value) -> bool:
+    """Whether it is an array with too many elements to write out, or an unknown number."""
+    if not isinstance(value, View):
+        return False
+    assumed, count = dict(k.assumed), 1.0
+    for _, _, size in value.axes:
+        known = integer(k.windows[size][0]) if size in k.windows else _assuming_sizes(k, size)
+        count *= known.value if isinstance(known, Const) else math.inf
+    # A loop is right for any size, but only a short axis is worth a program of its own.
+    for query, taken in list(k.assumed.items()):
+        if taken > VECTOR_LIMIT and query not in assumed:
+            del k.assumed[query]
+            k.long.add(query)
+    return count > VECTOR_LIMIT
 
 
 def too_long(count: int) -> str:

@@ -8,17 +8,19 @@ from types import FunctionType, ModuleType
 
 import numpy as np
 
-from aiogpu._compiler.frontend import arrays, outside, prelude, vectors
+from aiogpu._compiler.frontend import array_functions, arrays, outside, prelude, vectors
 from aiogpu._compiler.frontend.builder import Builder
 from aiogpu._compiler.frontend.conversions import cast, expr_of
 from aiogpu._compiler.frontend.values import (
     PYTHON,
+    Axis,
     Outside,
     Partial,
     Sequence,
     Struct,
     Value,
     View,
+    as_tuple,
     dtype_of,
     is_number,
     kind_of,
@@ -31,8 +33,9 @@ from aiogpu._compiler.source import Refusal
 
 _REDUCTIONS = ("all", "any", "argmax", "argmin", "clip", "copy", "dot", "max", "mean", "min")
 _OF_ARRAYS = {name: getattr(np, name) for name in (*_REDUCTIONS, "prod", "round", "sum", "trace")}
+_OF_ARRAYS |= {name: getattr(np, name) for name in ("cumsum", "std", "transpose", "var")}
 _OF_ARRAYS |= {"conj": np.conjugate, "conjugate": np.conjugate}
-_OF_ARRAYS |= {"fill": prelude.fill, "tolist": prelude.tolist}
+_OF_ARRAYS |= {"fill": array_functions.fill, "tolist": array_functions.tolist}
 _OF_NUMBERS = {
     function.__name__: function
     for function in (prelude.bit_count, prelude.bit_length, prelude.conjugate, prelude.is_integer)
@@ -58,6 +61,8 @@ def attribute(k: Builder, name: str, owner: Value) -> Value:
             return Method(replaced, k, owner)
         if (found := of_class(k, owner, name)) is not None:
             return found
+    elif isinstance(owner, tuple) and name in ("index", "count"):
+        return Partial(getattr(prelude, name), (owner,))
     elif isinstance(owner, Sequence) and owner.bounds and name in ("start", "stop", "step"):
         return owner.bounds[("start", "stop", "step").index(name)]
     elif isinstance(owner, np.dtype | np.finfo | np.iinfo | range) and hasattr(owner, name):
@@ -124,6 +129,12 @@ def _of_view(k: Builder, view: View, name: str) -> Value:
             return view
         case "imag":
             return k.call(np.zeros_like, view)
+        case "flat":
+            return Struct(array_functions.Flat, {"array": view})
+        case "reshape":
+            return Method(_reshape, k, view)
+        case "ravel":
+            raise Refusal("a kernel has no ravel(): index .flat, or copy with .flatten()")
         case "astype" | "view" | "flatten":
             return Method(_CONVERSIONS[name], k, view)
     if name in _OF_ARRAYS:
@@ -171,6 +182,21 @@ def _view(k: Builder, value: Value, dtype: Value) -> Value:
     if isinstance(value, np.generic):
         return value.view(new)
     return scalar(k.op("bits", new, expr_of(value)))
+
+
+def _reshape(k: Builder, view: View, *shape: Value) -> View:
+    """Only a vector's, since that is sure to be a view in NumPy too."""
+    if len(view.axes) != 1:
+        raise Refusal("a kernel reshapes only vectors: call .flatten() first")
+    sizes = [arrays.constant(k, n, "a shape") for n in as_tuple(shape[0] if shape else ()) or shape]
+    view, (length,) = vectors.fixed(k, view)
+    try:
+        grid = np.empty(length, np.uint8).reshape(sizes)
+    except ValueError as error:
+        raise Refusal(str(error)) from None
+    ((of, step, _),) = view.axes
+    axes = (Axis(of, step * s, integer(n)) for n, s in zip(grid.shape, grid.strides, strict=True))
+    return replace(view, axes=tuple(axes))
 
 
 def _item(k: Builder, number: Value) -> Value:

@@ -10,7 +10,7 @@ from typing import NamedTuple, NoReturn
 import numpy as np
 
 from aiogpu._compiler import ir, log
-from aiogpu._compiler.frontend.values import Frame, Value
+from aiogpu._compiler.frontend.values import Frame, Site, Value
 from aiogpu._compiler.ir import (
     BOOL,
     HALF,
@@ -62,6 +62,7 @@ class Builder(ABC):
         self.knows_its_group = False
         self.block: Block = []
         self.exits: list[tuple[str, Edge]] = []  # by the label of the scope that they leave
+        self.callers: list[Frame] = []  # of the running frame
         self.loop_depth = 0
         self.clock = 0
         self.sources: dict[Var, tuple[Expr, ...]] = {}  # each equals one of its expressions
@@ -74,6 +75,10 @@ class Builder(ABC):
         self.tables: dict[object, Array] = {}
         self.sizes = sizes  # of this launch's arrays
         self.assumed: dict[Query, int] = {}  # the sizes that the program is only right for
+        self.long: set[Query] = set()  # those that it takes to be more than a vector's
+        # By the length of a slice such as `x[i : i + 3]`: what that is unless the axis cuts it
+        # short, its last index, and the size of the axis.
+        self.windows: dict[Expr, tuple[int, Expr, Expr]] = {}
 
     @abstractmethod
     def call(self, function: Value, /, *args: Value, **kwargs: Value) -> Value:
@@ -84,6 +89,10 @@ class Builder(ABC):
         if self.clock > _STATEMENTS:
             raise Refusal("the kernel is too large once its helpers and tuples are written out")
         return f"{prefix}{self.clock}"
+
+    def sites(self) -> frozenset[Site]:
+        """For a list or a struct that is being made."""
+        return frozenset([tuple(frame.node for frame in (*self.callers, self.frame))])
 
     def variable(self, dtype: DType) -> Var:
         return Var(self.name("v"), dtype)
@@ -215,7 +224,9 @@ class Builder(ABC):
         strides = tuple(map(integer, steps))[::-1][: len(shape)]
         self.births[name] = self.clock, self.line
         self.labels[name] = f"a {space} array"
-        return Array(name, dtype, space, tuple(map(integer, shape)), strides, data=data)
+        return Array(
+            name, dtype, space, tuple(map(integer, shape)), strides, data=data, nbytes=nbytes
+        )
 
 
 def too_much(nbytes: int, space: str) -> str:

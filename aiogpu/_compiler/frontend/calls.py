@@ -15,6 +15,7 @@ import numpy as np
 from aiogpu import lang
 from aiogpu._compiler.frontend import attributes, library, outside, prelude, vectors
 from aiogpu._compiler.frontend import intrinsics as intrinsics  # which adds its handlers
+from aiogpu._compiler.frontend import linear_algebra as linear_algebra  # and its stand-ins
 from aiogpu._compiler.frontend.builder import Builder
 from aiogpu._compiler.frontend.paths import each
 from aiogpu._compiler.frontend.values import (
@@ -42,6 +43,9 @@ _PURE = {
 }
 """Python itself calls these, if their arguments are constants."""
 
+_UFUNCS = {f for f in vars(np).values() if isinstance(f, np.ufunc) and not f.signature} | {
+    np.matmul
+}
 _signature = functools.lru_cache(256)(inspect.signature)
 
 
@@ -75,7 +79,12 @@ def call(
                 raise Refusal(f"{type(error).__name__}: {error}") from None
     if is_cast:
         return _handle(k, library.to_numpy, (function, *args), kwargs, True, function)
-    if isinstance(function, np.ufunc) and function.__name__ in vars(np):
+    if (
+        getattr(function, "__module__", "") == "numba.misc.special"
+        and function.__name__ == "prange"
+    ):
+        return k.call(range, *args)
+    if isinstance(function, np.ufunc) and function in _UFUNCS:
         if len(args) != function.nin or kwargs:
             raise Refusal(
                 f"in a kernel, np.{function.__name__}() takes just {function.nin} arguments"
@@ -207,4 +216,4 @@ def _construct(k: Builder, cls: type, args: tuple[Value, ...], kwargs: dict[str,
             if not (is_constant(default) or isinstance(default, enum.Enum)):
                 raise Refusal(f"in a kernel, give the field {name} a value")
             fields[name] = default
-    return Struct(cls, {name: fields[name] for name in names})
+    return Struct(cls, {name: fields[name] for name in names}, k.sites())

@@ -18,12 +18,12 @@ from aiogpu._compiler.frontend.values import (
     Frame,
     Function,
     Generator,
-    List,
     Looper,
     Mixed,
     Value,
     is_constant,
     scalar,
+    with_makers,
 )
 from aiogpu._compiler.ir import Expr
 from aiogpu._compiler.source import Definition, Line, Refusal, Source
@@ -68,7 +68,7 @@ class Expressions(Builder):
 
     def locate(self, node: ast.expr | ast.stmt) -> None:
         """Errors in our own functions are blamed on the user's line that called them."""
-        function = self.frame.function
+        function, self.frame.node = self.frame.function, node
         if not outside.is_library(function.globals.get("__name__")):
             text = function.source.lines.get(node.lineno, "")
             self.line = Line(self.line.kernel, function.file, node.lineno, text)
@@ -86,11 +86,12 @@ class Expressions(Builder):
 
     @contextlib.contextmanager
     def inside(self, frame: Frame) -> Iterator[None]:
-        outer, self.frame = self.frame, frame
+        self.callers.append(self.frame)
+        self.frame = frame
         try:
             yield
         finally:
-            self.frame = outer
+            self.frame = self.callers.pop()
 
     def function(self, node: Definition) -> Function:
         """A function that is defined inside the kernel."""
@@ -155,7 +156,7 @@ class Expressions(Builder):
         return tuple(items)
 
     def _List(self, node: ast.List) -> Value:
-        return List(self._Tuple(node))
+        return self._new_list(self._Tuple(node))
 
     def _Slice(self, node: ast.Slice) -> Value:
         return slice(
@@ -256,7 +257,10 @@ class Expressions(Builder):
         return self.function(node)
 
     def _ListComp(self, node: ast.ListComp) -> Value:
-        return List(sequences.items(self, self._GeneratorExp(node)))
+        return self._new_list(sequences.items(self, self._GeneratorExp(node)))
+
+    def _new_list(self, items: Value) -> Value:
+        return with_makers(items, self.sites())
 
     def _GeneratorExp(self, node: ast.GeneratorExp | ast.ListComp) -> Value:
         targets = (inner for clause in node.generators for inner in ast.walk(clause.target))

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from aiogpu._compiler.frontend import (
+    array_functions,
     arrays,
     attributes,
     numbers,
@@ -22,7 +23,6 @@ from aiogpu._compiler.frontend.builder import Builder
 from aiogpu._compiler.frontend.conversions import cast, convert, expr_of
 from aiogpu._compiler.frontend.values import (
     PYTHON,
-    List,
     Outside,
     Partial,
     Sequence,
@@ -36,6 +36,7 @@ from aiogpu._compiler.frontend.values import (
     options_of,
     scalar,
     type_of,
+    with_makers,
 )
 from aiogpu._compiler.ir import DOUBLE, INT, UINT, DType
 from aiogpu._compiler.source import Refusal
@@ -50,7 +51,7 @@ HANDLERS: dict[Any, Handler] = {
     np.dot: vectors.dot,
     dataclasses.replace: attributes.replaced,
     tuple: lambda k, items=(), /: tuple(sequences.items(k, items)),
-    list: lambda k, items=(), /: List(sequences.items(k, items)),
+    list: lambda k, items=(), /: with_makers(sequences.items(k, items), k.sites()),
     bool: lambda k, x=False, /: scalar(operators.truth(k, x), bool),
     type: lambda k, x, /: type_of(x),
     functools.partial: lambda k, function, /, *args, **kwargs: Partial(function, args, kwargs),
@@ -81,8 +82,12 @@ def _of_floats(name: str, k: Builder, /, *args: Value) -> Value:
     return scalar(k.op(name, DOUBLE, *(expr_of(_float(k, arg)) for arg in args)), float)
 
 
-def _reduce(ufunc: np.ufunc, k: Builder, a: Value) -> Value:
-    return vectors.reduce(k, ufunc, a)
+def _reduce(
+    function: Any, ufunc: np.ufunc, k: Builder, a: Value, axis: Value = None, *, dtype: Value = None
+) -> Value:
+    if axis is not None:
+        return k.call(array_functions.along, Partial(function, (), {"dtype": dtype}), a, axis)
+    return vectors.reduce(k, ufunc, a, _dtype(dtype))
 
 
 for _op in numbers.UFUNCS:
@@ -97,6 +102,7 @@ for _name, _in_c in {
 }.items():
     if hasattr(math, _name):
         HANDLERS[getattr(math, _name)] = functools.partial(_of_floats, _in_c)
+HANDLERS[prelude.fused] = functools.partial(_of_floats, "fma")
 for _functions, _ufunc in (
     ([np.sum], np.add),
     ([np.prod], np.multiply),
@@ -105,7 +111,7 @@ for _functions, _ufunc in (
     ([np.any], np.logical_or),
     ([np.all], np.logical_and),
 ):
-    handles(*_functions)(functools.partial(_reduce, _ufunc))
+    handles(*_functions)(functools.partial(_reduce, _functions[0], _ufunc))
 
 
 def _single(k: Builder, x: Value) -> Value:

@@ -2,10 +2,11 @@
 
 import ast
 import functools
+import operator
 from collections.abc import Callable, Iterator
 
 from aiogpu._compiler import ir
-from aiogpu._compiler.frontend import arrays, calls, operators, paths, sequences, vectors
+from aiogpu._compiler.frontend import attributes, calls, operators, paths, sequences, stores
 from aiogpu._compiler.frontend.builder import DeadEnd
 from aiogpu._compiler.frontend.expressions import OPERATORS, Expressions
 from aiogpu._compiler.frontend.values import (
@@ -17,6 +18,7 @@ from aiogpu._compiler.frontend.values import (
     View,
     is_number,
     options_of,
+    scalar,
 )
 from aiogpu._compiler.source import Definition, Refusal
 
@@ -68,7 +70,7 @@ class Lowering(Expressions):
         elif isinstance(target, ast.Tuple | ast.List):
             self._unpack(target.elts, value)
         else:
-            self._store(*self._place(target), value)
+            self._store(target, *self._place(target), value)
 
     def _unpack(self, targets: list[ast.expr], value: Value) -> None:
         single = all(map(is_number, options_of(value)))
@@ -80,29 +82,23 @@ class Lowering(Expressions):
         if single or len(items) != len(targets):
             have = "one value" if single else f"{len(items)} values"
             raise Refusal(f"{have} cannot be unpacked into {len(targets)} names")
-        for target, item in zip(targets, items, strict=True):
-            self.assign(target.value if isinstance(target, ast.Starred) else target, item)
+        hidden = f"unpacking {id(targets)}"  # so that the items to come count as references
+        for n, target in enumerate(targets):
+            self.frame.names[hidden] = tuple(items[n + 1 :])
+            self.assign(target.value if isinstance(target, ast.Starred) else target, items[n])
+        self.frame.names.pop(hidden, UNBOUND)
 
     def _place(self, target: ast.expr) -> tuple[Value, Value]:
-        """The owner and the key. The attributes that can be set are the fields of records."""
+        """The owner and the key. An attribute's key is its name."""
         assert isinstance(target, ast.Subscript | ast.Attribute)
         owner = self.evaluate(target.value)
         return owner, target.attr if isinstance(target, ast.Attribute) else self.evaluate(
             target.slice
         )
 
-    def _store(self, owner: Value, key: Value, value: Value) -> None:
-        def store(view: Value) -> None:
-            if not isinstance(view, View):
-                raise Refusal(
-                    "only names and the elements of arrays can be assigned to: "
-                    "in place of a list, use np.array() or np.zeros()"
-                )
-            operators.with_plain_key(
-                self, key, lambda key: vectors.assign(self, arrays.locate(self, view, key), value)
-            )
-
-        paths.each(self, store, owner)
+    def _store(self, target: Value, owner: Value, key: Value, value: Value) -> None:
+        calls.check_reusable(value)
+        paths.each(self, functools.partial(stores.store, self, target, key, value), owner)
 
     def _block(self, statements: list[ast.stmt]) -> None:
         for statement in statements:
@@ -136,15 +132,17 @@ class Lowering(Expressions):
             self.assign(node.target, updated(self.evaluate(node.target)))
             return
         owner, key = self._place(node.target)
-        if isinstance(node.target, ast.Attribute) and not isinstance(owner, View):
-            raise Refusal("a kernel cannot set an attribute: update an array's elements instead")
-        old = self.subscript(owner, key)
+        old = (
+            self.subscript(owner, key)
+            if isinstance(node.target, ast.Subscript)
+            else paths.each(self, functools.partial(attributes.attribute, self, key), owner)
+        )
         if (
             (new := updated(old)) is not old
             or not isinstance(old, View)
             or not isinstance(owner, View)
         ):
-            self._store(owner, key, new)
+            self._store(node.target, owner, key, new)
 
     def _FunctionDef(self, node: ast.FunctionDef) -> None:
         function = self.function(node)
@@ -178,6 +176,43 @@ class Lowering(Expressions):
     def _If(self, node: ast.If) -> None:
         branches = (functools.partial(self._block, body) for body in (node.body, node.orelse))
         paths.choose(self, self.condition(node.test), *branches)
+
+    def _Match(self, node: ast.Match) -> None:
+        subject = self.evaluate(node.subject)
+
+        def attempt(cases: list[ast.match_case]) -> None:
+            if not cases:
+                return
+            case, *others = cases
+            guard = case.guard
+            test = paths.choose(
+                self,
+                operators.truth(self, self._matches(case.pattern, subject)),
+                lambda: scalar(self.condition(guard), bool) if guard else True,
+                lambda: False,
+            )
+            paths.choose(
+                self,
+                operators.truth(self, test),
+                lambda: self._block(case.body),
+                lambda: attempt(others),
+            )
+
+        attempt(node.cases)
+
+    def _matches(self, pattern: ast.pattern, subject: Value) -> Value:
+        match pattern:
+            case ast.MatchValue(value):
+                return operators.operate(self, operator.eq, subject, self.evaluate(value))
+            case ast.MatchSingleton(constant):
+                return paths.each(
+                    self, functools.partial(operators.identity, self), subject, constant
+                )
+            case ast.MatchAs(None, None):
+                return True
+            case ast.MatchOr(patterns):
+                return self.call(any, tuple(self._matches(one, subject) for one in patterns))
+        raise Refusal("a kernel's `case` takes values, `|`, `_` and an `if`")
 
     def _While(self, node: ast.While) -> None:
         def loop(broken: str) -> None:

@@ -8,6 +8,7 @@ from types import FunctionType
 import numpy as np
 
 from aiogpu._compiler.frontend import (
+    array_functions,
     arrays,
     attributes,
     numbers,
@@ -42,6 +43,7 @@ from aiogpu._compiler.frontend.values import (
     options_of,
     scalar,
     type_of,
+    with_makers,
 )
 from aiogpu._compiler.ir import BOOL, Const, Expr
 from aiogpu._compiler.source import Refusal
@@ -75,7 +77,7 @@ def _operate(k: Builder, op: Operator, in_place: bool, *values: Value) -> Value:
         )
     if any(as_tuple(value) is not None for value in values) and len(values) > 1:
         if in_place and isinstance(a, List):
-            raise Refusal("a kernel cannot change a list: use a tuple, or np.array()")
+            raise Refusal("a kernel cannot change the length of a list: write `a = a + b`")
         return _on_tuples(k, op, a, b)
     if op in (operator.eq, operator.ne) and not any(
         isinstance(v, Outside | Struct) for v in values
@@ -103,7 +105,8 @@ def _update(k: Builder, view: View, result: Value) -> View:
 
 def _on_tuples(k: Builder, op: Operator, a: Value, b: Value) -> Value:
     x, y = as_tuple(a), as_tuple(b)
-    kind = List if isinstance(a, List) or isinstance(b, List) else tuple
+    is_list = isinstance(a, List) or isinstance(b, List)
+    kind: Value = functools.partial(with_makers, sites=k.sites()) if is_list else tuple
     alike = x is not None and y is not None and isinstance(a, List) == isinstance(b, List)
     other = b if y is None else a
     if alike and op is operator.add:
@@ -180,6 +183,8 @@ def subscript(k: Builder, key: Value, owner: Value) -> Value:
     """`owner[key]`."""
     if method := attributes.of_class(k, owner, "__getitem__"):
         return k.call(method, key)
+    if isinstance(owner, View) and (isinstance(key, List) or (isinstance(key, View) and key.axes)):
+        return k.call(array_functions.gather, owner, key)
     if isinstance(owner, View):
         return with_plain_key(k, key, functools.partial(arrays.subscript, k, owner))
     if isinstance(owner, Outside) and (is_constant(key) or isinstance(key, enum.Enum)):
@@ -200,8 +205,8 @@ def subscript(k: Builder, key: Value, owner: Value) -> Value:
     if not isinstance(key, slice):
         return with_plain_key(k, key, functools.partial(sequences.pick, k, items))
     if not is_constant((key.start, key.stop, key.step)) or key.step == 0:
-        raise Refusal("a kernel cannot slice with bounds that are computed: index each element")
-    return List(items[key]) if isinstance(owner, List) else items[key]
+        raise Refusal("a tuple takes only constant slices: make it a vector with np.array()")
+    return with_makers(items[key], k.sites()) if isinstance(owner, List) else items[key]
 
 
 def with_plain_key(k: Builder, key: Value, use: Operator) -> Value:

@@ -44,6 +44,9 @@ def capture(k: Builder, path: Path, read: Reader) -> Value:
     def inner(step: Any, function: Any = getattr) -> Value:
         return capture(k, (*path, step), lambda: function(read(), step))
 
+    if _is_xp(value):
+        watch(lambda: _is_xp(read()))
+        return np
     if isinstance(value, _AS_THEY_ARE) or (type(value) is tuple and _is_frozen(value)):
         return watch(read)
     if isinstance(value, NUMBERS):
@@ -75,6 +78,14 @@ def capture(k: Builder, path: Path, read: Reader) -> Value:
     return Outside(type(value), path, read)
 
 
+def _is_xp(value: Any) -> bool:
+    """Whether it is either backend's `xp`, which is NumPy to a kernel."""
+    return (
+        value is sys.modules.get("cupy", _is_xp)
+        or type(value).__module__ == "aiogpu._cpu.namespace"
+    )
+
+
 def _is_frozen(value: Any) -> bool:
     if type(value) is tuple:
         return all(map(_is_frozen, value))
@@ -91,7 +102,7 @@ def attribute(k: Builder, owner: Any, name: str) -> Value:
         raise Refusal(f"{shown} has no attribute {name}")
     if isinstance(owner, ModuleType) and is_library(owner.__name__):
         if isinstance(value := getattr(owner, name), (*NUMBERS, *_AS_THEY_ARE)):
-            return value
+            return np if _is_xp(value) else value
     elif isinstance(owner, Outside):
         return capture(k, (*path, name), lambda: getattr(read(), name))
     return capture(k, (*path, name), functools.partial(getattr, owner, name))

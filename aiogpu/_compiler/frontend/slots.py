@@ -16,10 +16,12 @@ from aiogpu._compiler.frontend.conversions import cast, expr_of
 from aiogpu._compiler.frontend.values import (
     VECTOR_LIMIT,
     Function,
+    List,
     Mixed,
     Outside,
     Partial,
     Scalar,
+    Site,
     Struct,
     Unusable,
     Value,
@@ -28,6 +30,7 @@ from aiogpu._compiler.frontend.values import (
     is_number,
     kind_of,
     scalar,
+    with_makers,
 )
 from aiogpu._compiler.ir import BOOL, FALSE, TRUE, Const, DType, Element, Expr, Var, integer
 from aiogpu._compiler.watching import same
@@ -49,6 +52,7 @@ class _Part:
     varies: bool = False
     children: list[Slot] = field(default_factory=list)
     copy: View | None = None
+    made: frozenset[Site] = frozenset()
 
 
 class Slot:
@@ -76,6 +80,8 @@ class Slot:
                     self._numbers[dtype_of(option)] = k.variable(dtype_of(option))
             elif _is_held(option) and not part.varies and not identical(option, part.first):
                 part.varies = grown = True
+            if isinstance(option, Struct | List) and not option.made <= part.made:
+                part.made, grown = part.made | option.made, True
             for slot, child in zip(part.children, _children(option), strict=False):
                 grown |= slot.admit(child, copies, repeats)
         return grown
@@ -113,7 +119,8 @@ class Slot:
         first = part.first
         if part.varies:
             return Scalar(self._numbers[dtype_of(first)], kind_of(first))
-        return part.copy or _rebuilt(first, [slot.value() for slot in part.children])
+        value = part.copy or _rebuilt(first, [slot.value() for slot in part.children])
+        return with_makers(value, part.made) if part.made else value
 
 
 def perform(k: Builder, moves: Moves) -> None:
@@ -175,9 +182,9 @@ def _key(value: Value, copies: Copies) -> Hashable:
         case View():
             return value.array, tuple(axis[:2] for axis in value.axes), value.read_only
         case tuple():
-            return type(value), len(value)
+            return type(value), len(value), isinstance(value, List) and bool(value.made)
         case Struct():
-            return Struct, value.cls, *value.fields
+            return Struct, value.cls, bool(value.made), *value.fields
         case Partial():
             return Partial, len(value.args), *value.kwargs
         case Function():

@@ -252,3 +252,46 @@ _loop("c", np.tan)(lambda z: _turned(_tanh, z))
 _loop("c", np.cos)(lambda z: _cosh(complex(-z.imag, z.real)))
 _loop("c", np.log10)(lambda z: complex(_log(z).real / math.log(10), _log(z).imag / math.log(10)))
 _loop("c", np.log2)(lambda z: complex(_log(z).real / math.log(2), _log(z).imag / math.log(2)))
+_loop("c", np.log1p)(lambda z: _log(complex(z.real + 1, z.imag)))
+_loop("c", np.exp2)(lambda z: _exp(complex(z) * math.log(2)))
+
+
+@_loop("c", np.expm1)
+def _expm1(z: Any) -> Any:
+    x, y = z.real, z.imag
+    real = math.expm1(x) * math.cos(y) - 2 * math.sin(y / 2) ** 2
+    return complex(real, _times(math.exp(x), math.sin(y)))
+
+
+# The inverse functions are Kahan's, from "Branch cuts for complex elementary functions" (1987).
+@_loop("c", np.arccos)
+def _arccos(z: Any) -> Any:
+    z = complex(z)
+    a, b = _sqrt(complex(1 - z.real, -z.imag)), _sqrt(complex(1 + z.real, z.imag))
+    return complex(2 * math.atan2(a.real, b.real), math.asinh(b.real * a.imag - b.imag * a.real))
+
+
+@_loop("c", np.arccosh)
+def _arccosh(z: Any) -> Any:
+    z = complex(z)
+    a, b = _sqrt(complex(z.real - 1, z.imag)), _sqrt(complex(z.real + 1, z.imag))
+    return complex(math.asinh(a.real * b.real + a.imag * b.imag), 2 * math.atan2(a.imag, b.real))
+
+
+@_loop("c", np.arcsinh)
+def _arcsinh(z: Any) -> Any:
+    x, y = float(z.real), float(z.imag)
+    a, b = _sqrt(complex(1 + y, -x)), _sqrt(complex(1 - y, x))
+    real = math.asinh(a.real * b.imag - b.real * a.imag)
+    return complex(real, math.atan2(y, a.real * b.real - a.imag * b.imag))
+
+
+@_loop("c", np.arctanh)
+def _arctanh(z: Any) -> Any:
+    x, y = abs(float(z.real)), float(z.imag)
+    real = math.log1p(4 * x / ((1 - x) ** 2 + y * y)) / 4
+    return complex(math.copysign(real, z.real), math.atan2(2 * y, (1 - x) * (1 + x) - y * y) / 2)
+
+
+_loop("c", np.arcsin)(lambda z: _turned(_arcsinh, z))
+_loop("c", np.arctan)(lambda z: _turned(_arctanh, z))

@@ -5,6 +5,7 @@ A constant is the Python object itself, and a tuple is a tuple. The classes here
 
 from __future__ import annotations
 
+import ast
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeAlias
@@ -17,6 +18,9 @@ from aiogpu._compiler.watching import Path, Reader
 
 Value: TypeAlias = Any
 """Any Python object can be a constant, so no narrower type would be true."""
+
+Site: TypeAlias = tuple[ast.AST | None, ...]
+"""An expression, after the calls that led to it."""
 
 PYTHON = (bool, int, float, complex)
 VECTOR_LIMIT = 64  # elements, since arithmetic on a vector is written out for each
@@ -67,7 +71,9 @@ class View:
 
 
 class List(tuple[Value, ...]):
-    """A list, which a kernel cannot change."""
+    """A list. Like a `Struct`, it never changes: setting an item gives its name another."""
+
+    made: frozenset[Site] = frozenset()
 
 
 @dataclass(frozen=True, eq=False)
@@ -76,6 +82,8 @@ class Struct:
 
     cls: type
     fields: dict[str, Value]
+    made: frozenset[Site] = frozenset()
+    """Where the kernel may have made it. Values that share no site are not the same object."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -127,6 +135,7 @@ class Frame:
     born: int  # the builder's clock when it began
     parent: Frame | None
     names: dict[str, Value] = field(default_factory=dict)
+    node: ast.AST | None = None  # that is being lowered
     exit: str = ""  # the label that `return` leaves
     loops: list[tuple[str, str]] = field(default_factory=list)  # those of `break` and `continue`
     unsure: set[str] = field(default_factory=set)  # names that were read but might have no value
@@ -210,11 +219,10 @@ def is_constant(value: Value) -> bool:
     return value is None or isinstance(value, (*NUMBERS, str, range, slice, np.dtype, type))
 
 
-def views_in(value: Value) -> Iterator[View]:
+def parts_of(value: Value) -> Iterator[Value]:
+    """The value, and all that it holds."""
+    yield value
     match value:
-        case View():
-            yield value
-            return
         case Mixed():
             parts = options_of(value)
         case Struct():
@@ -228,7 +236,20 @@ def views_in(value: Value) -> Iterator[View]:
         case _:
             parts = list(value) if isinstance(value, tuple) else []
     for part in parts:
-        yield from views_in(part)
+        yield from parts_of(part)
+
+
+def views_in(value: Value) -> Iterator[View]:
+    return (part for part in parts_of(value) if isinstance(part, View))
+
+
+def with_makers(value: Value, sites: frozenset[Site]) -> Value:
+    """A list or a struct like this one, that was made at one of these sites."""
+    if isinstance(value, Struct):
+        return Struct(value.cls, value.fields, sites)
+    value = List(value)
+    value.made = sites
+    return value
 
 
 def type_of(value: Value) -> type:

@@ -12,7 +12,7 @@ from dataclasses import replace
 import numpy as np
 
 from aiogpu._compiler import ir
-from aiogpu._compiler.frontend import arrays, ufuncs
+from aiogpu._compiler.frontend import array_functions, arrays, ufuncs
 from aiogpu._compiler.frontend.builder import Builder
 from aiogpu._compiler.frontend.conversions import cast, convert
 from aiogpu._compiler.frontend.paths import each
@@ -187,18 +187,41 @@ def _fill(k: Builder, view: View, value: Expr) -> None:
     block.append(ir.Store(Element(view.array, tuple(indices)), value))
 
 
-def reduce(k: Builder, ufunc: np.ufunc, value: Value) -> Value:
+def reduce(k: Builder, ufunc: np.ufunc, value: Value, dtype: DType | None = None) -> Value:
     """`np.sum` and its like, over all the elements."""
-    if isinstance(operand := array(k, value), Mixed):
-        return each(k, functools.partial(reduce, k, ufunc), operand)
-    numbers = list(read(k, operand).flat)
-    dtype = supported(ufunc.reduce(np.ones(1, dtype_of(numbers[0]))).dtype)
-    return _combined(k, ufunc, [scalar(cast(k, number, dtype)) for number in numbers], dtype)
+    is_long = arrays.is_long(k, value)
+    if isinstance(operand := value if is_long else array(k, value), Mixed):
+        return each(k, lambda option: reduce(k, ufunc, option, dtype), operand)
+    own = operand.dtype if isinstance(operand, View) else dtype_of(operand)
+    dtype = supported(ufunc.reduce(np.ones(1, own), dtype=dtype).dtype)
+    if not is_long:
+        numbers = [scalar(cast(k, number, dtype)) for number in read(k, operand).flat]
+        return _combined(k, ufunc, numbers, dtype)
+    start = None if ufunc.identity is None else _widest(dtype).type(ufunc.identity)
+    total = k.call(array_functions.reduce_in_a_loop, ufunc, operand, dtype, start)
+
+    def result(number: Value) -> Value:
+        if number is None:
+            k.fail("an empty array has no least or greatest element")
+        return scalar(cast(k, number, dtype))
+
+    return each(k, result, total)
 
 
 def _combined(k: Builder, ufunc: np.ufunc, numbers: list[Value], dtype: DType) -> Value:
+    combine = functools.partial(ufuncs.apply, k, ufunc)
     wide = [scalar(cast(k, number, _accumulator(dtype))) for number in numbers]
-    return scalar(cast(k, functools.reduce(functools.partial(ufuncs.apply, k, ufunc), wide), dtype))
+    if ufunc is np.add and (end := len(wide) // 8 * 8):  # in NumPy's order, which rounds less
+        sums = [functools.reduce(combine, wide[n:end:8]) for n in range(8)]
+        while len(sums) > 1:
+            sums = list(map(combine, sums[::2], sums[1::2]))
+        wide[:end] = sums
+    return scalar(cast(k, functools.reduce(combine, wide), dtype))
+
+
+def _widest(dtype: DType) -> DType:
+    """A loop adds in 64 bits, to be as accurate as NumPy's sum of halves."""
+    return np.result_type(dtype, float) if dtype.kind in "fc" else dtype
 
 
 def _accumulator(dtype: DType) -> DType:
@@ -212,10 +235,13 @@ def dot(k: Builder, a: Value, b: Value) -> Value:
         if is_number(a) or is_number(b):
             return each(k, functools.partial(apply, k, np.multiply), a, b)
         return each(k, functools.partial(dot, k), a, b)
+    dtype = np.result_type(a.dtype, b.dtype)
+    if len(a.axes) == len(b.axes) == 1 and arrays.is_long(k, a):
+        total = k.call(array_functions.dot_in_a_loop, a, b, _widest(dtype).type(0))
+        return scalar(cast(k, total, dtype))
     x, y = read(k, a), read(k, b)
     if not (x.ndim in (1, 2) and y.ndim in (1, 2) and x.shape[-1] == len(y) > 0):
         raise Refusal(f"arrays of shapes {x.shape} and {y.shape} cannot be multiplied in a kernel")
-    dtype = np.result_type(a.dtype, b.dtype)
 
     def product(*factors: Value) -> Value:
         return ufuncs.apply(
