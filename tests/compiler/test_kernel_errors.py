@@ -1,6 +1,7 @@
 """Mistakes in kernels and their launches."""
 
 import asyncio
+import dataclasses
 import inspect
 import re
 
@@ -9,6 +10,7 @@ import pytest
 
 import aiogpu
 from aiogpu import KernelError, lang
+from tests.compiler.programs import define
 from tests.compiler.test_kernel_language import saxpy
 from tests.helpers import old_array, read, run_kernel, small_job
 
@@ -36,9 +38,38 @@ def comprehension(x):
     x[0] = len([n for n in range(3) if x[n]])  # here
 
 
-@refused("cannot slice")
+@refused("must be a constant integer")
 def slicing(x):
-    x[lang.index() :] = 0  # here
+    x[:: lang.index()] = 0  # here
+
+
+@refused("may have another")
+def list_with_two_names(x):
+    a, b = [0.0], [1.0]
+    for _ in range(3):
+        a[0] += 1  # here
+        x[0], b = b[0], a
+
+
+@dataclasses.dataclass
+class Box:
+    value: float
+
+
+@refused("may have another")
+def callers_dataclass(x):
+    def change(inner):
+        inner.value = 1  # here
+
+    change(box := Box(0))
+    x[0] = box.value
+
+
+@refused("takes values")
+def structural_pattern(x):
+    match x.shape:  # here
+        case (n,):
+            x[0] = n
 
 
 @refused("has 1 axes")
@@ -51,12 +82,12 @@ def float_index(x):
     x[lang.index() / 2] = 0  # here
 
 
-@refused("sort cannot be called")
+@refused("einsum cannot be called")
 def numpy_function(x):
-    x[0] = np.sort(x)[0]  # here
+    x[0] = np.einsum("i->", x)  # here
 
 
-@refused("only names and the elements of arrays")
+@refused("that it has made itself")
 def changed_list(x):
     TABLE[0] = x[0]  # here
 
@@ -164,6 +195,7 @@ async def test_refused_with_the_users_line_before_anything_is_queued(backend, fu
         (lambda x: saxpy(x, 1, x, group=2048), ValueError, "too large"),
         (lambda x: saxpy(x, 1, x, group=(2, 2)), ValueError, "each of the 1 axes"),
         (lambda x: saxpy(x, 1, x, group=0.5), TypeError, "group takes"),
+        (lambda x: saxpy(1, 1, 1), TypeError, "needs ndrange="),
         (lambda x: saxpy(x, 1, x, ndrange=-1), ValueError, "0 or more"),
         (lambda x: saxpy(x, 1, x, ndrange=slice(0, -1)), ValueError, "real indices"),
         (lambda x: saxpy(x, 1, x, ndrange=2.0), TypeError, "ndrange takes"),
@@ -226,6 +258,23 @@ async def test_an_index_from_data(index):
     shown = index if abs(index) < 2**47 else ".* or beyond"
     with pytest.raises(KernelError, match=f"index {shown} is out of bounds for axis 0 of x"):
         await run_kernel(gather, np.zeros(2), np.ones(3), np.array([0, index]))
+
+
+@pytest.mark.parametrize(
+    ("body", "message"),
+    [
+        ("assert x[i] > 0, 'not positive'", "AssertionError: not positive"),
+        ("y = x[i : i + 2].sum()", "needs index 4, and its axis has size 4"),
+        ("x[i] = len(x[i - 1 :])", "cannot start or stop at a computed -1"),
+        ("x[i] = np.linalg.inv(np.diag(x[:2]))[0, 0]", "Singular matrix"),
+        ("x[i] = np.int8(1) + 100 * i", "out of bounds for int8"),
+    ],
+)
+async def test_an_item_that_fails_names_its_line(body, message):
+    failing = define(f"def failing(x):\n    i = lang.index()\n    {body}")["failing"]
+    with pytest.raises(KernelError, match=message) as caught:
+        await run_kernel(aiogpu.kernel(failing), np.zeros(4))
+    assert "line 3" in str(caught.value) and body in str(caught.value)
 
 
 async def test_a_range_larger_than_the_array():

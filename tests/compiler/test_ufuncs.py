@@ -17,9 +17,8 @@ pytestmark = [pytest.mark.usefixtures("installed"), pytest.mark.one_loop]
 
 UFUNCS = {f for f in vars(np).values() if isinstance(f, np.ufunc) and not f.signature}
 ORDER = {np.less, np.less_equal, np.greater, np.greater_equal, np.minimum, np.maximum}
-INVERSE = {np.arcsin, np.arccos, np.arctan, np.arcsinh, np.arccosh, np.arctanh}
 LACKING = {  # as the manual says
-    "c": {*ORDER, *INVERSE, np.fmin, np.fmax, np.exp2, np.expm1, np.log1p},
+    "c": {*ORDER, np.fmin, np.fmax},
     "e": {np.nextafter, np.spacing},
 }
 
@@ -110,6 +109,7 @@ async def test_the_rest_of_math_and_numpy():
         "dist": lambda a, b: math.dist((a % 9, 1), (2, b % 9)),
         "clip": lambda a, b: (np.clip(a, -1, b), np.clip(np.uint8(a % 256), -1, 300)),
         "round": lambda a, b: (np.round(a % 100, 2), round(a % 100, -1)),
+        "digits": lambda a, b: (round(float(a), 3), round(int(b % 9999) / 1000 + 0.0005, 3)),
         "polar": lambda a, b: cmath.polar(complex(a % 9, b % 9)),
         "is_integer": lambda a, b: float(a).is_integer(),
         "power": lambda a, b: (2 ** (int(a % 9) - 4), (a % 3) ** -3),
