@@ -18,7 +18,7 @@ import sys
 import warnings
 import weakref
 from collections.abc import Iterator
-from types import CodeType, FunctionType, MethodType, ModuleType
+from types import CellType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple, TypeAlias
 
 from aiogpu._errors import KernelError
@@ -133,7 +133,9 @@ def _names(code: CodeType) -> Iterator[str]:
 def _texts(code: CodeType, module: dict[str, Any]) -> Iterator[str]:
     yield "".join(linecache.getlines(code.co_filename, module))  # perhaps from before an edit
     with contextlib.suppress(OSError):
-        yield "".join(inspect.findsource(code)[0])
+        # The REPL's lines are found only from a function.
+        cells = tuple(CellType() for _ in code.co_freevars)
+        yield "".join(inspect.findsource(FunctionType(code, module, closure=cells))[0])
     if isinstance(file := module.get("__file__"), str):  # %autoreload compiles with no file's name
         linecache.checkcache(file)
         yield "".join(linecache.getlines(file))

@@ -144,7 +144,9 @@ def shortcut(
             if queued is None or queued.segment is not segment or queued.name is not name:
                 queued = new_launch(name, state)
                 queued.segment, report = segment, None
-                stream.launches.append((stream.seq + 1, name))
+                stream.note_launch(stream.seq + 1, name)
+            else:
+                stream.launched += 1
             if checked:
                 its_log = report.log if report else _new_log()
                 buffer[log_field] = its_log.address

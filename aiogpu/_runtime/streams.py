@@ -61,8 +61,8 @@ class Stream(ABC):
     def note_launch(self, seq: int, name: str) -> None:
         launches = self.launches
         launches.append((seq, name))
-        self.launched = count = self.launched + 1
-        if not count % 32:
+        self.launched += 1
+        if len(launches) > 32:
             while launches and launches[0][0] <= self.reached:
                 launches.popleft()
 

@@ -7,6 +7,7 @@ import contextlib
 import functools
 import itertools
 import operator
+import sys
 from collections.abc import Callable
 
 import numpy as np
@@ -54,6 +55,8 @@ UFUNCS: dict[Operator, np.ufunc] = {
     operator.invert: np.invert,
     operator.abs: np.absolute,
 }
+_KEEPS_REALS = sys.version_info >= (3, 14)  # rather than make complex numbers of them first
+_BY_PARTS = (operator.add, operator.sub, operator.mul, operator.truediv)
 _HUGE = 1 << 16  # bits, in a constant that is worked out exactly
 
 
@@ -72,6 +75,13 @@ def operate(k: Builder, op: Operator, *numbers: Value) -> Value:
         return ufuncs.apply(k, ufunc, *numbers)
     if all(given in (bool, int) for given in kinds) and op is not operator.truediv:
         return _on_integers(k, ufunc, kind, *numbers)
+    if (
+        _KEEPS_REALS
+        and kinds.count(complex) == 1
+        and op in _BY_PARTS
+        and (op, kinds[-1]) != (operator.truediv, complex)
+    ):
+        return k.call(prelude.by_parts, op, *numbers)
     dtype = np.result_type(DOUBLE, *map(dtype_of, numbers))
     operands = [cast(k, number, dtype) for number in numbers]
     if op is operator.pow and dtype == DOUBLE and kinds[1] is float:

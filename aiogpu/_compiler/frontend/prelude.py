@@ -40,6 +40,15 @@ def check_real_power(base: Any, exponent: Any) -> None:
         raise ValueError("a negative number to a fractional power is complex: use complex(base)")
 
 
+def by_parts(op: Any, a: Any, b: Any) -> Any:
+    """Arithmetic on one complex number and one real one."""
+    if op in (operator.mul, operator.truediv):
+        z, x = (a, b) if type(a) is complex else (b, a)
+        return complex(op(z.real, x), op(z.imag, x))
+    imag = a.imag if type(a) is complex else b.imag if op is operator.add else -b.imag
+    return complex(op(a.real, b.real), imag)
+
+
 def least(best: Any, other: Any) -> Any:
     return other if other < best else best
 
