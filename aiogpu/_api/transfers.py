@@ -63,28 +63,10 @@ class _Download(Launch[HostArray]):
             self.value = self.out
         elif type(self.value) is Later:
             self.value = self.value()
-        for source in self.sources:
-            if source.failure is not None or self._failures.unseen:
-                self._take_over_from(source)
+        if self._error is None and (failed := self._failures.spoiler(self.sources)):
+            self._take_over(failed.see())
         self.sources = ()
         return Launch._outcome(self)
-
-    def _take_over_from(self, source: Segment) -> None:
-        if self._error is None and (failed := source.failure or self._earlier_kernel(source)):
-            self._take_over(failed.see())
-
-    def _earlier_kernel(self, source: Segment) -> Outcome | None:
-        """A kernel's failure shows only later, when others may have read its output already."""
-        end = source.event
-        if end is None:
-            return None
-        return self._failures.oldest(
-            lambda failed: (
-                failed.failed_late
-                and failed.event.stream is end.stream
-                and failed.event.seq <= end.seq
-            )
-        )
 
 
 @overload

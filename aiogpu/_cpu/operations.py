@@ -212,7 +212,8 @@ def read(array: ndarray, reader: Callable[[Any], Any]) -> Any:
         with hazards.lock:
             if jobs.is_quiet(state, array._block, False):
                 return reader(view)
-    return jobs.wait_for(state, uses_of([array], False), lambda: reader(array._data))
+    uses = uses_of([array], False)
+    return state.read_back(uses, lambda: jobs.wait_for(state, uses, lambda: reader(array._data)))
 
 
 def _borrow(data: Any) -> ndarray:

@@ -123,6 +123,25 @@ class Failures:
         failed = self.oldest(wanted)
         return None if failed is None else failed.see()
 
+    def spoiler(self, sources: Iterable[Segment]) -> Outcome | None:
+        """The unseen failure that has made garbage of what these finished segments wrote."""
+        for source in sources:
+            if source.failure is not None:
+                return source.failure  # type: ignore[return-value]
+            if self.unseen and source.event and (failed := self._kernel_before(source.event)):
+                return failed
+        return None
+
+    def _kernel_before(self, end: Event) -> Outcome | None:
+        """A kernel's failure shows only later, when others may have read its output already."""
+        return self.oldest(
+            lambda failed: (
+                failed.failed_late
+                and failed.event.stream is end.stream
+                and failed.event.seq <= end.seq
+            )
+        )
+
     def close(self) -> None:
         self.closed = True
         self.report()

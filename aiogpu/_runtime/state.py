@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 from aiogpu._runtime import hazards
 from aiogpu._runtime.blocks import Owner, Segment, Use
@@ -15,6 +15,8 @@ from aiogpu._runtime.placement import Placement
 from aiogpu._runtime.places import in_generators
 from aiogpu._runtime.pool import Pools
 from aiogpu._runtime.streams import Event, Events, Stream, merge, poll
+
+T = TypeVar("T")
 
 
 class State(Placement):
@@ -157,6 +159,19 @@ class State(Placement):
         if stream is None:  # the function ended by leaving a scope
             outcome.event = self.claim().record()
             self._close_at(outcome.event, not exposed)
+
+    def read_back(self, uses: Sequence[Use], read: Callable[[], T]) -> T:
+        """Make a blocking read. It raises the error of a launch that failed to write its memory."""
+        sources = hazards.in_the_way(uses)
+        value = read()
+        if sources and not self.depth:
+            if self.stream is not None:
+                self.stream.busy()  # which reads the reports of kernels that have finished
+            if self.failures.unseen:
+                self.close()
+            if (failed := self.failures.spoiler(sources)) and (error := failed.see()):
+                raise error
+        return value
 
     def close(self, exposure: bool = False) -> None:
         """Record the event of the open segment, and on request that of the exposure."""

@@ -2,7 +2,7 @@
 
 import atexit
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -90,6 +90,9 @@ class Untracked(State):
 
     def end(self) -> None:
         pass
+
+    def read_back(self, uses: Sequence[Use], read: Callable[[], Any]) -> Any:
+        return read()
 
     expose = begin
 

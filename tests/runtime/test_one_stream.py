@@ -329,6 +329,31 @@ class TestFailedWrites:
         with pytest.raises(aiogpu.KernelError):
             await download(fetched(out))
 
+    @pytest.mark.parametrize("fetch", [lambda x: x.get(), lambda x: float((x * 2.0)[0])])
+    @pytest.mark.parametrize("launches", [1, 20])
+    @pytest.mark.parametrize("where", [lambda read: read(), lambda read: aiogpu.run(call(read))])
+    def test_a_blocking_read_raises_too(self, xp, fetch, launches, where):
+        def read_back():
+            out, indices = xp.zeros(4), xp.arange(4)
+            for _ in range(launches):  # a kernel that is launched often takes a shortcut
+                look_up(out, xp.zeros(4), indices)
+            look_up(out, xp.zeros(4), indices + 1)
+            with pytest.raises(aiogpu.KernelError):
+                fetch(out)
+            fetch(out)
+
+        where(read_back)
+
+    async def test_also_after_a_function_that_raised(self, xp):
+        out = await old_array()
+        self.FAILURES["a function"](xp, out)
+        with pytest.raises(ValueError):
+            out.get()
+
+
+async def call(function):
+    function()
+
 
 @aiogpu.kernel
 def look_up(out, table, where):

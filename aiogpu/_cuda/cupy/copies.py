@@ -72,10 +72,14 @@ def download(original: Function) -> Function:
         uses: list[Use] = []
         add_array(uses, self, False)
         _add_host_array(uses, out, True)
-        with on_device(data_of(self).device_id), on_stream(stream):
+
+        def read() -> Any:
             if blocking:
                 _wait_outside_the_driver(uses)
             return run(uses, original, (self, stream, order, out, blocking), {})
+
+        with on_device(data_of(self).device_id), on_stream(stream):
+            return running().read_back(uses, read)
 
     return get
 
