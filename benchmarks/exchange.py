@@ -1,36 +1,38 @@
 """How much of a halo exchange is hidden: mpiexec -n 2 python benchmarks/exchange.py
 
 Each rank has a periodic cube. A single rank sends all its faces, edges and corners to itself,
-as it would to a neighbour on its node.
+as it would to a neighbour on its node. The steps of 8³ show the host's part, and with `--host` they
+are all that runs.
 """
 
 import statistics
+import sys
 
 from harness import now, row, us
 from kernels import diffuse
 
 import aiogpu
 from aiogpu import mpi
-from aiogpu._mpi import requests
-from aiogpu.halo import Grid, _stepping
+from aiogpu._mpi.requests import Trade
+from aiogpu.halo import Grid, _channel, _stepping
 
 GPU = aiogpu.backend() == "cuda"
 ROUNDS = 9
 _stepping.SHORTCUT_TO_SELF = mpi.size() > 1
 
-send, pending = requests.send, requests.Request.pending
-
 
 def slow_link(seconds):
-    """Make the messages of a step arrive this long after the last was sent."""
-    due = [0.0]
+    """Make the messages of a step arrive this long after they were sent."""
 
-    def sending(*args):
-        due[0] = now() + seconds
-        return send(*args)
+    class SlowTrade(Trade):
+        def __init__(self, *args):
+            super().__init__(*args)
+            self.due = now() + seconds
 
-    requests.send = sending
-    requests.Request.pending = lambda r: pending(r) or (r._receives and now() < due[0])
+        def advance(self):
+            return super().advance() and now() >= self.due
+
+    _channel.Trade = SlowTrade
 
 
 async def seconds(step, count):
@@ -65,7 +67,7 @@ async def measure(n, count, fields=1, with_latency=False):
         slow_link(await seconds(compute, count))
     rounds = [[await seconds(step, count) for step in steps] for _ in range(ROUNDS)]
     alone, serial, overlapped = map(statistics.median, zip(*rounds, strict=True))
-    requests.send, requests.Request.pending = send, pending
+    _channel.Trade = Trade
     if mpi.rank() == 0:
         row(
             f"Step of {n}³{f', {fields} fields' * (fields > 1)}{', slow link' * with_latency}",
@@ -78,6 +80,8 @@ async def measure(n, count, fields=1, with_latency=False):
 async def main():
     for fields in (1, 8):
         await measure(8, 50, fields)
+    if "--host" in sys.argv:
+        return
     for n in (256, 384, 512, 768, 1024) if GPU else (256,):
         await measure(n, 20 if GPU else 8)
     if not GPU:

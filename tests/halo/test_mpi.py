@@ -39,7 +39,7 @@ def on_ranks(name, ranks, *arguments, cwd=ROOT):
             **OPEN_MPI,
             "AIOGPU_BACKEND": name,
             "AIOGPU_CPU_DEVICES": "2",
-            "AIOGPU_MPI_STAGING": str(ranks % 2),  # so that both ways are tested
+            "AIOGPU_MPI_STAGING": str(int(ranks == 2)),  # so that both ways are tested
             "MPIEXEC_TIMEOUT": "300",
             "PYTHONPATH": os.pathsep.join([os.environ.get("PYTHONPATH", ""), str(ROOT)]),
         },
@@ -64,23 +64,20 @@ def assert_all_passed(result, programs):
     ]
 
 
-@pytest.mark.parametrize(
-    ("name", "ranks"),
-    [("cpu", 1), ("cpu", 3), ("cpu", 4), pytest.param("cuda", 2, marks=pytest.mark.gpu)],
-)
+@pytest.mark.parametrize("ranks", [1, 2, 4])
+@each_backend
 def test_programs(name, ranks):
     assert_all_passed(on_ranks(name, ranks, "-m", "tests.halo.on_ranks", *PROGRAMS), PROGRAMS)
 
 
-@each_backend
-def test_without_mpi4py_a_program_is_one_rank(name):
+def test_without_mpi4py_a_program_is_one_rank():
     programs = ["collectives", "steps", "checkpoints"]
     code = f"""
         import sys
         sys.modules["mpi4py"], sys.argv[1:] = None, {programs}
         import tests.halo.on_ranks
     """
-    assert_all_passed(python(code, AIOGPU_BACKEND=name), programs)
+    assert_all_passed(python(code, AIOGPU_BACKEND="cpu"), programs)
 
 
 def test_mpiexec_without_mpi4py_is_refused():
