@@ -13,7 +13,10 @@ from aiogpu._mpi.meetings import Meeting, Team
 from aiogpu._mpi.requests import Messages, Protocol, Trade
 from aiogpu._mpi.shared import WINDOW, on_this_node
 from aiogpu._mpi.world import MPI, TAKES_DEVICE_MEMORY
+from aiogpu._runtime.failures import Outcome
+from aiogpu._runtime.state import State
 from aiogpu._runtime.streams import Event, Events
+from aiogpu.halo._launches import launch
 from aiogpu.halo._packing import Packing
 from aiogpu.halo._transfers import Beside, Transfer
 
@@ -42,7 +45,7 @@ class Channel:
         self._on_device = TAKES_DEVICE_MEMORY and not (SHARES_MEMORY and aiogpu.backend() == "cpu")
         self._turns: list[_Turn] = []
         self._beside = Beside(current_state())
-        self._copier: Beside | None = None  # of the latest exchange, if not the task itself
+        self._is_beside = False  # whether the latest exchange's copies go there
         self._ready: Event  # once it is reached, the latest exchange's messages can go
         self._emptying: Events = ()
         self._carrying: Protocol | None = None
@@ -78,12 +81,16 @@ class Channel:
 
     def send(self, fields: Sequence[Any], *, beside: bool) -> None:
         """Queue the packing, and the copies to the host: `beside` any work that follows."""
-        self._copier = self._beside if beside else None
+        self._is_beside = beside
         self._turns.reverse()
         turn = self._turns[0]
-        self._ready = self._pack(fields)
-        if turn.download:
-            self._ready = turn.download(self._copier)
+        if turn.download is None:
+            self._ready = self._pack(fields)
+        elif beside:
+            self._pack(fields)
+            self._ready = turn.download.on(self._beside)
+        else:
+            self._ready = launch("send_halos", "launch", self._send, fields, turn.download)
         self._carrying = Protocol(self._carry(turn, (*self._emptying, self._ready)))
 
     async def receive(self, fields: Sequence[Any]) -> None:
@@ -98,9 +105,23 @@ class Channel:
                 raise
         await carrying
         self._carrying = None
-        if upload := self._turns[0].upload:
-            self._emptying = (upload(self._copier),)
-        self._unpack(fields)
+        if (upload := self._turns[0].upload) is None:
+            self._unpack(fields)
+        elif self._is_beside:
+            self._emptying = (upload.on(self._beside),)
+            self._unpack(fields)
+        else:
+            self._emptying = (launch("receive_halos", "launch", self._receive, fields, upload),)
+
+    # On one stream, a kernel and its copies share a launch, which saves the host an event.
+
+    def _send(self, state: State, outcome: Outcome, fields: Any, download: Transfer) -> None:
+        self._pack.queue(state, outcome, fields)
+        download.queue(state, outcome)
+
+    def _receive(self, state: State, outcome: Outcome, fields: Any, upload: Transfer) -> None:
+        upload.queue(state, outcome)
+        self._unpack.queue(state, outcome, fields)
 
     def _carry(self, turn: "_Turn", after: Events) -> Iterator[None]:
         for event in after:

@@ -16,6 +16,7 @@ from aiogpu._compiler.ir import Plan
 from aiogpu._runtime.blocks import Use
 from aiogpu._runtime.failures import Outcome
 from aiogpu._runtime.footprints import uses_of, uses_of_arrays
+from aiogpu._runtime.observers import Kind
 from aiogpu._runtime.state import State
 from aiogpu._runtime.streams import Event
 from aiogpu.halo._partition import Ranges
@@ -33,36 +34,39 @@ class Planned:
         self, kernel: aiogpu.Kernel, args: Any, box: Any, group: Any = None, kwargs: Any = None
     ) -> None:
         self._kernel, self._args, self._options = kernel, args, (group, kwargs)
-        planned = kernel._plan(current_state(), args, kwargs or {}, box, group)
+        state = current_state()
+        self._backend = state.backend
+        planned = kernel._plan(state, args, kwargs or {}, box, group)
         entry, self.leaves, self.addresses, self.blocks = planned
         assert entry.plan is not None
         self.plan: Plan = entry.plan
         self.uses = uses_of(entry.footprints, self.addresses, self.blocks)
 
     def queue(self) -> None:
-        _run(self._kernel.__name__, self.uses, self.plan, self.leaves, self.addresses)
+        run, call = self._backend.run, (self.uses, self.plan, self.leaves, self.addresses)
+        launch(self._kernel.__name__, "launch", run, *call)
 
     def queue_pieces(self, boxes: Sequence[Ranges]) -> None:
         """Queue some pieces of the box as one launch, which is ordered as the whole would be."""
-        state, plans = current_state(), _pieces.get(self.plan) or _pieces.setdefault(self.plan, {})
+        plans = _pieces.get(self.plan) or _pieces.setdefault(self.plan, {})
         for box in boxes:
             if box not in plans:
                 plans[box] = Planned(self._kernel, self._args, box, *self._options).plan
         # The tracker passes over whole arrays that the same launch has used already.
-        uses = self.uses if len(boxes) == 1 else self._whole_arrays(state)
+        uses = self.uses if len(boxes) == 1 else self._whole_arrays()
 
         def queue(state: State, outcome: Outcome) -> None:
             for box in boxes:
                 state.backend.run(state, outcome, uses, plans[box], self.leaves, self.addresses)
 
-        state.launch(aiogpu.Launch(self._kernel.__name__, state), "launch", queue)
+        launch(self._kernel.__name__, "launch", queue)
 
-    def _whole_arrays(self, state: State) -> list[Use]:
+    def _whole_arrays(self) -> list[Use]:
         uses = []
         for write in (False, True):
             used = zip(self.leaves, self.plan.boxes, strict=True)
             arrays = [leaf for leaf, boxes in used if boxes and boxes[-1][1] == write]
-            uses += uses_of_arrays(state.backend, arrays, write)
+            uses += uses_of_arrays(self._backend, arrays, write)
         return uses
 
 
@@ -85,17 +89,20 @@ class Repeated:
         self._known: dict[object, tuple[list[_Call], list[weakref.ref[Any]]]] = {}
 
     def __call__(self, fields: Sequence[Any]) -> Event:
-        key = (current_state().place.device, *map(id, fields))
-        known = self._known
-        if key not in known:
+        return launch(self._kernel.__name__, "launch", self.queue, fields)
+
+    def queue(self, state: State, outcome: Outcome, fields: Sequence[Any]) -> None:
+        """Add it to a launch that is under way."""
+        key, known = (state.place.device, *map(id, fields)), self._known
+        if (found := known.get(key)) is None:
             calls = [self._plan(fields, batch) for batch in batches(len(fields))]
-            known[key] = calls, [weakref.ref(f, lambda _: known.pop(key, None)) for f in fields]
-        for uses, plan, others, places, addresses in known[key][0]:
+            watches = [weakref.ref(field, lambda _: known.pop(key, None)) for field in fields]
+            found = known[key] = calls, watches
+        for uses, plan, others, places, addresses in found[0]:
             leaves = list(others)
             for place, position in places:
                 leaves[place] = fields[position]
-            event = _run(self._kernel.__name__, uses, plan, tuple(leaves), addresses)
-        return event
+            state.backend.run(state, outcome, uses, plan, tuple(leaves), addresses)
 
     def _plan(self, fields: Sequence[Any], batch: range) -> _Call:
         planned = Planned(self._kernel, self._arguments(fields, batch), self._ndrange)
@@ -115,8 +122,9 @@ class _Call(NamedTuple):
     addresses: list[Any]
 
 
-def _run(name: str, *launch: Any) -> Event:
+def launch(name: str, kind: Kind, queue: Callable[..., None], *args: Any) -> Event:
+    """Call `queue(state, outcome, *args)` as one launch of the running task, and give its end."""
     state = current_state()
     queued: aiogpu.Launch[None] = aiogpu.Launch(name, state)
-    state.launch(queued, "launch", state.backend.run, *launch)
+    state.launch(queued, kind, queue, *args)
     return queued.event

@@ -42,20 +42,19 @@ class Transfer:
             for device, host in pairs
         ]
 
-    def __call__(self, beside: Beside | None) -> Event:
+    def on(self, beside: Beside) -> Event:
+        """Launch it on the task's second stream."""
         task = current_state()
         queued: aiogpu.Launch[Any] = aiogpu.Launch(self._name, task)
-        if beside is None:
-            task.launch(queued, "transfer", self._queue)
-        else:
-            try:
-                beside.launch(queued, "transfer", self._queue)
-            finally:
-                task.enter()
-                beside.vacate()
-                task.resume()
+        try:
+            beside.launch(queued, "transfer", self.queue)
+        finally:
+            task.enter()
+            beside.vacate()
+            task.resume()
         return queued.event
 
-    def _queue(self, state: State, outcome: Outcome) -> None:
+    def queue(self, state: State, outcome: Outcome) -> None:
+        """Add it to a launch that is under way."""
         for copy in self._copies:
             copy(state, outcome)
