@@ -111,12 +111,13 @@ async def check_a_waiting_receive_gets_what_a_cancelled_one_left():
     first = asyncio.create_task(held_up())
     await turns()
     second = asyncio.create_task(mpi.recv(xp.zeros(4), LEFT))
-    await mpi.send(xp.full(4, 3.0), RIGHT)
+    sending = asyncio.create_task(mpi.send(xp.full(4, 3.0), RIGHT))
     await mpi.barrier()
     await asyncio.sleep(0.02)
     await cancel(first)
     latch[0].release()
     assert await read(await promptly(second)) == 3
+    await sending
 
 
 async def check_mistakes():
