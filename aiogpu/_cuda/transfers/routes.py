@@ -127,7 +127,8 @@ class Transfers:
         (target, source), nbytes = ends if up else ends[::-1], host.nbytes
 
         def queue(state: Caller, outcome: Outcome) -> None:
-            stream: Any = state.prepare().stream
+            outcome.segment = state.prepare()  # an earlier part of the launch may be deferred
+            stream: Any = outcome.segment.stream
             if not up and would_block(stream, uses):
                 return self.download(state, outcome, list(uses), array, host)
             state.begin(uses)
