@@ -91,7 +91,7 @@ def scopes(n, xp):
 @feature
 def to_thread(n, xp):
     x = xp.ones(n)
-    return lambda: aiogpu.to_thread(xp.nonzero, x), lambda: xp.nonzero(x)
+    return lambda: aiogpu.to_thread(shift, x), lambda: shift(x)
 
 
 @feature
@@ -110,6 +110,15 @@ def download(n, xp):
 def pinned(n, xp):
     x = xp.ones(n)
     return lambda: aiogpu.download(x, aiogpu.empty_pinned(n)), lambda: to_host(x)
+
+
+@feature
+def nested(n, xp):
+    async def call():
+        await aiogpu.download(await aiogpu.upload(host))
+
+    host = {"ids": np.ones(n), "masks": [np.ones(n), np.ones(n)]}
+    return call, lambda: [to_host(xp.array(a)) for a in (host["ids"], *host["masks"])]
 
 
 @feature
@@ -153,6 +162,29 @@ def pipeline(n, xp):
 
 
 @feature
+def batch(n, xp):
+    @aiogpu.batch(max_size=8, max_wait=0)
+    async def shift_rows(rows):
+        return await aiogpu.download(shift(await aiogpu.upload(np.stack(rows))))
+
+    rows = [np.ones(n // 8)] * 8
+    return (
+        lambda: asyncio.gather(*map(shift_rows, rows)),
+        lambda: to_host(shift(xp.array(np.stack(rows)))),
+    )
+
+
+@feature
+def budget(n, xp):
+    async def call():
+        async with room.reserve(x.nbytes):
+            await shifted(x)
+
+    x, room = xp.ones(n), aiogpu.Budget(1 << 30)
+    return call, lambda: shift(x)
+
+
+@feature
 def scipy(n, xp):
     x, package = xp.ones(n), "scipy" if xp is np else "cupyx.scipy"
     return (
@@ -181,7 +213,7 @@ def mpi_barrier(n, xp):
 @feature
 def queries(n, xp):
     async def call():
-        aiogpu.memory(), aiogpu.current_stream(), aiogpu.backend(), aiogpu.device_count()
+        aiogpu.memory(), aiogpu.stats(), aiogpu.backend(), aiogpu.device_count()
 
     return call, bool
 
@@ -194,6 +226,16 @@ def scatter_gather(n, xp):
 
     host, grids = np.ones(n), []
     return call, lambda: to_host(xp.array(host))
+
+
+@feature
+def grid_sum(n, xp):
+    async def call():
+        grids[:] = grids or [aiogpu.halo.Grid(n, periodic=True)]
+        await grids[0].sum(u)
+
+    u, grids = xp.ones(n + 2), []
+    return call, lambda: float(u[1:-1].sum())
 
 
 @feature
