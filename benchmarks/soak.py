@@ -48,7 +48,9 @@ async def wave(shared):
 def census():
     gc.collect()
     backend = runtime().backend
-    spare_events = sum(map(len, getattr(backend, "spare_events", ())))
+    spare_events = 0
+    if backend.name == "cuda":
+        spare_events = sum(map(len, backend.context.spare_events.values()))
     return {
         "peak host MiB": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss >> 10,
         "device MiB": aiogpu.memory().reserved >> 20,

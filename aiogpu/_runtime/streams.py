@@ -55,16 +55,15 @@ class Stream(ABC):
         self.seq = 0  # of the newest event
         self.reached = 0  # every event up to this one is known to be reached
         self.handle: object = self  # what `current_stream()` shows the user
-        self.launches: deque[tuple[int, str]] = deque(maxlen=1 << 14)  # that may be in flight
+        self.launches: deque[tuple[int, str]] = deque(maxlen=4096)  # that may be in flight
         self.launched = 0
 
     def note_launch(self, seq: int, name: str) -> None:
         launches = self.launches
+        if launches and launches[-1][0] <= self.reached:
+            launches.clear()
         launches.append((seq, name))
         self.launched += 1
-        if len(launches) > 32:
-            while launches and launches[0][0] <= self.reached:
-                launches.popleft()
 
     def enter(self) -> None:  # noqa: B027
         """Send this thread's plain array code here until `leave`. Its device is current."""
