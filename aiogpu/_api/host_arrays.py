@@ -1,6 +1,7 @@
 """Keeps a large host array read-only while an upload has yet to read it."""
 
 import contextlib
+import mmap
 import threading
 from collections import Counter
 from collections.abc import Iterator
@@ -9,6 +10,7 @@ import numpy as np
 
 from aiogpu._compiler.ir import HostArray
 
+_SAMPLES = 128
 _holds: Counter[int] = Counter()  # by the id of each array that we made read-only
 _lock = threading.RLock()
 
@@ -35,6 +37,14 @@ class ReadOnly:
                         del _holds[id(array)]
                         with _unlocked(array):
                             array.flags.writeable = True
+
+
+def sample(host: HostArray) -> bytes:
+    """Some elements from all over it. Nothing, if to read them could mean waiting for a disk."""
+    if isinstance(_chain(host)[-1].base, mmap.mmap):
+        return b""
+    raw = host.view(f"V{host.itemsize}")  # a copy of a record would leave its padding to chance
+    return raw.flat[:: host.size // _SAMPLES | 1].tobytes()
 
 
 def can_be_held(host: HostArray) -> bool:

@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Generator, Iterable, Sequence
+from functools import partial
 from typing import Any, overload
 
 import numpy as np
@@ -15,9 +16,10 @@ from aiogpu._asyncio.lookup import current_state
 from aiogpu._asyncio.poller import Call
 from aiogpu._asyncio.tasks import TaskState
 from aiogpu._compiler.ir import HostArray, Layout
+from aiogpu._errors import AiogpuError
 from aiogpu._runtime import hazards
 from aiogpu._runtime.backend import SMALL, Later
-from aiogpu._runtime.blocks import Segment, Use
+from aiogpu._runtime.blocks import Block, Segment, Use
 from aiogpu._runtime.capture import refuse_in_a_graph
 from aiogpu._runtime.failures import Outcome
 from aiogpu._runtime.footprints import uses_of, whole
@@ -29,9 +31,10 @@ from aiogpu._startup import runtime
 class _HeldUpload(Launch[Any]):
     """An upload that reads its host array later, and keeps it read-only until then."""
 
-    __slots__ = ("hold",)
+    __slots__ = ("hold", "sample")
 
     hold: host_arrays.ReadOnly
+    sample: bytes  # of the array at the call, since its older views cannot be locked
 
     def __await__(self) -> Generator[Any, None, Any]:
         # Its task cannot change the array now, and other tasks may be filling the array's base.
@@ -43,7 +46,13 @@ class _HeldUpload(Launch[Any]):
             _use_host(state, host, write=False)
             state.backend.upload(state, self, uses, host, out, False)
         finally:
-            state.claim().then(self.hold.release)
+            state.claim().then(partial(self._let_go, state.runtime.host, host))
+
+    def _let_go(self, memory: Block, host: HostArray) -> None:
+        if self.sample and host_arrays.sample(host) != self.sample and not _is_due(memory, host):
+            message = "upload()'s host array was changed through another view while it was read"
+            self.fail(AiogpuError(f"{message}: await the upload first, or upload a copy"))
+        self.hold.release()
 
 
 class _Download(Launch[HostArray]):
@@ -108,11 +117,8 @@ def upload(host: Any, out: Any = None) -> Launch[Any]:
         if isinstance(host, list | tuple | int | float | complex) and _holds(out.dtype, source):
             source = np.asarray(host, out.dtype)  # Python's numbers have no width of their own
     uses = [] if out is None else _uses(state, "upload", out, source)
-    # A download that has yet to fill this memory comes first.
     memory = state.runtime.host
-    behind = (memory.parts is not None and source.size) and not all(
-        map(Segment.is_over, hazards.in_the_way([(memory, region_of(source), False)]))
-    )
+    behind = memory.parts is not None and _is_due(memory, source)
     if behind or source.nbytes > SMALL:
         # We cannot stop writes to what NumPy only borrows, such as a bytearray or a tensor.
         is_ours = isinstance(host, np.ndarray) or source.flags.owndata
@@ -121,6 +127,7 @@ def upload(host: Any, out: Any = None) -> Launch[Any]:
             held = _HeldUpload("upload", state)
             named = host if isinstance(host, np.ndarray) else source
             held.hold = host_arrays.ReadOnly(named if holds else np.empty(0))
+            held.sample = b"" if behind else host_arrays.sample(source)
             state.launch(held, "transfer", held.queue, uses, source, out)
             Call(state.driver.poller, held.event, bool)  # a GPU's progress shows only when polled
             return held
@@ -239,6 +246,12 @@ def _use_host(state: State, host: HostArray, write: bool) -> None:
     if host.size:
         state.begin([(state.runtime.host, region_of(host), write)])
         state.end()
+
+
+def _is_due(memory: Block, host: HostArray) -> bool:
+    """Whether a download has yet to fill this host memory."""
+    writers = hazards.in_the_way([(memory, region_of(host), False)]) if host.size else []
+    return not all(map(Segment.is_over, writers))
 
 
 def _check_supported(dtype: np.dtype[Any], call: str) -> None:
