@@ -3,6 +3,7 @@
 import asyncio
 import functools
 from typing import Any, NamedTuple
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -10,7 +11,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import aiogpu
 from aiogpu import lang, mpi, xp
-from aiogpu.halo import Grid
+from aiogpu.halo import Grid, _walls
 from aiogpu.testing import Latch, delay
 from tests.halo.programs import RANK, SIZE, assert_part_of, padded, whole_of
 from tests.helpers import promptly, read
@@ -282,15 +283,19 @@ async def check_a_graph():
     await grid.update(old, walls="mirror")
 
     @aiogpu.graph
-    async def two_steps(old, new):
-        await grid.step(blur, new, old, exchange=[new], walls="mirror")
-        await grid.step(blur, old, new, exchange=[old], walls="mirror")
+    async def two_steps(old, new, wall):
+        await grid.step(blur, new, old, exchange=[new], walls=wall)
+        await grid.step(lambda box: blur(old, new, ndrange=box))
+        await grid.update(old, walls="mirror")
 
     if SIZE > 1:
         with pytest.raises(aiogpu.AiogpuError, match="halo exchange with other ranks"):
-            await two_steps(old, new)
+            await two_steps(old, new, 0.0)
         return
-    for _ in range(4):
-        await two_steps(old, new)
-        host = blurred(blurred(host, grid, "mirror"), grid, "mirror")
+    for wall in np.arange(6.0).tolist():
+        spy = mock.Mock(wraps=_walls.parse)
+        with mock.patch.object(_walls, "parse", spy if wall == 5 else _walls.parse):
+            await two_steps(old, new, wall)
+        host = blurred(blurred(host, grid, "mirror"), grid, wall)
+    assert not spy.called or aiogpu.backend() == "cpu"  # it was replayed
     await assert_part_of(grid, old, padded(host, grid, "mirror"))
