@@ -44,13 +44,24 @@ class Call:
         self.hosts: list[Any] = []
         self.takes_host = takes_host
         self.copies = False  # whether the callee may keep its arguments, or give out its own arrays
-        self.args: tuple[Any, ...] = self._capture(args)
+        self.is_flat = True  # whether no argument by position holds others
+        for arg in args:
+            if type(arg) is ndarray:
+                self.arrays.append(arg)
+            elif type(arg) not in _PLAIN:
+                self.arrays, self.is_flat = [], False
+                args = self._capture(args)
+                break
+        self.args = args
         self.kwargs = kwargs and {name: self._capture(value) for name, value in kwargs.items()}
 
     def run(self, function: Callable[..., Any], get: Callable[[ndarray], Any] = _memory) -> Any:
         """Call NumPy. It is this operation's turn."""
         get = _copy if self.copies else get
-        return function(*_unwrap(self.args, get), **(self.kwargs and _unwrap(self.kwargs, get)))
+        kwargs = self.kwargs and _unwrap(self.kwargs, get)
+        if self.is_flat:
+            return function(*[get(a) if type(a) is ndarray else a for a in self.args], **kwargs)
+        return function(*_unwrap(self.args, get), **kwargs)
 
     def frozen(self, written: list[ndarray]) -> Any:
         """All of it but the arrays' values, as a key."""

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import math
+import mmap
 import threading
 from collections import deque
 from typing import Any
@@ -51,7 +53,7 @@ def allocate(shape: tuple[int, ...], dtype: np.dtype[Any], strides: Any = None) 
             buffer = _free[position]
             del _free[position]
     if position is None:
-        buffer = _Buffer(size, np.uint8)
+        buffer = _Buffer(size, np.uint8, _pages(size))
     loan = buffer.view(_Loan)
     loan.buffer = buffer
     return np.ndarray(shape, dtype, loan, strides=strides)
@@ -75,6 +77,17 @@ def blank(shape: Any, dtype: np.dtype[Any]) -> HostArray:
 def idle_bytes() -> int:
     with _lock:
         return sum(map(len, _free))
+
+
+def _pages(size: int) -> mmap.mmap:
+    """They cost nothing until they are written, and go back to the system when they are dropped.
+
+    `malloc` gives back only its newest memory, and a queue drops its oldest first.
+    """
+    pages = mmap.mmap(-1, size, access=mmap.ACCESS_COPY)
+    with contextlib.suppress(AttributeError, OSError):  # only Linux has huge pages, as an option
+        pages.madvise(mmap.MADV_HUGEPAGE)
+    return pages
 
 
 @functools.cache
