@@ -1,6 +1,6 @@
 """SciPy's functions over device arrays: `cupyx.scipy` on a GPU, and SciPy itself on the CPU.
 
-::
+Both backends offer the functions that CuPy has. ::
 
     from aiogpu.scipy import ndimage
 

@@ -67,6 +67,33 @@ def large_operations():
     row(f"sin of 2M elements, {tasks} tasks", f"{mine:.0f}/s", *ratios)
 
 
+def plain_code_in_tasks():
+    """A stencil in slices, with no launch."""
+
+    def diffusing(namespace, finished):
+        def prepare():
+            u = namespace().ones((1500, 1500))
+
+            async def step():
+                around = u[2:, 1:-1] + u[:-2, 1:-1] + u[1:-1, 2:] + u[1:-1, :-2]
+                u[1:-1, 1:-1] += 0.1 * (around - 4 * u[1:-1, 1:-1])
+                await finished()
+
+            return step
+
+        return in_tasks(os.cpu_count(), 10, prepare)
+
+    mine, peer = compare(
+        diffusing(lambda: aiogpu.xp, aiogpu.synchronize),
+        diffusing(lambda: np, lambda: asyncio.sleep(0)),
+    )
+    row(
+        f"Plain stencil of 1,500², {os.cpu_count()} tasks",
+        f"{mine:.0f}/s",
+        f"{mine / peer:.2f}x NumPy",
+    )
+
+
 def plain_operation():
     def adding(namespace):
         async def main():
@@ -83,4 +110,4 @@ def plain_operation():
     row("Plain x + y on 1,024 elements", us(mine), f"NumPy {us(peer)}")
 
 
-BENCHMARKS = [awaited_calls, large_operations, plain_operation]
+BENCHMARKS = [awaited_calls, large_operations, plain_code_in_tasks, plain_operation]

@@ -64,7 +64,7 @@ def graph_of_chains():
 
 
 def pipeline():
-    for count, shape in ((64, (1, 1 << 23)), (200, (96, 4096))):
+    for count, shape, rounds in ((32, (1, 1 << 23), 1), (200, (96, 4096), 7)):
         distinct = [np.ones(shape, "F") for _ in range(8)]
         chunks = [distinct[n % 8] for n in range(count)]
 
@@ -79,7 +79,7 @@ def pipeline():
 
         peers = {"the plain loop": plain_loop}
         peers |= {"several streams": streams} if GPU else {"a SciPy loop": scipy_loop}
-        mine, *theirs = compare(timed(mapped), *map(timed, peers.values()), rounds=1)
+        mine, *theirs = compare(timed(mapped), *map(timed, peers.values()), rounds=rounds)
         ratios = (f"{t / mine:.2f}x {name}" for name, t in zip(peers, theirs, strict=True))
         row(
             f"{count} chunks of {chunks[0].nbytes >> 20} MiB, FFT of {shape[1]:,}",

@@ -237,7 +237,9 @@ def _with_host_bounds(part: Any) -> Any:
     if type(part) is not slice:
         return part
     bounds = part.start, part.stop, part.step
-    return slice(*[read(bound, np.ndarray.item) if type(bound) is ndarray else bound for bound in bounds])
+    return slice(
+        *[read(bound, np.ndarray.item) if type(bound) is ndarray else bound for bound in bounds]
+    )
 
 
 def _flat_index(key: Any) -> Any:

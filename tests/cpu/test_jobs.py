@@ -1,6 +1,7 @@
 """What becomes of queued work: its errors, its settings, its bounds, and the program's exit."""
 
 import asyncio
+import sys
 import threading
 import warnings
 from concurrent.futures import ThreadPoolExecutor
@@ -112,6 +113,23 @@ class TestSettings:
         assert len(caught) == 1
 
 
+@pytest.mark.parametrize("size", [2, 200_000])
+async def test_a_launched_function_is_called_at_once(xp, size):
+    x = u = xp.zeros(size)
+
+    def step():
+        nonlocal u
+        u = u + 1
+
+    with Latch():
+        sums = [launch(lambda: x + i) for i in range(4)]  # noqa: B023
+        for _ in range(5):
+            launch(step)
+        last = download(u)
+    assert [float((await one)[-1]) for one in sums] == [0, 1, 2, 3]
+    assert (await last == 5).all()
+
+
 async def test_a_launched_function_may_use_a_thread_pool(xp):
     x = xp.zeros((4, 100_000))
 
@@ -144,6 +162,36 @@ async def test_a_producer_that_never_awaits_is_held_back(xp, size, least, most):
             total += xp.zeros(size)[0]
             count += 1
     assert least <= count <= most
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
+def test_views_of_queued_results_do_not_pile_up_and_no_thread_starts_before_work():
+    done = python(
+        """
+        import threading, aiogpu
+        from pathlib import Path
+        from aiogpu import xp
+
+        def peak():
+            return int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0])
+
+        async def main():
+            x, before = xp.ones(1 << 18), peak()
+            with aiogpu.testing.Latch():
+                for _ in range(300):
+                    y = (x * 2)[1:]
+            await aiogpu.synchronize()
+            assert peak() - before < 250 << 10
+
+        xp.sin, xp.random.rand
+        assert threading.active_count() == 1
+        large = bytearray(8 << 20)  # once malloc has freed this, it keeps smaller buffers
+        del large
+        aiogpu.run(main())
+        """,
+        AIOGPU_BACKEND="cpu",
+    )
+    assert done.returncode == 0, done.stderr
 
 
 async def test_plain_code_on_memory_that_another_library_shares_is_not_put_off(xp):

@@ -74,6 +74,11 @@ def test_refusals(xp):
     assert [expression for expression in each(REFUSED) if not is_refused(expression)] == []
 
 
+@pytest.mark.backends("cpu")
+def test_a_narrow_draw_is_never_rounded_up_to_one(xp):
+    assert float(xp.random.RandomState(0).rand(50_000, dtype="f2").max()) < 1
+
+
 def test_results(xp):
     assert [expression for expression in each(TRUE) if not evaluate(expression, xp)] == []
 
