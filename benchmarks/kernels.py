@@ -1,6 +1,13 @@
 """Kernels in aiogpu's language, against CUDA C on a GPU and parallel Numba on the CPU."""
 
+import functools
+import inspect
+import os
 import statistics
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
 
 import numpy as np
 from harness import compare, now, row, us
@@ -61,6 +68,29 @@ def histogram(out, x):
         lang.atomic_add(counts, x[first + n * GROUP], 1)
     lang.barrier()
     lang.atomic_add(out, mine, counts[mine])
+
+
+@aiogpu.kernel
+def gravity(out, p, mass):
+    i = lang.index()
+    acceleration = np.zeros(3, p.dtype)
+    for j in range(len(p)):
+        r = p[j] - p[i]
+        square = np.dot(r, r) + 0.01
+        acceleration += r * (mass[j] / (square * np.sqrt(square)))
+    out[i] = acceleration
+
+
+@aiogpu.kernel
+def gravity_in_scalars(out, p, mass):
+    i = lang.index()
+    ax = ay = az = p.dtype.type(0)
+    for j in range(len(p)):
+        x, y, z = p[j, 0] - p[i, 0], p[j, 1] - p[i, 1], p[j, 2] - p[i, 2]
+        square = x * x + y * y + z * z + 0.01
+        pull = mass[j] / (square * np.sqrt(square))
+        ax, ay, az = ax + x * pull, ay + y * pull, az + z * pull
+    out[i, 0], out[i, 1], out[i, 2] = ax, ay, az
 
 
 @aiogpu.kernel
@@ -159,6 +189,43 @@ def kernel_groups():
         row(name, us(mine), f"{mine / theirs:.2f}x the time of {peers.NAME}")
 
 
+def kernel_nbody():
+    n = 65536 if GPU else 2048
+
+    def make(xp):
+        return xp.zeros((n, 3), "f"), pattern(xp, (n, 3), "f") / 256, xp.ones(n, "f")
+
+    vectors, scalars = (functools.partial(k, ndrange=n) for k in (gravity, gravity_in_scalars))
+    mine, peer = against(make, vectors, peers.gravity)
+    in_scalars, _ = against(make, scalars, peers.gravity)
+    ratios = f"{mine / peer:.2f}x the time of {peers.NAME}", f"{mine / in_scalars:.2f}x scalars"
+    row(f"N-body with vectors, {n} float32", us(mine), *ratios)
+
+
+FIRST_LAUNCH = """
+import time, aiogpu
+from aiogpu import lang, xp
+
+{}
+arrays = [xp.ones((8, 8, 8)) for _ in range(3)]
+start = time.perf_counter()
+diffuse(*arrays, 0.1, ndrange=(range(1, 7),) * 3).wait()
+print(time.perf_counter() - start)
+"""
+
+
+def kernel_first_launch():
+    """In a new process, with an empty cache."""
+    times = []
+    for _ in range(3):
+        with tempfile.TemporaryDirectory() as folder:
+            script = Path(folder, "first.py")
+            script.write_text(FIRST_LAUNCH.format(inspect.getsource(diffuse)))
+            env = os.environ | {"AIOGPU_CACHE_DIR": folder}
+            times.append(float(subprocess.check_output([sys.executable, script], env=env)))
+    row("First launch of a new kernel", f"{statistics.median(times):.2f} s")
+
+
 def kernel_launch():
     def host_cost(run, mine=False):
         async def main():
@@ -178,4 +245,4 @@ def kernel_launch():
     row("Host cost of a launch with 3 arrays", us(mine), *ratios)
 
 
-BENCHMARKS = [kernel_launch, kernel_stencil, kernel_groups]
+BENCHMARKS = [kernel_launch, kernel_first_launch, kernel_stencil, kernel_groups, kernel_nbody]

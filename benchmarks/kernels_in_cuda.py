@@ -43,6 +43,17 @@ extern "C" __global__ void histogram(int* out, const unsigned char* x) {
     __syncthreads();
     atomicAdd(&out[threadIdx.x], counts[threadIdx.x]);
 }
+extern "C" __global__ void gravity(float* out, const float* p, const float* mass, int n) {
+    int i = blockIdx.x * blockDim.x + threadIdx.x;
+    float ax = 0, ay = 0, az = 0, px = p[3 * i], py = p[3 * i + 1], pz = p[3 * i + 2];
+    for (int j = 0; j < n; j++) {
+        float x = p[3 * j] - px, y = p[3 * j + 1] - py, z = p[3 * j + 2] - pz;
+        float square = x * x + y * y + z * z + 0.01f;
+        float pull = mass[j] / (square * sqrtf(square));
+        ax += x * pull, ay += y * pull, az += z * pull;
+    }
+    out[3 * i] = ax, out[3 * i + 1] = ay, out[3 * i + 2] = az;
+}
 extern "C" __global__ void add(float* z, const float* x, const float* y, int n) {
     int i = blockIdx.x * blockDim.x + threadIdx.x;
     if (i < n) z[i] = x[i] + y[i];
@@ -51,6 +62,7 @@ extern "C" __global__ void add(float* z, const float* x, const float* y, int n) 
 _diffuse, _transpose, _total, _histogram, _add = (
     cupy.RawKernel(SOURCE, name) for name in ("diffuse", "transpose", "total", "histogram", "add")
 )
+_gravity = cupy.RawKernel(SOURCE, "gravity")
 finish = cupy.cuda.runtime.deviceSynchronize
 
 
@@ -70,6 +82,10 @@ def total(out, x):
 
 def histogram(out, x):
     _histogram((x.size // (256 * 32),), (256,), (out, x))
+
+
+def gravity(out, p, mass):
+    _gravity((len(p) // 256,), (256,), (out, p, mass, np.int32(len(p))))
 
 
 with warnings.catch_warnings(action="ignore"):  # that it is experimental

@@ -49,6 +49,18 @@ def histogram(out, x):
     out += counts.sum(0)
 
 
+@njit(parallel=True, error_model="numpy")
+def gravity(out, p, mass):
+    for i in prange(len(p)):
+        ax = ay = az = np.float32(0)
+        for j in range(len(p)):
+            x, y, z = p[j, 0] - p[i, 0], p[j, 1] - p[i, 1], p[j, 2] - p[i, 2]
+            square = x * x + y * y + z * z + np.float32(0.01)
+            pull = mass[j] / (square * np.sqrt(square))
+            ax, ay, az = ax + x * pull, ay + y * pull, az + z * pull
+        out[i, 0], out[i, 1], out[i, 2] = ax, ay, az
+
+
 @njit(parallel=True)
 def add(z, x, y):
     for i in prange(z.size):
