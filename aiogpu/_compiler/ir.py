@@ -186,6 +186,7 @@ class Program:
     group: tuple[int, ...] | None  # None if it cannot tell, so the backend may choose
     body: Block
     longest_run: float  # the most statements that an item can run
+    known: dict[str, int]  # the sizes and strides that are the same in all of its launches
     built: dict[object, Any] = field(default_factory=dict)  # the backend's compiled forms
 
 

@@ -50,6 +50,7 @@ class Lowered:
         groups.check(body)
         self.watches, self.assumed, self.names = k.watches, k.assumed, parameters.names
         self._long = k.long
+        self._assume_packed_rows(parameters.inputs, sizes)
         self._inputs = parameters.inputs
         self._name = "aiogpu_" + re.sub(r"\W", "_", line.kernel, flags=re.ASCII)
         self._group = signature.group
@@ -92,12 +93,31 @@ class Lowered:
         read = functools.partial(log.read, self._checks.all, stop, self._printouts)
         return Plan(program, ranges, layouts, boxes, words, read)
 
+    def _assume_packed_rows(
+        self, inputs: list[ir.Array | ir.Var], sizes: Mapping[Query, int]
+    ) -> None:
+        """Vectors that lie side by side get a constant stride, which makes their addresses cheap."""
+        for array in (given for given in inputs if isinstance(given, ir.Array)):
+            stride = array.dtype.itemsize
+            for axis in reversed(range(1, len(array.shape))):
+                stride *= self.assumed.get(Query("size", axis, array.name), 0)
+                if not stride or sizes[query := Query("stride", axis - 1, array.name)] != stride:
+                    break
+                self.assumed[query] = stride
+
     def _program(self, unsure: Unsure, stepped: tuple[bool, ...]) -> Program:
         if (program := self._programs.get((unsure, stepped))) is None:
             body = groups.split(passes.without_dead_code(self._checks.written_out(unsure)))
             inputs = self._inputs + [log.WORDS] * bool(unsure.checks or self._printouts)
+            known = {query.name: value for query, value in self.assumed.items()}
             program = Program(
-                self._name, inputs, stepped, self._fixed_group, body, passes.longest_run(body)
+                self._name,
+                inputs,
+                stepped,
+                self._fixed_group,
+                body,
+                passes.longest_run(body),
+                known,
             )
             if len(list(arguments.fields(program))) >= arguments.LIMIT:
                 raise BadArgument("the arguments take more than 4 KiB: put the numbers in an array")
@@ -105,7 +125,9 @@ class Lowered:
         return program
 
     def _size(self, layouts: Sequence[Layout | None], query: Query) -> int:
-        return layouts[self._positions[query.array]].shape[query.axis]  # type: ignore[union-attr]
+        layout = layouts[self._positions[query.array]]
+        assert layout
+        return (layout.shape if query.kind == "size" else layout.strides)[query.axis]
 
     def _span(self, ranges: tuple[range, ...], layouts: list[Layout | None], query: Query) -> Span:
         kind, axis, _, _ = query

@@ -17,6 +17,7 @@ from aiogpu._compiler.trees import Tree
 from aiogpu._compiler.watching import Path, Reader
 from aiogpu._errors import KernelError
 
+_MEASURES: Any = ("size", "stride")
 _SIGNATURES = 128  # kept for each kernel
 
 
@@ -142,9 +143,11 @@ class Planner:
                 self.forget(lowered)
                 return None
         sizes = {
-            Query("size", axis, f"a{position}"): size
+            Query(kind, axis, f"a{position}"): number
             for position, layout in enumerate(layouts)
-            for axis, size in enumerate(layout.shape if layout else ())
+            if layout
+            for kind, numbers in zip(_MEASURES, (layout.shape, layout.strides), strict=True)
+            for axis, number in enumerate(numbers)
         }
         try:
             lowered = Lowered(self.function, self.line, signature, sizes)

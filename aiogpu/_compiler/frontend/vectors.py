@@ -243,14 +243,23 @@ def dot(k: Builder, a: Value, b: Value) -> Value:
     if not (x.ndim in (1, 2) and y.ndim in (1, 2) and x.shape[-1] == len(y) > 0):
         raise Refusal(f"arrays of shapes {x.shape} and {y.shape} cannot be multiplied in a kernel")
 
-    def product(*factors: Value) -> Value:
-        return ufuncs.apply(
-            k, np.multiply, *(scalar(cast(k, n, _accumulator(dtype))) for n in factors)
-        )
+    wide = _accumulator(dtype)
+
+    def inner(row: HostArray, column: HostArray) -> Expr:
+        total = None
+        for pair in zip(row, column, strict=True):
+            p, q = (cast(k, number, wide) for number in pair)
+            if total is not None and wide.kind == "f":  # fused, as BLAS does it
+                total = k.op("fma", wide, p, q, total)
+            else:
+                term = ufuncs.apply(k, np.multiply, scalar(p), scalar(q))
+                total = cast(
+                    k, term if total is None else ufuncs.apply(k, np.add, scalar(total), term), wide
+                )
+        assert total is not None
+        return k.cast(total, dtype)
 
     sums = [
-        cast(k, _combined(k, np.add, list(map(product, row, column)), dtype), dtype)
-        for row in x.reshape(-1, len(y))
-        for column in y.reshape(len(y), -1).T
+        inner(row, column) for row in x.reshape(-1, len(y)) for column in y.reshape(len(y), -1).T
     ]
     return new(k, sums, x.shape[:-1] + y.shape[1:], dtype)

@@ -90,7 +90,7 @@ class _Printer:
         bounds = f"__launch_bounds__({self.threads}) " if program.group else ""
         with self.nested(f'extern "C" __global__ void {bounds}{program.name}(const Arguments p)'):
             for kind, name in members:
-                self.line(f"{kind} const {name} = p.{name};")
+                self.line(f"{kind} const {name} = {program.known.get(name, f'p.{name}')};")
             self._position(flat)
             given = {name for _, name in members}
             for variable in ir.variables(program.body):

@@ -80,6 +80,8 @@ class _Printer(Values):
                 )
         for axis, width in enumerate(program.group or ()):
             self._set(Var(f"width{axis}", INT), integer(width))
+        for name, number in program.known.items():
+            self._set(Var(name, INT), integer(number))
         for array in ir.own_arrays(program.body):
             if array.space == "constant":
                 data = "".join(f"\\{byte:02X}" for byte in array.data)
