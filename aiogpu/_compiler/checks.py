@@ -16,6 +16,9 @@ class Unsure(NamedTuple):
     indices: tuple[int, ...] = ()
 
 
+_SURE = Unsure()
+
+
 class Checks:
     def __init__(self, body: Block, spans: Spans) -> None:
         self._body = body
@@ -27,7 +30,9 @@ class Checks:
         self._sizes = [(spans.place(index), 0, spans.place(size)) for index, size in self._indices]
 
     def unsure(self, spans: list[Span], check_bounds: bool) -> Unsure:
-        checks = tuple(n for n in _open(self._limits, spans) if check_bounds or self.all[n].always)
+        if not (left := _open(self._limits, spans)):
+            return _SURE
+        checks = tuple(n for n in left if check_bounds or self.all[n].always)
         if all(self.all[number].stops for number in checks):
             return Unsure(checks)
         return Unsure(checks, tuple(_open(self._sizes, spans)))

@@ -13,18 +13,24 @@ _ITEM_LIMIT = 2**38
 def ranges_of(ndrange: Any) -> tuple[range, ...]:
     if ndrange is None:
         raise TypeError("a kernel that is given no array needs ndrange=")
-    axes = ndrange if isinstance(ndrange, tuple | list) else (ndrange,)
     try:
-        ranges = tuple(map(_range, axes))
+        ranges = (
+            tuple(map(_range, ndrange))
+            if isinstance(ndrange, (tuple, list))
+            else (_range(ndrange),)
+        )
     except TypeError:
         raise TypeError(
             f"ndrange takes an int, a shape, or a range or slice for each axis, not {ndrange!r}"
         ) from None
     if len(ranges) > MOST_AXES:
         raise ValueError(f"ndrange takes 0 to {MOST_AXES} axes, not {len(ranges)}")
-    if any(max(abs(r.start), abs(r.stop), abs(r.step)) >= 2**62 for r in ranges):
-        raise ValueError(f"ndrange {ndrange!r} has an index of more than 2**62")
-    if math.prod(map(len, ranges)) > _ITEM_LIMIT:
+    items = 1
+    for axis in ranges:
+        if abs(axis.start) | abs(axis.stop) | abs(axis.step) >= 2**62:
+            raise ValueError(f"ndrange {ndrange!r} has an index of more than 2**62")
+        items *= len(axis)
+    if items > _ITEM_LIMIT:
         raise ValueError(f"ndrange {ndrange!r} has more than 2**38 items")
     return ranges
 
@@ -63,4 +69,4 @@ def hashable(given: Any) -> Any:
     """An `ndrange` or a `group`, as part of a key."""
     if type(given) is slice:
         return slice, given.start, given.stop, given.step
-    return tuple(map(hashable, given)) if isinstance(given, tuple | list) else given
+    return tuple(map(hashable, given)) if isinstance(given, (tuple, list)) else given

@@ -7,6 +7,7 @@ No text of the user's is printed from it.
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, TypeAlias
@@ -188,6 +189,10 @@ class Program:
     longest_run: float  # the most statements that an item can run
     known: dict[str, int]  # the sizes and strides that are the same in all of its launches
     built: dict[object, Any] = field(default_factory=dict)  # the backend's compiled forms
+
+    @functools.cached_property
+    def takes_complex(self) -> bool:
+        return any(isinstance(p, Var) and p.dtype.kind == "c" for p in self.parameters)
 
 
 class Layout(NamedTuple):

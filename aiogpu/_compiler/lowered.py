@@ -24,7 +24,7 @@ _REDUCTION_BYTES = 256  # of shared memory, for all of a kernel's group reductio
 
 
 class Signature(NamedTuple):
-    trees: tuple[tuple[str, Tree], ...]  # by the parameter's name
+    trees: tuple[Tree, ...]  # of each parameter
     leaves: tuple[ArrayType | type, ...]
     passed: tuple[Path, ...]  # the constants that arrive as the last leaves
     ndim: int
@@ -34,12 +34,20 @@ class Signature(NamedTuple):
 
 class Lowered:
     def __init__(
-        self, function: FunctionType, line: Line, signature: Signature, sizes: Mapping[Query, int]
+        self,
+        function: FunctionType,
+        names: list[str],
+        line: Line,
+        signature: Signature,
+        sizes: Mapping[Query, int],
     ) -> None:
         k = Lowering(line, signature.group, signature.ndim, sizes)
         parameters = Parameters(k, signature.leaves)
         try:
-            values = {name: parameters.argument(name, tree) for name, tree in signature.trees}
+            values = {
+                name: parameters.argument(name, tree)
+                for name, tree in zip(names, signature.trees, strict=True)
+            }
             k.passed = {path: parameters.value(str(path[-1]), None) for path in signature.passed}
             body = passes.tidy(k.kernel(outside.function(k, function, False), values))
         except Refusal as refusal:
@@ -63,30 +71,42 @@ class Lowered:
         self._checks = Checks(body, spans)
         self._positions = {parameter.name: n for n, parameter in enumerate(self._inputs)}
         # By the argument's position and whether it is written: the indices used on each axis.
-        self._indices: dict[tuple[int, bool], list[set[int]]] = {}
+        indices: dict[tuple[int, bool], list[set[int]]] = {}
         for access in ir.accesses(body):
             if (position := self._positions.get(access.element.array.name)) is not None:
                 empty: list[set[int]] = [set() for _ in self._inputs[position].shape]  # type: ignore[union-attr]
-                axes = self._indices.setdefault((position, not isinstance(access, ir.Load)), empty)
+                axes = indices.setdefault((position, not isinstance(access, ir.Load)), empty)
                 for places, index in zip(axes, access.element.indices, strict=False):
                     places.add(spans.place(index))
+        # Arrays are often indexed alike, so each set of indices is worked out once.
+        self._hulls = list(
+            dict.fromkeys(tuple(sorted(p)) for axes in indices.values() for p in axes)
+        )
+        self._boxes = [
+            (position, write, [self._hulls.index(tuple(sorted(places))) for places in axes])
+            for (position, write), axes in sorted(indices.items())
+        ]
 
     def suits(self, layouts: Sequence[Layout | None]) -> bool:
         """Whether the arrays have the sizes that it took for granted."""
-        return all(
-            self._size(layouts, query) == size for query, size in self.assumed.items()
-        ) and all(self._size(layouts, query) > VECTOR_LIMIT for query in self._long)
+        for query, size in self.assumed.items():
+            if self._size(layouts, query) != size:
+                return False
+        return not self._long or all(self._size(layouts, q) > VECTOR_LIMIT for q in self._long)
 
     def plan(
         self, ranges: tuple[range, ...], layouts: list[Layout | None], check_bounds: bool
     ) -> Plan:
         spans = self._spans.evaluate(functools.partial(self._span, ranges, layouts))
         unsure = self._checks.unsure(spans, check_bounds)
-        program = self._program(unsure, tuple(axis.step != 1 for axis in ranges))
+        program = self._program(unsure, tuple([axis.step != 1 for axis in ranges]))
         boxes: list[list[tuple[tuple[slice, ...], bool]]] = [[] for _ in layouts]
-        for (position, write), axes in sorted(self._indices.items()):
-            box = tuple(_slice(hull(*[spans[place] for place in places])) for places in axes)
-            boxes[position].append((box, write))
+        slices = [
+            _slice(hull(*map(spans.__getitem__, places)) if places[1:] else spans[places[0]])
+            for places in self._hulls
+        ]
+        for position, write, axes in self._boxes:
+            boxes[position].append((tuple(map(slices.__getitem__, axes)), write))
         words = log.HEADER * (len(program.parameters) > len(layouts))
         words += log.PRINT_WORDS * bool(self._printouts)
         stop = functools.partial(self._checks.stop, spans)
@@ -96,7 +116,7 @@ class Lowered:
     def _assume_packed_rows(
         self, inputs: list[ir.Array | ir.Var], sizes: Mapping[Query, int]
     ) -> None:
-        """Vectors that lie side by side get a constant stride, which makes their addresses cheap."""
+        """Vectors that lie side by side get a constant stride, for cheaper addresses."""
         for array in (given for given in inputs if isinstance(given, ir.Array)):
             stride = array.dtype.itemsize
             for axis in reversed(range(1, len(array.shape))):
@@ -130,13 +150,18 @@ class Lowered:
         return (layout.shape if query.kind == "size" else layout.strides)[query.axis]
 
     def _span(self, ranges: tuple[range, ...], layouts: list[Layout | None], query: Query) -> Span:
-        kind, axis, _, _ = query
+        kind, axis, array, _ = query
         if kind == "size":
-            return (size := self._size(layouts, query)), size, 0
+            size = layouts[self._positions[array]].shape[axis]  # type: ignore[union-attr]
+            return size, size, 0
         items = ranges[axis] or range(1)
         if kind == "index":
             first, last = items[0], items[-1]
-            return min(first, last), max(first, last), abs(items.step) * (first != last)
+            return (
+                (first, last, items.step)
+                if first < last
+                else (last, first, -items.step * (first > last))
+            )
         if kind == "extent":
             return len(items), len(items), 0
         size = self._group[axis]
@@ -147,7 +172,7 @@ def _slice(span: Span) -> slice:
     low, high, step = span
     if low < 0:
         low %= step or 1
-    return slice(low, max(high + 1, 0), step if step > 1 else None)
+    return slice(low, high + 1 if high >= 0 else 0, step if step > 1 else None)
 
 
 def _check_space(k: Lowering, body: ir.Block) -> None:

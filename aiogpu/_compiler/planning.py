@@ -18,6 +18,7 @@ from aiogpu._compiler.watching import Path, Reader
 from aiogpu._errors import KernelError
 
 _MEASURES: Any = ("size", "stride")
+_new = tuple.__new__  # makes a named tuple in a third of the time
 _SIGNATURES = 128  # kept for each kernel
 
 
@@ -114,19 +115,35 @@ class Planner:
         `in_memory` has the position and type of each number that is passed as a 0-d array.
         Returns None if `passed` has changed, so that the launch has to be made up again.
         """
-        layouts = [Layout(*kind) if type(kind) is tuple else None for kind in kinds]
-        numbers = dict(in_memory)
-        if ndrange is None:
-            ndrange = next((a.shape for n, a in enumerate(layouts) if a and n not in numbers), None)
+        layouts: list[Layout | None] = []
+        leaves, numbers = [], dict(in_memory)
+        for n, kind in enumerate(kinds):
+            if type(kind) is not tuple:
+                layouts.append(None)
+                leaves.append(kind)
+                continue
+            dtype, sizes, strides, _ = kind
+            dense = not sizes or sizes[-1] < 2 or strides[-1] == dtype.itemsize
+            aligned = not math.gcd(*strides) % (dtype.itemsize or 1)
+            layouts.append(_new(Layout, kind))
+            leaves.append(_new(ArrayType, (dtype, len(sizes), dense, aligned, numbers.get(n))))
+            if ndrange is None and n not in numbers:
+                ndrange = sizes
         try:
             ranges = geometry.ranges_of(ndrange)
             shape = geometry.group_of(group, len(ranges))
         except (TypeError, ValueError) as error:
             raise self.refuse(type(error), str(error)) from None
-        leaves = [_type(a, numbers.get(n)) if a else kinds[n] for n, a in enumerate(layouts)]
-        named = tuple(zip(self.names, trees, strict=True))
-        signature = Signature(
-            named, tuple(leaves), tuple(self.passed), len(ranges), shape, group is not None
+        signature = _new(
+            Signature,
+            (
+                tuple(trees),
+                tuple(leaves),
+                tuple(self.passed),
+                len(ranges),
+                shape,
+                group is not None,
+            ),
         )
         try:
             if (lowered := self._lower(signature, layouts)) is None:
@@ -150,7 +167,7 @@ class Planner:
             for axis, number in enumerate(numbers)
         }
         try:
-            lowered = Lowered(self.function, self.line, signature, sizes)
+            lowered = Lowered(self.function, self.names, self.line, signature, sizes)
         except KernelError:
             if not self.passed:
                 raise
@@ -162,10 +179,3 @@ class Planner:
             self._generation += 1  # since what it read is no longer watched
         self._lowered.setdefault(signature, []).append(lowered)
         return lowered
-
-
-def _type(layout: Layout, holds: type | None) -> ArrayType:
-    dtype, shape, strides, _ = layout
-    dense = not shape or shape[-1] < 2 or strides[-1] == dtype.itemsize
-    aligned = not math.gcd(*strides) % (dtype.itemsize or 1)
-    return ArrayType(dtype, len(shape), dense, aligned, holds)

@@ -48,16 +48,15 @@ class Prepared:
     """A plan's grid, and the part of its arguments that does not change."""
 
     def __init__(self, plan: ir.Plan) -> None:
-        program, extents = plan.program, [len(axis) for axis in plan.ranges]
-        group = program.group or _block_for(extents)
+        program, extents = plan.program, list(map(len, plan.ranges))
+        group = program.group or _block_for(*[n if n < _THREADS else _THREADS for n in extents])
         groups = arguments.counts(extents, group)
-        self.flat = len(groups) > 3 or max(groups[:-1], default=0) > _GRID_YZ
+        self.flat = len(groups) > 3 or max([0, *groups[:-1]]) > _GRID_YZ
         grid = [math.prod(groups)] if self.flat else groups[::-1]
         block = [math.prod(group)] if program.group else list(group[::-1])
         self.geometry = (*(*grid, 1, 1)[:3], *(*block, 1, 1)[:3], 0)
         packer, self.fixed = arguments.packing(plan, group)
         self.pack = packer.pack_into
-        self.has_complex = arguments.has_complex(program)
         self.function = self.device = 0
 
     def find(self, plan: ir.Plan, device: int) -> None:
@@ -108,7 +107,7 @@ def run(
     if prepared is None:
         prepared = plan.prepared = Prepared(plan)
         prepared.find(plan, stream.place.device)
-    if prepared.has_complex:
+    if plan.program.takes_complex:
         values = arguments.in_parts(values)
     if plan.log_words:
         memory = cupy.cuda.alloc_pinned_memory(8 * plan.log_words)
@@ -143,7 +142,8 @@ def _launch(stream: CudaStream, prepared: Prepared, values: list[Any]) -> None:
     driver.launchKernel(prepared.function, *prepared.geometry, stream.ptr, pointers, 0)
 
 
-def _block_for(extents: list[int]) -> tuple[int, ...]:
+@functools.lru_cache(1024)
+def _block_for(*extents: int) -> tuple[int, ...]:
     """Powers of two, longest along the last axis, and no larger than a thin range needs."""
     sizes = [1] * len(extents)
     for limit in (_ROW, _THREADS):

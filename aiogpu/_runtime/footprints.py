@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -20,12 +19,16 @@ class Footprint:
     def __init__(self, position: int, layout: Layout, box: tuple[slice, ...], write: bool) -> None:
         self.position = position
         self.write = write
-        axes = [range(n)[part] for n, part in zip(layout.shape, box, strict=True)]
-        steps = list(zip(axes, layout.strides, strict=True))
-        shape, itemsize = tuple(map(len, axes)), layout.dtype.itemsize
-        self.offset = sum(axis.start * stride for axis, stride in steps)
-        self.layout = shape, tuple(axis.step * stride for axis, stride in steps), itemsize
-        self.nbytes = math.prod(shape) * itemsize
+        dtype, sizes, strides, _ = layout
+        offset, nbytes, shape, steps = 0, dtype.itemsize, [], []
+        for n, part in enumerate(box):
+            axis, stride = range(sizes[n])[part], strides[n]
+            offset += axis.start * stride
+            nbytes *= len(axis)
+            shape.append(len(axis))
+            steps.append(axis.step * stride)
+        self.offset, self.nbytes = offset, nbytes
+        self.layout = tuple(shape), tuple(steps), dtype.itemsize
 
 
 @functools.lru_cache(1024)

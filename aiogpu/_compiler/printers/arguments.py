@@ -36,18 +36,18 @@ def packing(plan: ir.Plan, group: Sequence[int]) -> tuple[struct.Struct, bytes]:
     numbers: list[int] = []
     for layout in plan.layouts:
         if layout:
-            numbers += layout.shape + layout.strides
-    extents = [len(axis) for axis in plan.ranges]
-    numbers += [axis.start for axis in plan.ranges] + [axis.step for axis in plan.ranges]
-    numbers += (*extents, *group, *counts(extents, group))
-    fixed = struct.pack(f"{len(numbers)}q", *numbers)
-    parameters = plan.program.parameters
-    codes = ["Q" if isinstance(p, ir.Array) else _CODES[p.dtype.kind] for p in parameters]
-    return struct.Struct(f"{''.join(codes)}{len(fixed)}s"), fixed
-
-
-def has_complex(program: ir.Program) -> bool:
-    return any(isinstance(p, ir.Var) and p.dtype.kind == "c" for p in program.parameters)
+            numbers += layout.shape
+            numbers += layout.strides
+    starts, steps, extents = zip(*[(r.start, r.step, len(r)) for r in plan.ranges], strict=True)
+    numbers += (*starts, *steps, *extents, *group, *counts(extents, group))
+    if (structs := plan.program.built.get("structs")) is None:
+        parameters = plan.program.parameters
+        codes = "".join(
+            "Q" if isinstance(p, ir.Array) else _CODES[p.dtype.kind] for p in parameters
+        )
+        formats = f"{codes}{8 * len(numbers)}s", f"{len(numbers)}q"
+        structs = plan.program.built["structs"] = tuple(map(struct.Struct, formats))
+    return structs[0], structs[1].pack(*numbers)
 
 
 def in_parts(values: Iterable[Any]) -> list[Any]:
@@ -60,4 +60,4 @@ def in_parts(values: Iterable[Any]) -> list[Any]:
 
 def counts(extents: Sequence[int], group: Sequence[int]) -> list[int]:
     """How many groups there are along each axis."""
-    return [-(-extent // size) for extent, size in zip(extents, group, strict=True)]
+    return [-(-extents[axis] // size) for axis, size in enumerate(group)]
