@@ -182,13 +182,6 @@ class Kernel:
         if (plan := self._plan(state, args, kwargs, ndrange, group)[0].plan) is not None:
             await asyncio.to_thread(state.backend.build, plan, state.place.device)
 
-    def _version(self) -> object:
-        """Equal to an earlier one only if no constant or helper that it has used has changed."""
-        if stale := self._planner.stale():
-            self._planner.forget(stale)
-            self._forget()
-        return self._planner.version()
-
     def _start_over(self, planner: Planner) -> None:
         self._planner = planner
         self._plans: dict[object, Entry] = {}
@@ -223,10 +216,12 @@ class Kernel:
         in_memory: Any = ()
         if not self._is_flat:
             leaves: list[Any] = []
+            if state.capture is not None:
+                state.capture.kernels.arguments(args)
             trees = _flattener(backend.xp.ndarray).flatten(args, leaves)
             args = (*leaves, *self._planner.numbers()) if self._planner.passed else tuple(leaves)
         if state.capture is not None:
-            args, in_memory = state.capture.in_memory(args)
+            args, in_memory = state.capture.in_memory(self, args, self._planner.passed)
         kinds, values, blocks = backend.describe(args)
         key = (backend, state.place.device, ndrange, group, in_memory, trees, *kinds)
         try:
@@ -252,6 +247,8 @@ class Kernel:
                 if entry is None:
                     return self._plan(state, given, kwargs, ndrange, group)
                 break
+        if state.capture is not None:
+            state.capture.kernels.constants(self, entry.lowered.watches)
         return entry, args, values, blocks
 
     def _forget(self) -> None:

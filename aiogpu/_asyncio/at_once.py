@@ -3,13 +3,14 @@
 import asyncio
 from collections import deque
 from collections.abc import Coroutine
-from contextvars import Context, copy_context
+from contextvars import Context
 from typing import Any
 
 from aiogpu._asyncio.driver import Driver
 from aiogpu._errors import Unreplayable
 from aiogpu._patches import Function, Patches
 from aiogpu._runtime.capture import CAPTURE, Capture
+from aiogpu._runtime.places import context_for_child
 
 _STEPS = 4096  # and some for each task. A tree that takes more is waiting for one outside it
 _STEPS_OF_A_TASK = 16
@@ -19,7 +20,7 @@ def run_at_once(capture: Capture, coro: Coroutine[Any, Any, Any]) -> Any:
     """The coroutine's result. Every task that it has started has ended, also if this raises."""
     loop, caller = asyncio.get_running_loop(), asyncio.current_task()
     driver: Driver = loop._aiogpu  # type: ignore[attr-defined]
-    (context := copy_context()).run(CAPTURE.set, capture)
+    (context := context_for_child(driver.pools.place)).run(CAPTURE.set, capture)
     tree, patches = _Tree(driver, capture), Patches()
     patches.set(driver, "soon", tree.soon)
     patches.set(driver, "_ready", None)

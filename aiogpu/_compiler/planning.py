@@ -1,7 +1,6 @@
 """From a function and one launch's arguments to a plan that a backend can run."""
 
 import inspect
-import itertools
 import math
 from collections.abc import Sequence
 from types import FunctionType
@@ -35,7 +34,6 @@ class Planner:
         self._bindings: dict[object, list[Any]] = {}
         self.passed: dict[Path, Reader] = {}
         """The floats from outside that have changed, and so are now passed as arguments."""
-        self._generation = 0
         self._kept: set[Path] = set()  # those that must stay constants
         self._lowered: dict[Signature, list[Lowered]] = {}
         try:
@@ -88,17 +86,9 @@ class Planner:
         self.passed.clear()
         return []
 
-    def stale(self) -> Lowered | None:
-        lowered = itertools.chain(*list(self._lowered.values()))
-        return next((one for one in lowered if not one.watches.hold()), None)
-
-    def version(self) -> object:
-        return self, self._generation, *map(repr, self.numbers())
-
     def forget(self, stale: Lowered) -> None:
         """Drop what was lowered before something that it had read changed."""
         self._lowered.clear()
-        self._generation += 1
         changed = stale.watches.changed_numbers()
         self.passed.update((path, read) for path, read in changed.items() if path not in self._kept)
 
@@ -176,6 +166,5 @@ class Planner:
             return None
         if len(self._lowered) >= _SIGNATURES:
             del self._lowered[next(iter(self._lowered))]
-            self._generation += 1  # since what it read is no longer watched
         self._lowered.setdefault(signature, []).append(lowered)
         return lowered

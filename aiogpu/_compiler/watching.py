@@ -16,6 +16,14 @@ class Watches:
     def __init__(self) -> None:
         self._seen: dict[Path, list[Any]] = {}  # a reader, and what it gave
         self.numbers: dict[Path, Reader] = {}  # those that could be passed as arguments instead
+        self.objects: dict[Path, Reader] = {}  # that it has looked inside
+
+    def anew(self) -> "Watches":
+        """Watches over the same values, as they are now."""
+        watches = Watches()
+        for path, (reader, _) in self._seen.items():
+            watches.read(path, reader)
+        return watches
 
     def read(self, path: Path, reader: Reader) -> Any:
         value = reader()

@@ -120,7 +120,7 @@ def run(
         stream.hold(plan)
         if plan.log_words:
             stream.recording.logs.append((log, plan.read_log))
-    if prepared.function and not would_block(stream, uses):
+    if stream.captured or (prepared.function and not would_block(stream, uses)):
         state.begin(uses)
         try:
             _launch(stream, prepared, values)

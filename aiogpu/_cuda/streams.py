@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
 from collections.abc import Callable, Iterable
 from time import perf_counter
 from typing import Any
@@ -33,7 +32,6 @@ from aiogpu._runtime.threads import stop_tracking
 
 NOT_READY = 600  # cudaErrorNotReady. Any other status but 0 is a fault, which `Event.done` hides
 PRIORITIES = {"normal": 0, "high": -100}  # CUDA clamps a priority to the device's range
-_ARGUMENT_BYTES = 4096
 _SPIN = 20e-6  # seconds: about what a trip through the loop would cost a short kernel
 
 # CuPy's own, from before `hooks` replaces them. `use()` would not do: any `with stream:` forgets
@@ -117,7 +115,6 @@ class CudaStream(ReusingStream):
         self.spare_events = context.spare_events[place.device]
         self.host_queue: HostQueue | None = None
         self.host_progress: Progress = {}  # its own, and that of the streams that it waits for
-        self._arguments: tuple[Any, int] | None = None
         self._twin: CudaStream | None = None
 
     def enter(self) -> None:
@@ -196,14 +193,6 @@ class CudaStream(ReusingStream):
         """Keep `objects` alive until the work queued so far is finished."""
         self.reclaimer.hold(event := self.record(), objects)
         return event
-
-    def arguments(self) -> tuple[Any, int]:
-        """A buffer for a kernel's one parameter, from byte 8 on, and what cuLaunchKernel takes."""
-        if self._arguments is None:
-            buffer = (ctypes.c_size_t * (1 + _ARGUMENT_BYTES // 8))()
-            buffer[0] = ctypes.addressof(buffer) + 8
-            self._arguments = buffer, ctypes.addressof(buffer)
-        return self._arguments
 
     def twin(self) -> CudaStream:
         """The same CUDA stream, for its own thread: the twin's events wait for no host work."""

@@ -1,7 +1,7 @@
 """What a backend that has graphs gives the core."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -25,7 +25,7 @@ class Recording(ABC):
     """Whether some of the work was lost, so that it has to be captured again."""
 
     def __init__(self) -> None:
-        self.numbers: list[tuple[Traced | Callable[[], Any], np.dtype[Any]]] = []
+        self.numbers: list[tuple[Traced, np.dtype[Any]]] = []
         """What goes into each slot."""
 
     @abstractmethod
@@ -40,12 +40,16 @@ class Recording(ABC):
         """An array with the same layout, for one of the inputs. None if that would be wasteful."""
 
     @abstractmethod
-    def slot(self, dtype: Any, number: Traced | Callable[[], Any]) -> Any:
-        """A 0-d array that each replay fills, with a traced number or what a function returns."""
+    def slot(self, dtype: Any, number: Traced) -> Any:
+        """A 0-d array that each replay fills with the number."""
 
     @abstractmethod
     def owns(self, block: Block) -> bool:
         """Whether this memory is the graph's own."""
+
+    @abstractmethod
+    def can_fail(self) -> bool:
+        """Whether one of its kernels has checks."""
 
     @abstractmethod
     def view(self, array: Any, offset: int, dtype: Any, shape: Any, strides: Any) -> Any:

@@ -7,6 +7,7 @@ import threading
 from collections.abc import Callable
 from operator import is_
 from typing import Any
+from weakref import ref
 
 import numpy as np
 
@@ -16,16 +17,29 @@ _INEXACT = (float, complex, np.inexact)
 class Script:
     """The body of a function of `args` and `kwargs`, which returns early if a check fails."""
 
-    def __init__(self) -> None:
+    def __init__(self, frozen: set[int]) -> None:
+        self.frozen = frozen  # the origins of the numbers that cannot be traced
         self.lines: list[str] = []
         self.subjects: list[str] = []  # what each line is about, as the user would write it
-        self.thread: int | None = threading.get_ident()  # that writes it, until it is compiled
+        self._thread: int | None = threading.get_ident()
         self._constants: dict[str, Any] = {"same": same}
+
+    def is_being_written(self) -> bool:
+        return self._thread == threading.get_ident()
+
+    def close(self) -> None:
+        self._thread, self._constants = None, {}
 
     def constant(self, value: object) -> str:
         name = f"c{len(self._constants)}"
         self._constants[name] = value
         return name
+
+    def weak(self, value: object) -> str:
+        """As `constant`, for what may lead to a user's object, which a capture must not keep."""
+        if not type(value).__weakrefoffset__:
+            return self.constant(value)
+        return f"{self.constant(ref(value))}()"
 
     def add(self, line: str, subject: str) -> None:
         self.lines.append(line)
@@ -44,15 +58,16 @@ class Script:
         name = self.constant(value)
         self.require(f"{source} is {name} or same({source}, {name})", subject)
 
+    def require_identity(self, source: str, value: object, subject: str) -> None:
+        self.require(f"{source} is {self.weak(value)} is not None", subject)
+
     def compile(self) -> Callable[[tuple[Any, ...], dict[str, Any]], Any]:
         """The function returns the number of the line that fails or raises, if one does."""
         body = "".join(f"        {line}\n" for line in self.lines)
         handler = "    except Exception as error:\n        return error.__traceback__.tb_lineno - 3"
         source = f"def check(args, kwargs):\n    try:\n{body}{handler}"
         names: dict[str, Any] = {}
-        constants, self._constants = self._constants, {}
-        exec(compile(source, "<aiogpu.graph>", "exec"), constants, names)
-        self.thread = None
+        exec(compile(source, "<aiogpu.graph>", "exec"), self._constants, names)
         check: Callable[..., Any] = names["check"]
         return check
 

@@ -88,6 +88,8 @@ class Stepper:
         sends = bool(fields) and any(self._sent)
         if sends and in_a_graph:
             refuse_in_a_graph("a halo exchange with other ranks")
+        if capture is not None:
+            capture.consult(self._workshop.unsent)
 
         if key in session.agreed or in_a_graph:
             known = known or self._learn(fields)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import struct
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 from weakref import ref
@@ -19,7 +20,6 @@ from aiogpu._runtime.layouts import Region
 from aiogpu._runtime.script import Script
 from aiogpu._runtime.state import State
 from aiogpu._runtime.streams import Event
-from aiogpu._runtime.traced import Traced
 
 _REGIONS = 16  # of one block. A replay that uses more counts as using all of it
 
@@ -70,8 +70,8 @@ class Captured:
                 self.blocks.append(ref(given.block))
                 self._regions += [(n, *use) for use in _fewest(touched.pop(given.block, set()))]
                 continue
-            (block,) = self.backend.describe((given.stand_in,))[2]
-            if uses := touched.pop(block, None):
+            assert given.stand_in_block
+            if uses := touched.pop(given.stand_in_block, None):
                 self._footprints.append(whole(n, given.layout, any(write for _, write in uses)))
                 self._copied.append(n)
         self.copies = bool(self._copied)
@@ -81,15 +81,10 @@ class Captured:
             self._others += [(block, *use) for use in _fewest(uses)]
         recording.finish(outputs, self._copied, {f.position for f in self._footprints if f.write})
 
-        self._fresh: list[tuple[int, Callable[[], Any], np.dtype[Any]]] = []
-        numbers = []
-        for n, (number, dtype) in enumerate(recording.numbers):
-            if type(number) is Traced:
-                encode = f"{script.constant(np.array)}({number.source}, {script.constant(dtype)})"
-                numbers.append(script.assign(f"{encode}.tobytes()", number.subject))
-            else:
-                self._fresh.append((n, number, dtype))  # type: ignore[arg-type]
-                numbers.append("None")
+        numbers = [
+            script.assign(f"{script.constant(_packer(dtype))}({number.source})", number.subject)
+            for number, dtype in recording.numbers
+        ]
         recording.numbers.clear()
         for line in ("def finish(new):", *(f"    {line}" for line in finish)):
             script.add(line, "its result")
@@ -137,8 +132,6 @@ class Captured:
 
     def replay(self, state: State, name: str, match: Match) -> tuple[Launch[Any], Any]:
         """Queue it, and redo the function's writes. Returns the launch and the result."""
-        for n, fresh, dtype in self._fresh:
-            match.numbers[n] = np.array(fresh(), dtype).tobytes()
         queued: Launch[Any] = Launch(name, state)
         state.launch(queued, "launch", self._queue, match)
         self._latest = queued.event
@@ -155,6 +148,13 @@ class Captured:
 
 
 LAYOUT = "the shape, strides or dtype of "
+
+
+def _packer(dtype: np.dtype[Any]) -> Callable[[Any], bytes]:
+    """It raises for a number that does not fit, and then the capture does not hold."""
+    if dtype.char in "dlq":
+        return struct.Struct("d" if dtype.char == "d" else "q").pack
+    return lambda number: np.array(number, dtype).tobytes()
 
 
 def _fewest(uses: set[tuple[Region | None, bool]]) -> list[tuple[Region | None, bool]]:

@@ -1,16 +1,18 @@
-"""Makes one attempt at a capture, and leaves Python's state as it found it."""
+"""Captures a call, and leaves Python's state as it found it."""
 
 import contextlib
 import gc
 import threading
 from collections.abc import Iterator
-from types import FunctionType
 from typing import Any
 
-from aiogpu._api.graph.captured import Captured
-from aiogpu._api.graph.inputs import History, Inputs
+from aiogpu._api.graph import notes
+from aiogpu._api.graph.captured import Captured, Match
+from aiogpu._api.graph.inputs import History, Inputs, StandIns
+from aiogpu._api.graph.kernels import Kernels
+from aiogpu._api.graph.problems import Problem, Target, describe
 from aiogpu._api.graph.reads import Reads
-from aiogpu._api.graph.watcher import Problem, Watcher, describe
+from aiogpu._api.graph.watcher import Watcher
 from aiogpu._api.graph.writes import Writes
 from aiogpu._asyncio.at_once import run_at_once
 from aiogpu._asyncio.tasks import TaskState
@@ -19,80 +21,126 @@ from aiogpu._runtime.capture import Capture
 from aiogpu._runtime.script import Script
 
 _turn = threading.RLock()  # a capture changes globals and patches CuPy, which threads share
+_REPEATS = 4  # of an attempt that was interrupted, as by a new FFT plan, or that froze a number
+# Something may tell a stand-in from the real thing, so after a failure there are fewer.
+_CHOICES = (StandIns.NUMBERS | StandIns.ARRAYS, StandIns.ARRAYS, StandIns.NUMBERS, StandIns(0))
 
 
-class Attempt:
-    """With `exact`, nothing stands in for an array or a number."""
+def capture(
+    state: TaskState, target: Target, history: History, args: tuple[Any, ...], kwargs: Any
+) -> tuple[Captured, Match] | Problem:
+    frozen: set[int] = set()
+    failed: list[StandIns] = []
+    for allowed in _CHOICES:
+        if any(used in allowed for used in failed):
+            continue
+        for _ in range(_REPEATS):
+            attempt = _Attempt(state, target, history, allowed, frozen)
+            with _turn, _without_the_collector():
+                made = attempt.run(args, kwargs)
+            if not attempt.is_worth_repeating():
+                break
+        if type(made) is Captured:
+            if type(match := made.match(args, kwargs)) is Match:
+                return made, match
+            made = target.problem(f"{match} changed during the capture")
+        if not attempt.inputs.used:
+            break
+        failed.append(attempt.inputs.used)
+    assert isinstance(made, Problem)
+    return made
 
-    def __init__(self, state: TaskState, function: FunctionType, history: History, exact: bool):
+
+class _Attempt:
+    def __init__(
+        self,
+        state: TaskState,
+        target: Target,
+        history: History,
+        allowed: StandIns,
+        frozen: set[int],
+    ) -> None:
         self._state = state
-        self._function = function
-        self._script = Script()
+        self._target = target
+        self._script = script = Script(frozen)
+        self._frozen_before = len(frozen)
         self._recording = recording = state.backend.record(state.place)
         self._capture = Capture(state.runtime, recording, state.pools.place)
-        self._inputs = Inputs(state.backend, recording, self._script, history)
-        self._inputs.traces = self._inputs.stands_in = not exact
-        self._reads = Reads(self._script, self._inputs)
-        code = function.__code__
-        self._watcher = Watcher(self._reads, (code.co_filename, code.co_firstlineno))
+        self.inputs = Inputs(state.backend, recording, script, history, allowed)
+        self._reads = Reads(script, self.inputs)
+        self._kernels = self._capture.kernels = Kernels(self._reads)
+        self._watcher = Watcher(self._reads, target.where)
+        self._restored = False
 
-    @property
-    def interrupted(self) -> bool:
-        return self._recording.interrupted
-
-    @property
-    def was_exact(self) -> bool:
-        inputs = self._inputs
-        return not inputs.traced and all(given.stand_in is None for given in inputs.arrays)
+    def is_worth_repeating(self) -> bool:
+        return self._recording.interrupted or len(self._script.frozen) > self._frozen_before
 
     def run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Captured | Problem:
-        watcher = self._watcher
-        with _turn, _without_the_collector():
-            try:
-                return self._rehearse(args, kwargs)
-            except (Unreplayable, Exception, BaseExceptionGroup) as error:
-                watcher.note(describe(error))
-                assert watcher.problem
-                return watcher.problem
-            finally:
-                self._script.thread = None
-                self._inputs.restore_host_arrays()
-                for holder in self._reads.holders.values():
-                    holder.restore()
-                self._capture.close()
-                self._reads.close()
+        try:
+            return self._finish(self._rehearse(args, kwargs))
+        except (Unreplayable, Exception, BaseExceptionGroup) as error:
+            return self._watcher.note(describe(error))
+        finally:
+            self._script.close()
+            self._restore()
+            self._capture.close()
+            self._reads.close()
 
-    def _rehearse(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Captured | Problem:
-        state, reads, script, watcher = self._state, self._reads, self._script, self._watcher
+    def _rehearse(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        function, watcher = self._target.function, self._watcher
         with self._recording.capturing():
-            reads.visit(self._function, script.constant(self._function), self._function.__name__)
+            self._reads.visit(function, self._script.constant(function), self._target.name)
             args, kwargs = self._arguments(args, kwargs)
-            with watcher.watching():
-                result = run_at_once(self._capture, self._function(*args, **kwargs))
-        if self.interrupted:
-            watcher.note("it waits for the whole device")
-        for subject in self._inputs.restore_host_arrays():
-            watcher.note(f"it changes the host array {subject}")
+            try:
+                with watcher.watching():
+                    result = run_at_once(self._capture, function(*args, **kwargs))
+            finally:
+                self._state.enter()  # the tasks have taken the thread off its device
+        if self._recording.interrupted:
+            raise Unreplayable("it waits for the whole device, as a new FFT plan does")
+        if watcher.catches_kernel_errors and self._recording.can_fail():
+            raise Unreplayable("it catches KernelError, which a replay raises only at its end")
         if watcher.problem:
-            return watcher.problem
+            raise Unreplayable(watcher.problem.reason)
+        return result
 
+    def _finish(self, result: Any) -> Captured:
+        reads, script, inputs, capture = self._reads, self._script, self.inputs, self._capture
+        self._watcher.where = self._target.where
+        inputs.check_unchanged()
         reads.finish()
-        writes = Writes(reads, state.backend, self._recording)
+        writes = Writes(reads, capture)
         for holder in list(reads.holders.values()):
             writes.redo(holder)
-        writes.lines.append(f"return {writes.make(result)}")
-        for kernel, subject in reads.kernels:
-            ask, answer = map(script.constant, (kernel._version, kernel._version()))
-            script.require(f"{ask}() == {answer}", f"a constant of {subject}")
-        inputs, device = self._inputs.arrays, state.place.device
-        return Captured(self._capture, device, script, inputs, writes.outputs, writes.lines)
+        returned = writes.make(result)
+        made = inputs.describe(writes.outputs)[2]
+        lines = [notes.redo(*tables, script, inputs, made) for tables in capture.notes.values()]
+        lines += *writes.lines, f"return {returned}"
+
+        overwritten = self._kernels.overwritten()
+        self._restore()
+        self._kernels.finish(overwritten)
+        reads.require_distinct()
+        if self.is_worth_repeating():
+            raise Unreplayable("it needs the value of a number that keeps changing")
+        script.constant(self._kernels.token)
+        device = self._state.place.device
+        return Captured(capture, device, script, inputs.arrays, writes.outputs, lines)
+
+    def _restore(self) -> None:
+        if not self._restored:
+            self._restored = True
+            self.inputs.restore()
+            for holder in self._reads.holders.values():
+                holder.restore()
+            for tables in self._capture.notes.values():
+                notes.restore(*tables)
 
     def _arguments(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any]:
-        code, reads = self._function.__code__, self._reads
-        names = code.co_varnames[: code.co_argcount]
+        names, reads = self._target.parameters, self._reads
         subjects = [names[n] if n < len(names) else f"args[{n}]" for n in range(len(args))]
         keywords = f"(*kwargs,) == {tuple(kwargs)!r}" if kwargs else "not kwargs"
-        self._script.require(keywords, "its keyword arguments")
+        self._script.require(keywords, "the set of keyword arguments")
         given = reads.arguments(args, "args", subjects)
         named = reads.arguments([*kwargs.values()], "kwargs.values()", [*kwargs]) if kwargs else ()
         return given, dict(zip(kwargs, named, strict=True))

@@ -2,19 +2,17 @@
 
 import functools
 import inspect
-import warnings
 from collections.abc import Callable, Coroutine
 from dataclasses import dataclass
 from operator import attrgetter
-from types import FunctionType
 from typing import Any, Concatenate, ParamSpec, Protocol, Self, TypeVar, cast, overload
 from weakref import ref
 
 from aiogpu._api.graph.captured import LAYOUT, Captured, Match
-from aiogpu._api.graph.capturing import Attempt
+from aiogpu._api.graph.capturing import capture
 from aiogpu._api.graph.inputs import History
 from aiogpu._api.graph.plain import run_plainly
-from aiogpu._api.graph.watcher import Problem
+from aiogpu._api.graph.problems import Problem, Target
 from aiogpu._asyncio.lookup import current_state
 from aiogpu._asyncio.tasks import TaskState
 from aiogpu._runtime.capture import CAPTURE
@@ -25,7 +23,6 @@ T = TypeVar("T", covariant=True)
 
 CACHE = 32  # captures of one function
 _WASTE = 8  # captures in a row that were never replayed again, after which it stops making them
-_INTERRUPTIONS = 3  # of one call's capture, as by a library's first use
 _WORTHWHILE = 64  # replays, which pay for a capture
 
 
@@ -39,9 +36,9 @@ class Stats:
 
 
 class Graph:
-    def __init__(self, function: FunctionType) -> None:
+    def __init__(self, function: Callable[..., Any]) -> None:
         self.stats = Stats()
-        self._function = function
+        self._target = Target(function)
         self._captures: list[Captured] = []  # those that copy nothing first
         self._history = History()
         self._waste = 0.0
@@ -52,24 +49,25 @@ class Graph:
 
     async def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if (outer := CAPTURE.get()) is not None and outer.recording is not None:
-            return await self._function(*args, **kwargs)
+            return await self._target.function(*args, **kwargs)
         state = current_state()
         if state.backend.has_graphs and (found := self._find(state, args, kwargs)):
             captured, match = found
             self.stats.replays = captured.used_at = self.stats.replays + 1
-            queued, result = captured.replay(state, self._function.__name__, match)
+            queued, result = captured.replay(state, self._target.name, match)
             del found, captured, match
             await queued
             return result
         self.stats.plain_runs += 1
         problem = self._problem
-        result = await run_plainly(state, self._function, args, kwargs)
-        # Only now, since an error of the function's own is no reason to warn.
+        try:
+            result = await run_plainly(state, self._target, args, kwargs)
+        except Exception:  # the function's own, which also ended the capture
+            self._problem, self._pause, self._next_pause = None, 0, 0
+            raise
         if problem and not self._warned:
             self._warned = True
-            message = f"The graph {self._function.__name__} runs without a graph: {problem.reason}"
-            module = self._function.__module__
-            warnings.warn_explicit(message, RuntimeWarning, problem.file, problem.line, module)
+            self._target.warn(problem)
         return result
 
     def _find(
@@ -97,36 +95,26 @@ class Graph:
             self._pause -= 1
             return None
         if self._waste >= _WASTE:
-            code = self._function.__code__
             reason = f"{differs} keeps changing, and each value needs a capture of its own"
             self._waste = _WASTE - 1
-            self._give_up(Problem(reason, code.co_filename, code.co_firstlineno), _WASTE)
+            self._give_up(self._target.problem(reason), _WASTE)
             return None
-        self._waste += _WASTE / CACHE if differs.startswith(LAYOUT) else 1
-        return self._capture(state, args, kwargs)
+        changing = len(self._history.changing)
+        found = self._capture(state, args, kwargs)
+        if found is not None:
+            is_progress = differs.startswith(LAYOUT) or len(self._history.changing) > changing
+            self._waste += _WASTE / CACHE if is_progress else 1
+        return found
 
     def _capture(
         self, state: TaskState, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> tuple[Captured, Match] | None:
-        exact, interruptions = False, 0
-        while True:
-            attempt = Attempt(state, self._function, self._history, exact)
-            made = attempt.run(args, kwargs)
-            if type(made) is Captured:
-                if type(match := made.match(args, kwargs)) is Match:
-                    self._keep(made)
-                    return made, match
-                code = self._function.__code__
-                reason = f"{match} changed during the capture"
-                made = Problem(reason, code.co_filename, code.co_firstlineno)
-            if attempt.interrupted and interruptions < _INTERRUPTIONS:
-                interruptions += 1
-            elif not attempt.was_exact and not exact:
-                exact = True  # something may have told a stand-in from the real thing
-            else:
-                self._waste = max(self._waste - 1, 0)
-                self._give_up(cast(Problem, made), 1)
-                return None
+        made = capture(state, self._target, self._history, args, kwargs)
+        if isinstance(made, Problem):
+            self._give_up(made, 1)
+            return None
+        self._keep(made[0])
+        return made
 
     def _keep(self, captured: Captured) -> None:
         self.stats.captures += 1
@@ -175,7 +163,7 @@ def graph(function: Callable[P, Coroutine[Any, Any, T]]) -> GraphFunction[P, T]:
         async def relax(fields):
             return await asyncio.gather(*map(smooth, fields))
     """
-    if not inspect.iscoroutinefunction(function) or not inspect.isfunction(function):
+    if not inspect.iscoroutinefunction(function):
         raise TypeError(f"@aiogpu.graph decorates an `async def`, not {function!r}")
     cache = Graph(function)
 

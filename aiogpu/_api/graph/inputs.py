@@ -4,7 +4,9 @@ At first a capture uses every array where it is, and every number as it is, whic
 replay. One that has been seen to change gets a stand-in, which each replay fills.
 """
 
+import enum
 from collections import Counter
+from collections.abc import Callable
 from typing import Any, NamedTuple
 from weakref import ref
 
@@ -15,7 +17,7 @@ from aiogpu._runtime.backend import Backend
 from aiogpu._runtime.blocks import Block
 from aiogpu._runtime.recording import Recording
 from aiogpu._runtime.script import Script, same
-from aiogpu._runtime.traced import Traced
+from aiogpu._runtime.traced import trace
 
 Key = tuple[str, int]
 """Where a value is found: its subject, and how many others had that subject before."""
@@ -29,6 +31,11 @@ _ROTATIONS = 4  # captures that are spent on arrays that only change places
 def memory_of(block: Block, address: int) -> Memory:
     hash(weak := ref(block))  # or it could not be hashed once the block is freed
     return weak, address
+
+
+class StandIns(enum.Flag):
+    NUMBERS = enum.auto()
+    ARRAYS = enum.auto()
 
 
 class History:
@@ -45,6 +52,10 @@ class History:
         self.changing.discard(key)
         self.arrays[key] = memory
 
+    def trim(self) -> None:
+        if len(self.numbers) + len(self.arrays) > _REMEMBERED:
+            self.numbers, self.arrays, self.changing = {}, {}, set()
+
 
 class Input(NamedTuple):
     """A device array."""
@@ -55,22 +66,28 @@ class Input(NamedTuple):
     address: int
     block: Block
     stand_in: Any  # or None, if it is used where it is
+    stand_in_block: Block | None
 
 
 class Inputs:
     def __init__(
-        self, backend: Backend, recording: Recording, script: Script, history: History
+        self,
+        backend: Backend,
+        recording: Recording,
+        script: Script,
+        history: History,
+        allowed: StandIns,
     ) -> None:
         self.ndarray = backend.xp.ndarray
+        self.describe: Callable[[Any], tuple[list[Any], list[Any], list[Any]]] = backend.describe
         self.arrays: list[Input] = []
-        self.traces = self.stands_in = True  # whether it may
-        self.traced = False
-        self._backend = backend
+        self.used = StandIns(0)
+        self._allowed = allowed
         self._recording = recording
         self._script = script
         self._history = history
-        if len(history.numbers) + len(history.arrays) > _REMEMBERED:
-            history.__init__()  # type: ignore[misc]
+        self._given: list[Any] = []  # for each of `arrays`
+        history.trim()
         # Buffers that are swapped at each step need a capture for each order, and no copies.
         self._rotating = set(history.arrays.values()) if history.captures < _ROTATIONS else set()
         self._subjects: Counter[str] = Counter()
@@ -81,34 +98,34 @@ class Inputs:
         last, history.numbers[key] = history.numbers.get(key, value), value
         if type(last) is type(value) and not same(last, value):
             history.changing.add(key)
-        if replaceable and self.traces and key in history.changing:
-            self.traced = True
-            return Traced(value, self._script, source, subject)
+        if replaceable and StandIns.NUMBERS in self._allowed and key in history.changing:
+            self.used |= StandIns.NUMBERS
+            return trace(value, self._script, source, subject, hash(key))
         self._script.require_value(source, value, subject)
         return value
 
-    def stop_tracing(self) -> None:
-        """The function could tell a traced number from a real one."""
-        self.traces = False
-        if self.traced:
-            raise Unreplayable("it looks at the types of numbers")
+    def forbid(self, kind: StandIns, reason: str) -> None:
+        """The function could tell these stand-ins from the real thing."""
+        self._allowed &= ~kind
+        if kind in self.used:
+            raise Unreplayable(reason)
 
     def array(self, value: Any, source: str, subject: str, replaceable: bool) -> Any:
-        (layout,), (address,), (block,) = self._backend.describe((value,))
+        (layout,), (address,), (block,) = self.describe((value,))
         history, key, memory = self._history, self._key(subject), memory_of(block, address)
         if history.arrays.get(key, memory) != memory and memory not in self._rotating:
             history.changing.add(key)
         history.arrays[key] = memory
-        stand_in = None
-        if (
-            replaceable
-            and self.stands_in
-            and key in history.changing
-            and type(value) is self.ndarray
-        ):
+        stand_in = its_block = None
+        replaceable &= StandIns.ARRAYS in self._allowed and type(value) is self.ndarray
+        if replaceable and key in history.changing:
             stand_in = self._recording.stand_in(len(self.arrays), value)
-        self.arrays.append(Input(key, source, layout, address, block, stand_in))
-        return value if stand_in is None else stand_in
+        if stand_in is not None:
+            self.used |= StandIns.ARRAYS
+            (its_block,) = self.describe((stand_in,))[2]
+        self.arrays.append(Input(key, source, layout, address, block, stand_in, its_block))
+        self._given.append(value if stand_in is None else stand_in)
+        return self._given[-1]
 
     def host_array(self, value: Any, source: str, subject: str) -> None:
         if value.nbytes > _HOST_BYTES or value.dtype.hasobject:
@@ -117,13 +134,24 @@ class Inputs:
         self._script.require(f"{read}({source}) == {contents}", subject)
         self._hosts.append((value, value.copy(), subject))
 
-    def restore_host_arrays(self) -> list[str]:
-        """Returns the subjects of those that had been changed."""
-        changed = [host for host in self._hosts if host[0].tobytes() != host[1].tobytes()]
-        for array, before, _ in reversed(changed):
-            if array.flags.writeable:
+    def check_unchanged(self) -> None:
+        """Refuse the changes that only the host could make again."""
+        for array, before, subject in self._hosts:
+            if (array.shape, array.tobytes()) != (before.shape, before.tobytes()):
+                raise Unreplayable(f"it changes the host array {subject}")
+        for given, layout in zip(self.arrays, self.describe(self._given)[0], strict=True):
+            if layout != given.layout:
+                raise Unreplayable(f"it assigns to the shape of {given.key[0]}")
+
+    def restore(self) -> None:
+        for array, before, _ in reversed(self._hosts):
+            if array.shape != before.shape:
+                array.resize(before.shape)
+            if array.flags.writeable and array.tobytes() != before.tobytes():
                 np.copyto(array, before)
-        return [subject for _, _, subject in changed]
+        for given, array in zip(self.arrays, self._given, strict=True):
+            if array.shape != given.layout[1]:
+                array.shape = given.layout[1]
 
     def _key(self, subject: str) -> Key:
         self._subjects[subject] += 1

@@ -26,21 +26,24 @@ _IMPURE = """
     builtins.import__ builtins.breakpoint builtins.eval builtins.exec builtins.globals builtins.id
     builtins.input builtins.open builtins.print contextlib.chdir contextlib.redirect_stderr
     contextlib.redirect_stdout functools.lru_cache_wrapper
-    aiogpu._api.info.memory aiogpu._api.trace aiogpu.Launch aiogpu.Trace
+    aiogpu._api.info.memory aiogpu._api.stats aiogpu._api.trace aiogpu.Launch aiogpu.Trace
     asyncio.tasks.all_tasks asyncio.tasks.current_task asyncio.tasks.run_coroutine_threadsafe
-    cupy.cuda cupy._io cupy.get_default_memory_pool cupy.random._generator.seed cupyx.profiler
+    cupy.cuda cupy._io cupy.get_default_memory_pool cupy.random cupyx.profiler
     numpy.fromfile numpy.genfromtxt numpy.load numpy.loadtxt numpy.memmap numpy.random numpy.save
-    numpy.savetxt numpy.savez numpy.savez_compressed
+    numpy.savetxt numpy.set_printoptions numpy.seterr numpy.savez numpy.savez_compressed
 """
 _VERDICTS = dict.fromkeys(_PURE.split(), True) | dict.fromkeys(_IMPURE.split(), False)
 
-# Objects that never change, beside functions and classes.
-_CONSTANT = (
-    *("aiogpu.", "cupy.", "cupyx.", "typing.", "types.GenericAlias.", "types.UnionType."),
-    *("numpy.ufunc.", "numpy.finfo.", "numpy.iinfo.", "numpy.lib._index_tricks_impl."),
-    *("operator.", "collections.tuplegetter.", "enum.property."),
-)
-_HOLD_ARRAYS = ("cupy.ndarray.", "cupy._indexing.", "cupyx.scipy.sparse.")
+# The classes of objects that never change, beside functions and classes.
+_CONSTANT = """
+    aiogpu.Kernel aiogpu.halo.Grid aiogpu._api.scopes.Scope collections.tuplegetter enum.property
+    cupy._core._gufuncs.GUFunc cupy._core._kernel cupy._core._reduction cupy._core.fusion.Fusion
+    cupy._core.raw cupy._functional.vectorize cupy._indexing.generate cupy.ElementwiseKernel
+    cupy.RawKernel cupy.RawModule cupy.ReductionKernel cupy.ufunc cupyx.jit
+    numpy.finfo numpy.iinfo numpy.lib._index_tricks_impl numpy.ufunc
+    operator types.GenericAlias types.UnionType typing
+"""
+_CONSTANTS = tuple(f"{name}." for name in _CONSTANT.split())
 _DESCRIPTORS = (
     types.GetSetDescriptorType,
     types.MemberDescriptorType,
@@ -98,11 +101,20 @@ def is_pure(value: Any) -> bool:
         return True
     name = full_name(value)
     if not (isinstance(value, type) or is_function(value)):
-        if not f"{name}.".startswith(_CONSTANT) or f"{name}.".startswith(_HOLD_ARRAYS):
+        if not f"{name}.".startswith(_CONSTANTS):
             return False
     elif isinstance(value, type) and issubclass(value, BaseException):
         return True
     return _verdict(name)
+
+
+def where_it_wraps(value: Any) -> str:
+    """The attribute in which a library's decorator keeps a function of the user's, if it does."""
+    if type(value) is types.FunctionType:
+        wrapped = vars(value).get("__wrapped__")
+        module = getattr(getattr(wrapped, "func", wrapped), "__module__", "builtins")
+        return "" if wrapped is None or is_library(module) else "__wrapped__"
+    return "func" if full_name(value) == "cupy._core.fusion.Fusion" else ""
 
 
 def is_python_class(kind: type) -> bool:

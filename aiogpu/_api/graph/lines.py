@@ -7,6 +7,8 @@ from dataclasses import dataclass, field
 from types import CodeType
 from typing import Literal, NamedTuple, TypeAlias
 
+from aiogpu._errors import Unreplayable
+
 Scope: TypeAlias = Literal["global", "cell", "attribute"]
 
 _SCOPES: dict[str, Scope] = {
@@ -45,7 +47,7 @@ def lines_of(code: CodeType) -> dict[int, Line]:
         action, _, target = instruction.opname.partition("_")
         if position < chained:
             continue
-        if scope := _SCOPES.get(target):
+        if action in ("LOAD", "STORE", "DELETE") and (scope := _SCOPES.get(target)):
             if action != "LOAD":
                 line.stores.append((scope, name))
             if action != "STORE":
@@ -62,6 +64,8 @@ def lines_of(code: CodeType) -> dict[int, Line]:
         elif instruction.opname == "LOAD_CONST":
             constants = name if type(name) is tuple else (name,)
             line.strings += [text for text in constants if type(text) is str]
+        elif instruction.opcode in dis.hasname:
+            raise Unreplayable(f"this Python's {instruction.opname} is new to aiogpu")
     return lines
 
 

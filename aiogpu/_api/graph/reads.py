@@ -14,20 +14,17 @@ import types
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 
 from aiogpu._api.graph import libraries
 from aiogpu._api.graph.holders import ABSENT, Class, Dict, Holder, Items, Slot
-from aiogpu._api.graph.inputs import Inputs
-from aiogpu._api.kernels import Kernel
+from aiogpu._api.graph.inputs import Inputs, StandIns
+from aiogpu._api.graph.names import Chain, Names
 from aiogpu._errors import Unreplayable
 from aiogpu._runtime.script import Script
 from aiogpu._runtime.traced import TRACEABLE
-
-Chain: TypeAlias = tuple[str, ...] | None
-"""The attributes that are taken from a name as it is loaded, or None if it is assigned to."""
 
 VALUES = TRACEABLE | {bool, bytes, str, range, type(None), type(...), type(NotImplemented)}
 VALUES |= {np.bool_, np.str_, np.longdouble, fractions.Fraction}
@@ -45,26 +42,8 @@ PARTS: dict[type, tuple[str, ...]] = {
 _FEW = 64  # values in one container. More are compared at once, and cannot be traced
 _MOST_LINES = 50_000
 _CONTENTS = vars(types.CellType)["cell_contents"]
-_USED_UNNAMED = "call iter next getitem len bool contains enter aenter await aiter index float add"
-
-
-class Names:
-    """Names that lines have used, and things that may have them. Each meets each, once."""
-
-    def __init__(self) -> None:
-        self._uses: dict[tuple[str, Chain], None] = {}
-        self._owners: list[Callable[[str, Chain], None]] = []
-
-    def use(self, name: str, chain: Chain) -> None:
-        if (name, chain) not in self._uses:
-            self._uses[name, chain] = None
-            for owner in list(self._owners):
-                owner(name, chain)
-
-    def add(self, owner: Callable[[str, Chain], None]) -> None:
-        self._owners.append(owner)
-        for name, chain in list(self._uses):
-            owner(name, chain)
+# An object with one of these special methods can be used without naming an attribute.
+_UNNAMED = "call iter next getitem len bool contains enter aenter await aiter index float add"
 
 
 class Reads:
@@ -76,7 +55,6 @@ class Reads:
         self.attributes = Names()
         self.holders: dict[object, Holder] = {}
         self.sources: dict[int, str] = {}  # of the objects that were there before, by id
-        self.kernels: list[tuple[Kernel, str]] = []
         self._given: dict[int, tuple[Any, Any]] = {}  # each object, and what stands in for it
         self._distinct: list[str] = []
         self._closures: dict[int, Names] = {}  # for each code object that may run, by id
@@ -114,19 +92,25 @@ class Reads:
         """The function may use attributes that it does not name."""
         self._reflection.use("", ())
 
-    def library_object(self, value: Any, subject: str) -> None:
+    def library_object(self, value: Any, source: str, subject: str) -> None:
         """A function, a class or a constant, which is taken to stay what it is."""
         if libraries.full_name(value) in libraries.REFLECTIVE:
             self.reflect()
         elif value is type:
-            self.inputs.stop_tracing()
+            self.inputs.forbid(StandIns.NUMBERS, "it looks at the types of numbers")
         elif not libraries.is_pure(value):
             raise Unreplayable(f"it uses {subject}, which a replay could not do again")
-        if type(value) is types.FunctionType and (wrapped := vars(value).get("__wrapped__")):
-            if not libraries.is_library(getattr(wrapped, "__module__", "builtins")):
-                self.visit(wrapped, self.script.constant(wrapped), subject)
-        elif type(value) is Kernel:
-            self.kernels.append((value, subject))
+        if name := libraries.where_it_wraps(value):
+            inner = self.script.assign(f"{source}.{name}", subject)
+            self.visit(getattr(value, name), inner, subject)
+
+    def tell_apart(self, value: Any, source: str, subject: str) -> None:
+        """Check only which of the objects that were found this is, if any."""
+        if id(value) in self.sources:
+            self.script.require(f"{source} is {self.sources[id(value)]}", subject)
+        elif not (_is_constant(value) or type(value) in PARTS or isinstance(value, tuple)):
+            self._note(value, value, source)
+            self._distinct.append(source)
 
     def finish(self) -> None:
         """The function has returned."""
@@ -144,9 +128,13 @@ class Reads:
         for holder in self.holders.values():
             if holder.missed and not holder.whole:
                 self.script.require(holder.missing(), holder.subject or "a global")
+
+    def require_distinct(self) -> None:
         if len(self._distinct) > 1:
             ids = ", ".join(f"id({source})" for source in self._distinct)
-            self.script.require(f"len({{{ids}}}) == {len(self._distinct)}", "what is shared")
+            self.script.require(
+                f"len({{{ids}}}) == {len(self._distinct)}", "which of its objects are the same"
+            )
 
     def close(self) -> None:
         """Its callbacks refer back to it, which would leave what it has found to the collector."""
@@ -193,7 +181,7 @@ class Reads:
                 raise Unreplayable(f"nothing can stand in for {subject}")
             return given
         elif _is_constant(value):
-            script.require(f"{source} is {script.constant(value)}", subject)
+            script.require_identity(source, value, subject)
             self._note(value, value, source)
             self._constant(value, source, subject)
         else:
@@ -223,7 +211,7 @@ class Reads:
             read = f"{self.script.constant(_value_of)}({source})"
             self.visit(_value_of(value), self.script.assign(read, subject), subject)
         else:
-            self.library_object(value, subject)
+            self.library_object(value, source, subject)
 
     def _object(self, value: Any, source: str, subject: str, replaceable: bool) -> Any:
         script, kind = self.script, type(value)
@@ -251,9 +239,10 @@ class Reads:
                 if issubclass(kind, defaultdict | deque) and hasattr(value, name):
                     read = script.assign(f"{source}.{name}", subject)
                     self.visit(getattr(value, name), read, subject)
-        elif any(hasattr(value, f"__{name}__") for name in _USED_UNNAMED.split()):
+        elif kind.__hash__ is None or any(hasattr(value, f"__{n}__") for n in _UNNAMED.split()):
             raise Unreplayable(f"it uses {subject}, a {kind.__name__} that cannot be checked")
         else:
+            script.require_identity(source, value, subject)  # it may be compared or printed
             self.attributes.add(_refusing(dir(value), subject))
         return given
 
@@ -341,7 +330,7 @@ class Reads:
             self._open(value, chain)
             return
         if _is_constant(value) and libraries.is_pure(value):
-            self.library_object(value, subject)
+            self.library_object(value, self.script.constant(value), subject)
         elif value is not None:
             read = self.script.assign(f"{self.script.constant(module)}.{name}", subject)
             self.visit(value, read, subject)

@@ -8,15 +8,16 @@ import builtins
 import cmath
 import functools
 import math
-import threading
 from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
 from aiogpu._api.graph import libraries
 from aiogpu._api.graph.holders import ABSENT
+from aiogpu._api.graph.inputs import StandIns
 from aiogpu._api.graph.lines import Line, Load
-from aiogpu._api.graph.reads import Chain, Reads
+from aiogpu._api.graph.names import Chain
+from aiogpu._api.graph.reads import Reads
 from aiogpu._runtime.traced import TRACEABLE, Traced, follow
 
 _ACCESSORS: dict[str, tuple[Chain, ...]] = {
@@ -54,7 +55,7 @@ class Shadows:
 
     def cast(self, names: dict[str, Any], shadows: dict[str, Any]) -> None:
         for name, shadow in shadows.items():
-            if self._reads.inputs.traced or name in _ACCESSORS or shadow is _type:
+            if StandIns.NUMBERS in self._reads.inputs.used or name in _ACCESSORS or shadow is _type:
                 self._cast.append((names, name, names.get(name, ABSENT), shadow))
                 names[name] = shadow
 
@@ -76,7 +77,7 @@ class Shadows:
         return _following(value)
 
     def _access(self, function: Any, chains: tuple[Chain, ...], *args: Any) -> Any:
-        if self._reads.script.thread == threading.get_ident():
+        if self._reads.script.is_being_written():
             for chain in chains:
                 self._reads.attributes.use(args[1], chain)
         return function(*args)

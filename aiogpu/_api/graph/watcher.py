@@ -12,35 +12,33 @@ import sys
 import sysconfig
 from collections.abc import Callable, Iterator
 from types import FrameType
-from typing import Any, NamedTuple
+from typing import Any
 
 from aiogpu._api.graph import libraries
+from aiogpu._api.graph.inputs import StandIns
 from aiogpu._api.graph.lines import Line, lines_of
+from aiogpu._api.graph.problems import Problem, describe
 from aiogpu._api.graph.reads import Reads
 from aiogpu._api.graph.shadows import Shadows
-from aiogpu._errors import Uncapturable, Unreplayable
+from aiogpu._errors import Unreplayable
+from aiogpu._runtime.frames import is_from
 
 Tracer = Callable[..., Any]
 
 _INSTALLED = tuple(sysconfig.get_path(name) for name in ("purelib", "platlib"))
-_OURS = (RuntimeError, TypeError, MemoryError)  # errors that may be the capture's own doing
+# Errors that may be the capture's own doing, so that catching one could take another branch.
+_OURS = (RuntimeError, TypeError, MemoryError, Unreplayable)
+_OURS_WHILE_TRACING = (*_OURS, AttributeError, IndexError, ValueError)
 _REFLECTIVE = {"__dict__", "__getstate__", "__reduce__", "__reduce_ex__", "__slots__"}
 _ACCESSORS = {"__getattribute__": (), "__setattr__": None, "__delattr__": None}
 _INTROSPECTIVE = {"__closure__", "__globals__", "f_globals", "f_locals"}
-
-
-class Problem(NamedTuple):
-    """Why a call cannot be replayed, and the user's line."""
-
-    reason: str
-    file: str
-    line: int
 
 
 class Watcher:
     def __init__(self, reads: Reads, where: tuple[str, int]) -> None:
         self.problem: Problem | None = None  # the first
         self.where = where  # the latest line
+        self.catches_kernel_errors = False
         self._reads = reads
         self._shadows = Shadows(reads)
         self._codes: dict[int, tuple[object, dict[int, Line] | None]] = {}  # None: not the user's
@@ -59,8 +57,9 @@ class Watcher:
             sys.settrace(self._outer)
             self._shadows.lift()
 
-    def note(self, reason: str) -> None:
+    def note(self, reason: str) -> Problem:
         self.problem = self.problem or Problem(reason, *self.where)
+        return self.problem
 
     def _call(self, frame: FrameType, event: str, arg: Any) -> Any:
         theirs = self._outer and self._pass_on(self._outer, frame, event, arg)
@@ -101,7 +100,9 @@ class Watcher:
                     self._seen[key] = self._read(frame, lines[frame.f_lineno])
                 self._resume(frame)
             else:
-                if event == "exception" and issubclass(arg[0], _OURS):
+                tracing = StandIns.NUMBERS in self._reads.inputs.used
+                ours = _OURS_WHILE_TRACING if tracing else _OURS
+                if event == "exception" and issubclass(arg[0], ours):
                     self.note(describe(arg[1]))
                 self._resume(frame)
         except (Unreplayable, Exception) as error:
@@ -125,6 +126,7 @@ class Watcher:
                 self._codes[id(code)] = code, None
             elif self._reads.enter(code):
                 self._codes[id(code)] = code, lines_of(code)
+                self.catches_kernel_errors |= "KernelError" in code.co_names
             elif _is_a_librarys_helper(frame):
                 return None
             else:
@@ -143,7 +145,7 @@ class Watcher:
                     continue
                 builtin = None if name in names or name in shadows else frame.f_builtins.get(name)
                 if callable(builtin):
-                    reads.library_object(builtin, name)
+                    reads.library_object(builtin, reads.script.constant(builtin), name)
             elif scope == "cell":
                 reads.use_cell(code, name, chain)
             else:
@@ -169,6 +171,8 @@ class Watcher:
         reads = self._reads
         if found := attributes & _INTROSPECTIVE:
             raise Unreplayable(f"it uses {found.pop()}")
+        if "base" in attributes:
+            reads.inputs.forbid(StandIns.ARRAYS, "it looks at an array's base")
         formats = "format" in attributes and any("." in text for text in line.strings)
         if attributes & _REFLECTIVE or formats:
             reads.reflect()
@@ -206,27 +210,19 @@ class _Restart:
         self._frame.f_trace = self._trace
 
 
-def describe(error: BaseException) -> str:
-    while isinstance(error, BaseExceptionGroup):
-        error = error.exceptions[0]
-    if isinstance(error, Unreplayable):
-        return str(error)
-    if isinstance(error, Uncapturable):
-        return f"it cannot capture {error}"
-    return f"capturing it raised {type(error).__name__}: {error}"
-
-
 def _key(frame: FrameType) -> tuple[int, int, int]:
     return id(frame.f_code), frame.f_lineno, id(frame.f_globals)
 
 
 def _is_a_librarys_helper(frame: FrameType) -> bool:
-    """A package that CuPy calls, say, or code that runs because CuPy imports a module."""
-    if frame.f_code.co_filename.startswith(_INSTALLED) or "_tuple_new" in frame.f_globals:
+    """A package that CuPy calls, say, a module that it imports, or what a kernel reads."""
+    caller, names = frame.f_back, frame.f_globals
+    if frame.f_code.co_filename.startswith(_INSTALLED) or "_tuple_new" in names:  # namedtuple's
         return True
-    caller = frame.f_back
+    if "__name__" not in names and caller is not None:  # generated code
+        return libraries.is_library(caller.f_globals.get("__name__", "builtins"))
     while caller is not None and caller.f_globals.get("__name__") != "aiogpu._asyncio.at_once":
-        if caller.f_code.co_filename.startswith("<frozen importlib"):
+        if is_from(caller, ("importlib.", "_frozen_importlib.", "aiogpu._compiler.")):
             return True
         caller = caller.f_back
     return False

@@ -8,25 +8,30 @@ import numpy as np
 
 from aiogpu._api.graph import libraries
 from aiogpu._api.graph.holders import ABSENT, CONTAINERS, Dict, Holder, Items
+from aiogpu._api.graph.inputs import Input
 from aiogpu._api.graph.reads import VALUES, Reads
 from aiogpu._errors import Unreplayable
-from aiogpu._runtime.backend import Backend
+from aiogpu._runtime.blocks import Block
+from aiogpu._runtime.capture import Capture
 from aiogpu._runtime.layouts import bounds
-from aiogpu._runtime.recording import Recording
-from aiogpu._runtime.traced import Traced
+from aiogpu._runtime.traced import Traced, is_traced
 
 
 class Writes:
     """The lines of `finish(new)`, where `new` has a replay's own copy of each of `outputs`."""
 
-    def __init__(self, reads: Reads, backend: Backend, recording: Recording) -> None:
+    def __init__(self, reads: Reads, capture: Capture) -> None:
+        assert capture.recording
         self.lines: list[str] = []
         self.outputs: list[Any] = []
         self._reads = reads
         self._constant = reads.script.constant
-        self._backend = backend
-        self._recording = recording
+        self._capture = capture
+        self._recording = capture.recording
         self._made: dict[int, tuple[Any, str]] = {}
+        self._inputs: dict[Block, list[Input]] = defaultdict(list)
+        for given in reads.inputs.arrays:
+            self._inputs[given.stand_in_block or given.block].append(given)
 
     def redo(self, holder: Holder) -> None:
         changes, target = holder.changes(), holder.source
@@ -57,7 +62,7 @@ class Writes:
         """The source of an expression for a value that the function has left somewhere."""
         kind = type(value)
         if kind is Traced:
-            source: str = value.source
+            source: str = value.source if is_traced(value) else self._constant(value.value)
             return source
         if kind in VALUES or value is ABSENT or issubclass(kind, np.dtype):
             return self._constant(value)
@@ -112,21 +117,22 @@ class Writes:
         return name
 
     def _array(self, array: Any) -> str:
-        describe, inputs = self._backend.describe, self._reads.inputs
-        (layout,), (address,), (block,) = describe((array,))
+        inputs = self._reads.inputs
+        (layout,), (address,), (block,) = inputs.describe((array,))
         if type(array) is not inputs.ndarray:
             raise Unreplayable(f"it makes a {type(array).__name__}, which a replay could not")
-        for given in inputs.arrays if array.size else ():
-            start, its_block = given.address, given.block
+        self._capture.needs_a_view(block)
+        for given in self._inputs[block] if array.size else ():
+            start = given.address
             if given.stand_in is not None:
-                _, (start,), (its_block,) = describe((given.stand_in,))
+                (start,) = inputs.describe((given.stand_in,))[1]
             dtype, shape, strides, _ = given.layout
             low, high = bounds((start, shape, strides, dtype.itemsize))
-            if its_block is block and low <= address < high:
+            if low <= address < high:
                 view, where = self._constant(self._recording.view), self._constant(layout[:3])
                 return f"{view}({given.source}, {address - start}, *{where})"
         if array.size and not self._recording.owns(block):
-            return self._constant(array)  # a library's
+            raise Unreplayable("it returns or stores an array that a library has kept")
         self.outputs.append(array)
         return f"new[{len(self.outputs) - 1}]"
 

@@ -60,6 +60,7 @@ def capture(k: Builder, path: Path, read: Reader) -> Value:
     if isinstance(value, set | frozenset) and is_constant(tuple(value)):
         watch(lambda: snapshot(read()))
         return tuple(value)
+    k.watches.objects[path] = read
     watch(lambda: (type(now := read()), isinstance(now, tuple | list) and len(now)))
     if isinstance(value, tuple) and hasattr(value, "_fields"):
         return Struct(type(value), {name: inner(name) for name in value._fields})

@@ -11,11 +11,9 @@ from typing import Any
 
 import cupy
 from cuda import pathfinder
-from cupy.cuda import cublas
 
-from aiogpu._cuda.graphs.streams import CaptureStream
+from aiogpu._cuda.graphs.streams import captured_stream
 from aiogpu._patches import Function, Patches
-from aiogpu._runtime.current import current
 
 _WORKSPACE = 4 << 20  # bytes for each branch, as cuBLAS's manual recommends before Hopper
 _TYPES = {"p": ctypes.c_void_p, "i": ctypes.c_int, "l": ctypes.c_longlong}
@@ -45,22 +43,26 @@ _handles: dict[int, int] = {}  # for each device. Captures take turns, so they c
 def install(patches: Patches, between_captures: Callable[[Function], Function]) -> None:
     def sharing_one(get_handle: Function) -> Function:
         def _get_handle(device: Any, name: str, *args: Any) -> Any:
-            if name != "cublas_handles" or _captured_stream() is None:
+            if name != "cublas_handles" or captured_stream() is None:
                 return get_handle(device, name, *args)
+            cublas = cupy.cuda.cublas  # which loads the library, so not before it is needed
+            while unpatched:
+                if hasattr(cublas, product := unpatched.pop()):
+                    wrapper = functools.partial(_capturing, *_PRODUCTS[product])
+                    patches.wrap(cublas, product, wrapper)
             if device.id not in _handles:
                 _handles[device.id] = between_captures(cublas.create)()
             return _handles[device.id]
 
         return _get_handle
 
+    unpatched = list(_PRODUCTS)
     patches.wrap(cupy.cuda.Device, "_get_handle", sharing_one)
-    for name in _PRODUCTS.keys() & vars(cublas).keys():
-        patches.wrap(cublas, name, functools.partial(_capturing, *_PRODUCTS[name]))
 
 
 def _capturing(name: str, parameters: str, wrapper: Function) -> Function:
     def product(handle: int, *args: int) -> None:
-        if (stream := _captured_stream()) is None:
+        if (stream := captured_stream()) is None:
             wrapper(handle, *args)
             return
         if name.startswith("Gemm"):
@@ -74,16 +76,11 @@ def _capturing(name: str, parameters: str, wrapper: Function) -> Function:
     return product
 
 
-def _captured_stream() -> CaptureStream | None:
-    stream = (current.state or current.find()).prepare().stream
-    return stream if type(stream) is CaptureStream else None
-
-
 def _call(name: str, parameters: str, *args: int) -> None:
     letters = parameters.replace(" ", "")
     typed = [_TYPES[letter](int(arg)) for letter, arg in zip(letters, args, strict=True)]
     if status := getattr(_library(), f"cublas{name}")(*typed):
-        raise cublas.CUBLASError(status)
+        raise cupy.cuda.cublas.CUBLASError(status)
 
 
 @functools.cache

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import cupy
 from cupy.cuda import driver
 
+from aiogpu._cuda.kernels import this_thread
 from aiogpu._cuda.streams import CudaStream
 
 _MOVES = 32  # in one launch
@@ -43,7 +44,7 @@ def function() -> int:
 
 def move(stream: CudaStream, kernel: int, words: Sequence[int]) -> None:
     """`words` has a target, a source and a number of bytes for each copy. Source 0 is zeros."""
-    buffer, pointers = stream.arguments()
+    buffer, pointers = this_thread.arguments
     for start in range(0, len(words), 3 * _MOVES):
         some = words[start : start + 3 * _MOVES]
         struct.pack_into(f"{len(some)}Q", buffer, 8, *some)

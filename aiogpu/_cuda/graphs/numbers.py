@@ -12,26 +12,29 @@ import numpy as np
 from aiogpu._patches import Function, Patches
 from aiogpu._runtime.layouts import is_basic_index
 from aiogpu._runtime.recording import Recording
-from aiogpu._runtime.traced import TRACEABLE, Traced, follow, frozen
-
-_SHORTCUTS = (2, 0.5, -1)  # exponents for which `x ** n` is another ufunc
+from aiogpu._runtime.traced import TRACEABLE, Traced, follow, frozen, is_traced
 
 
 def install(patches: Patches, recording: Recording) -> None:
     def in_memory(number: Any, dtype: Any) -> Any:
         """Unless the conversion is a cast, which CuPy does in its own way."""
-        if type(number) is not Traced:
-            return number
+        if not is_traced(number):
+            return frozen(number)
         if dtype is None or np.result_type(dtype, number.value) != dtype:
             return number.freeze()
         return recording.slot(dtype, number)
 
+    def raising(power: Function) -> Function:
+        def __pow__(array: Any, exponent: Any, *rest: Any) -> Any:
+            if type(exponent) is Traced and follow(_is_a_shortcut, exponent):
+                exponent = exponent.freeze()
+            return power(array, exponent, *rest)
+
+        return __pow__
+
     def dispatching(dispatch: Function) -> Function:
         def __array_ufunc__(array: Any, ufunc: Any, method: str, *args: Any, **kwargs: Any) -> Any:
             if _has_traced(args):
-                is_power = ufunc is np.power and type(args[1]) is Traced
-                if is_power and follow(_SHORTCUTS.__contains__, args[1]):
-                    return args[0] ** args[1].freeze()
                 args = promoted(args, len(args), method == "__call__" and "dtype" not in kwargs)
             return dispatch(array, ufunc, method, *args, **kwargs)
 
@@ -70,6 +73,14 @@ def install(patches: Patches, recording: Recording) -> None:
 
         return fill_
 
+    def calling_a_raw_kernel(call: Function) -> Function:
+        """Its numbers are part of the launch, so each value needs a capture."""
+
+        def __call__(kernel: Any, grid: Any, block: Any, args: Any, *rest: Any, **kw: Any) -> Any:
+            return call(kernel, grid, block, tuple(map(frozen, args)), *rest, **kw)
+
+        return __call__
+
     def assigning(assign: Function) -> Function:
         def __setitem__(array: Any, key: Any, value: Any) -> None:
             assign(array, key, in_memory(value, array.dtype if is_basic_index(key) else None))
@@ -96,13 +107,23 @@ def install(patches: Patches, recording: Recording) -> None:
         return full_like_
 
     patches.wrap(cupy.ndarray, "__array_ufunc__", dispatching)
+    patches.wrap(cupy.ndarray, "__pow__", raising)
+    patches.wrap(cupy.ndarray, "__ipow__", raising)
     patches.wrap(cupy.ufunc, "__call__", calling_a_ufunc)
     patches.wrap(cupy.ElementwiseKernel, "__call__", calling_a_kernel)
+    patches.wrap(cupy.ReductionKernel, "__call__", calling_a_kernel)
+    patches.wrap(cupy.RawKernel, "__call__", calling_a_raw_kernel)
+    patches.wrap(cupy.cuda.Function, "__call__", calling_a_raw_kernel)
     patches.wrap(cupy.ndarray, "fill", filling)
     patches.wrap(cupy.ndarray, "__setitem__", assigning)
     patches.wrap(cupy, "copyto", copying)
     patches.wrap(cupy, "full", making_full)
     patches.wrap(cupy, "full_like", making_full_like)
+
+
+def _is_a_shortcut(exponent: Any) -> bool:
+    """Whether `x ** exponent` is another ufunc than `power`."""
+    return exponent in (2, 0.5, -1)
 
 
 def _has_traced(args: Iterable[Any]) -> bool:

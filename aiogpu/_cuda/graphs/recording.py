@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import struct
 import threading
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 import cupy
@@ -14,17 +14,16 @@ from cupy.cuda.runtime import CUDARuntimeError, graphLaunch
 
 from aiogpu._cuda.context import Context
 from aiogpu._cuda.cupy.arrays import block_of, data_of
-from aiogpu._cuda.graphs import blas, copies, memory, numbers
-from aiogpu._cuda.graphs.streams import Captured, CaptureStream
+from aiogpu._cuda.graphs import blas, copies, indexing, memory, numbers, transfers
+from aiogpu._cuda.graphs.streams import Captured, CaptureStream, outside_any_task
 from aiogpu._cuda.streams import CudaStream
+from aiogpu._errors import Unreplayable
 from aiogpu._patches import Function, Patches
 from aiogpu._runtime.blocks import Block
-from aiogpu._runtime.current import current
 from aiogpu._runtime.failures import Outcome
 from aiogpu._runtime.places import Place
 from aiogpu._runtime.recording import Recording
 from aiogpu._runtime.streams import Event
-from aiogpu._runtime.threads import Untracked
 from aiogpu._runtime.traced import Traced
 
 _under_way: dict[CudaRecording, int] = {}  # and the thread of each
@@ -69,6 +68,8 @@ class CudaRecording(Recording, Captured):
             self._begin()
             blas.install(patches, between_captures)
             numbers.install(patches, self)
+            indexing.install(patches, self)
+            transfers.install(patches, self.context)
             yield
             self._graph = self._end()
         except BaseException:
@@ -88,25 +89,31 @@ class CudaRecording(Recording, Captured):
         try:
             yield
         finally:
+            for stream in self._streams:  # what ran in between is real, and a library may keep it
+                stream.handle.synchronize()
             self.open = [True]
             self._begin()
 
     def new_stream(self, place: Place) -> CaptureStream:
+        if place.device != self._place.device:
+            raise Unreplayable("it uses a second device")
         stream = self._make_stream(place)
         stream.wait(self._start)
         return stream
 
     def stand_in(self, position: int, array: Any) -> Any:
         span = memory.span_of(array)
+        if data_of(array).device_id != self._place.device:
+            return None
         if not array.size or span.nbytes > 4 * array.nbytes + _SPARSE:
             return None
         layout = array.dtype, array.shape, array.strides
         self._stand_ins[position] = memory.view(self._reserve(span.nbytes), -span.start, *layout)
         return self._stand_ins[position]
 
-    def slot(self, dtype: Any, number: Traced | Callable[[], Any]) -> Any:
+    def slot(self, dtype: Any, number: Traced) -> Any:
         dtype = np.dtype(dtype)
-        key = (number.source, dtype) if type(number) is Traced else len(self._slots)
+        key = number.source, dtype
         if key not in self._slots:
             self._slots[key] = memory.view(self._reserve(16), 0, dtype, (), ())
             self._slot_blocks.add(block_of(self._slots[key]))
@@ -115,6 +122,9 @@ class CudaRecording(Recording, Captured):
 
     def owns(self, block: Block) -> bool:
         return getattr(block, "reclaimer", None) is self.reclaimer or block in self._slot_blocks
+
+    def can_fail(self) -> bool:
+        return bool(self.logs)
 
     def finish(self, outputs: list[Any], read: Collection[int], written: Collection[int]) -> None:
         self._inward: list[tuple[int, int, int, int]] = []  # input, stand-in's address, its span
@@ -211,11 +221,8 @@ class CudaRecording(Recording, Captured):
 
     def _reserve(self, nbytes: int) -> Any:
         """Memory that no temporary of the graph has had, since a replay fills it at the start."""
-        state, current.state = current.state, Untracked()
-        try:
+        with outside_any_task():
             return cupy.ndarray((nbytes,), np.uint8)
-        finally:
-            current.state = state
 
     def _make_stream(self, place: Place) -> CaptureStream:
         self._streams.append(stream := CaptureStream(self.context, self, place))
@@ -242,6 +249,7 @@ class CudaRecording(Recording, Captured):
 
     def _forget_streams(self) -> None:
         self.reclaimer.active = None
+        self.reclaimer.dropped.clear()
         while self._streams:
             stream = self._streams.pop()
             del self.context.by_ptr[stream.ptr]

@@ -6,8 +6,9 @@ hand-off between them becomes an edge.
 
 from __future__ import annotations
 
+import contextlib
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import cupy
@@ -15,10 +16,13 @@ from cupy.cuda.runtime import streamWaitEvent
 
 from aiogpu._compiler.ir import HostArray
 from aiogpu._cuda.context import Context, new_handle
+from aiogpu._cuda.cupy.states import running_stream
 from aiogpu._cuda.memory.reclaim import Reclaimer
 from aiogpu._cuda.streams import PRIORITIES, CudaEvent, CudaStream
+from aiogpu._runtime.current import current
 from aiogpu._runtime.places import Place
 from aiogpu._runtime.streams import Event
+from aiogpu._runtime.threads import Untracked
 
 
 class Captured:
@@ -84,3 +88,19 @@ class CaptureStream(CudaStream):
     def hold(self, *objects: object) -> Event:
         self.recording.kept += objects
         return self.record()
+
+
+def captured_stream() -> CaptureStream | None:
+    """The running code's. Other threads meet a capture's patches too, and get None."""
+    stream = running_stream()
+    return stream if type(stream) is CaptureStream else None
+
+
+@contextlib.contextmanager
+def outside_any_task() -> Iterator[None]:
+    """Memory that is allocated in this block is not the graph's own, and has no writer."""
+    state, current.state = current.state, Untracked()
+    try:
+        yield
+    finally:
+        current.state = state

@@ -1,7 +1,10 @@
 """`@aiogpu.graph`."""
 
 import asyncio
+import cProfile
 import gc
+import pstats
+import weakref
 
 import numpy as np
 import pytest
@@ -229,7 +232,7 @@ async def test_an_argument_that_it_also_reaches_by_name(xp):
     assert [await read(await bump(x)) for x in (other, weights, weights, other)] == [0, 1, 2, 2]
 
 
-@pytest.mark.filterwarnings("ignore:The graph slow runs without a graph")
+@pytest.mark.filterwarnings("ignore:The graph slow runs")
 async def test_other_tasks_run_on_during_a_capture(xp):
     done = []
 
@@ -259,7 +262,7 @@ async def test_a_function_that_always_interrupts_its_capture_runs_once_without_o
         xp.cuda.Device().synchronize()
         x += 1.0
 
-    with pytest.warns(RuntimeWarning, match="runs without a graph"):
+    with pytest.warns(RuntimeWarning, match="plain code"):
         await impatient(x := await old_array())
     assert await read(x) == 2
 
@@ -316,3 +319,72 @@ async def test_what_cannot_be_captured_is_named(xp, child):
 def test_it_decorates_only_async_functions():
     with pytest.raises(TypeError, match="async def"):
         aiogpu.graph(len)
+
+
+@pytest.mark.parametrize("own_kernel", [False, True])
+async def test_dropped_objects_are_freed(xp, own_kernel):
+    class Solver:
+        def __init__(self):
+            self.u, self.dt = xp.zeros(4), 1.0
+
+            def add(u, dt):
+                u[lang.index()] += dt * self.dt
+
+            self.advance = aiogpu.kernel(add) if own_kernel else advance
+
+        @aiogpu.graph
+        async def step(self):
+            self.advance(self.u, 1.0)
+            self.u = self.u + self.dt
+
+    alive = weakref.WeakSet()
+    for _ in range(3 if own_kernel else 300):
+        alive.add(solver := Solver())
+        await solver.step()
+    assert await read(solver.u) == 2
+    del solver
+    gc.collect()
+    assert not alive and captured(Solver.step, 3)
+
+
+@pytest.mark.backends("cuda")
+async def test_only_arrays_that_change_places_are_copied(xp, monkeypatch):
+    @aiogpu.graph
+    async def add(y, x):
+        y += x
+
+    async def copied(y, x):
+        moves.clear()
+        await add(y, x)
+        return [nbytes for words in moves for nbytes in words[2::3]]
+
+    from aiogpu._cuda.graphs import copies
+
+    moves, move = [], copies.move
+    monkeypatch.setattr(copies, "move", lambda *args: (moves.append(args[-1]), move(*args)))
+    x, y = xp.ones(1), xp.zeros(4)
+    assert [await copied(y, x) for _ in range(2)] == [[], []]
+    assert await copied(y, xp.ones(1)) == [8]
+    assert await copied(xp.zeros(4), xp.ones(1)) == [32, 8, 32]
+    x, y = xp.ones(1), xp.zeros(4)
+    assert [await copied(y, x) for _ in range(3)][1:] == [[], []]
+    assert await read(y) == 3
+
+
+@pytest.mark.backends("cuda")
+async def test_capturing_takes_calls_in_proportion_to_the_tasks(xp):
+    async def child(x):
+        return x * 2.0
+
+    async def calls_to_capture(tasks):
+        @aiogpu.graph
+        async def tree(xs):
+            return await asyncio.gather(*map(child, xs))
+
+        xs, profile = [xp.ones(4) for _ in range(tasks)], cProfile.Profile()
+        with profile:
+            await tree(xs)
+        return pstats.Stats(profile).total_calls
+
+    await calls_to_capture(2)
+    assert await calls_to_capture(400) < 4.2 * await calls_to_capture(100)

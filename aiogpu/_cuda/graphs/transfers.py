@@ -1,0 +1,75 @@
+"""What a capture makes of copies from and to the host, which CuPy refuses to capture.
+
+A host value that the function uploads is the same in every replay, since all that it was made
+from has been checked. So it is uploaded once, beside the capture.
+"""
+
+from typing import Any
+
+import cupy
+import numpy as np
+
+from aiogpu._cuda.context import Context
+from aiogpu._cuda.cupy.arrays import NUMBERS
+from aiogpu._cuda.cupy.states import running
+from aiogpu._cuda.graphs.streams import captured_stream, outside_any_task
+from aiogpu._cuda.streams import pop_stream, push_stream
+from aiogpu._errors import Unreplayable
+from aiogpu._patches import Function, Patches
+from aiogpu._runtime.traced import Traced, is_traced
+
+_ELEMENTS = NUMBERS | {Traced}
+
+
+def install(patches: Patches, context: Context) -> None:
+    def uploading(create: Function) -> Function:
+        def array(obj: Any, dtype: Any = None, *args: Any, **kwargs: Any) -> Any:
+            if is_traced(obj):
+                return create(cupy.full((), obj, dtype), dtype, *args, **kwargs)
+            if not _is_on_the_host(obj) or (stream := captured_stream()) is None:
+                return create(obj, dtype, *args, **kwargs)
+            push_stream(home := context.home(stream.place.device))
+            try:
+                with outside_any_task():
+                    constant = create(obj, dtype, *args, **kwargs)
+                    home.synchronize()
+            finally:
+                pop_stream(home)
+            return constant.copy("K")  # which the function is free to change
+
+        return array
+
+    def with_host_indices(index: Function) -> Function:
+        def call(array: Any, key: Any, *value: Any) -> Any:
+            parts = key if type(key) is tuple else (key,)
+            if any(map(_is_host_index, parts)) and running().capture:
+                key = tuple(cupy.array(part) if _is_host_index(part) else part for part in parts)
+            return index(array, key, *value)
+
+        return call
+
+    def refusing(get: Function) -> Function:
+        def get_(*args: Any, **kwargs: Any) -> Any:
+            if captured_stream() is not None:
+                raise Unreplayable("it reads an array's value on the host")
+            return get(*args, **kwargs)
+
+        return get_
+
+    patches.wrap(cupy._core, "array", uploading)
+    patches.wrap(cupy.ndarray, "__getitem__", with_host_indices)
+    patches.wrap(cupy.ndarray, "__setitem__", with_host_indices)
+    patches.wrap(cupy.ndarray, "get", refusing)
+
+
+def _is_on_the_host(value: Any) -> bool:
+    if isinstance(value, list | tuple | range):
+        return all(type(item) in _ELEMENTS or _is_on_the_host(item) for item in value)
+    return isinstance(value, np.ndarray)
+
+
+def _is_host_index(part: Any) -> bool:
+    if type(part) not in (list, np.ndarray) or not _is_on_the_host(part):
+        return False
+    host = np.asarray(part)
+    return host.dtype.kind in "iu" and host.ndim > 0
