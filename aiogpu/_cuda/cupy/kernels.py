@@ -40,29 +40,42 @@ _variables: dict[str, Block] = {}  # of each module that has any, by its source 
 
 
 def ufunc(original: Function) -> Function:
-    """Each tenth of a microsecond shows here, so the usual call is written out."""
+    """Each tenth of a microsecond shows here, so calls on plain arrays are written out.
+
+    Most use only blocks that the open segment has used in the same way, and need no ordering.
+    """
 
     def __call__(kernel: Any, *args: Any, **kwargs: Any) -> Any:
         if kwargs:
             return _call(original, kernel, args, kwargs, range(kernel.nin))
-        uses: list[Use] = []
-        inputs = kernel.nin
-        for value in args:
-            if type(value) is ndarray:
-                block = data_of(value).mem
-                if type(block) is Allocation and value.nbytes == block.size:
-                    uses.append((block, None, inputs <= 0))
-                else:
-                    add_array(uses, value, inputs <= 0)
-            elif type(value) not in NUMBERS:
-                return _call(original, kernel, args, kwargs, range(kernel.nin))
-            inputs -= 1
         state = current.state or find()
-        state.begin(uses)
+        segment = state.segment
+        if segment is None or state.runtime.active is not state or state.several_devices:
+            segment = state.prepare()
+        state.depth += 1  # as in `State.begin`
         try:
-            return original(kernel, *args)
+            uses: list[Use] = []
+            inputs = kernel.nin
+            for value in args:
+                if type(value) is ndarray:
+                    block = data_of(value).mem
+                    if (
+                        type(block) is not Allocation
+                        or block.mark is not segment
+                        or (inputs <= 0 and block.writer is not segment)
+                    ):
+                        add_array(uses, value, inputs <= 0)
+                elif type(value) not in NUMBERS:
+                    break
+                inputs -= 1
+            else:
+                if uses:
+                    for event in state.order(segment, uses):
+                        state.wait(event)
+                return original(kernel, *args)
         finally:
             state.end()
+        return _call(original, kernel, args, kwargs, range(kernel.nin))
 
     return __call__
 
