@@ -136,6 +136,14 @@ def paused():
     return _changed(_driver().softgpu_add_pauses, 1, -1)
 
 
+def lazy():
+    """A block in which work runs only once the host blocks on it, or on work that follows it.
+
+    Asking whether work is done does not run it, so nothing is ordered by having been quick.
+    """
+    return _changed(_driver().softgpu_add_laziness, 1, -1)
+
+
 def loading_held():
     """A block in which loading a new kernel waits, as if it were still compiling."""
     return _changed(_driver().softgpu_add_loading_holds, 1, -1)

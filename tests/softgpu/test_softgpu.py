@@ -130,6 +130,19 @@ def test_planning_an_fft_waits_for_every_stream(cp):
     assert softgpu.plans() == before + 1
 
 
+def test_lazy_work_runs_only_once_the_host_waits_for_it(cp):
+    x, y = cp.empty(4), cp.empty(4)
+    first, second, other = (cp.cuda.Stream(non_blocking=True) for _ in range(3))
+    with softgpu.lazy():
+        x.data.memset_async(0, x.nbytes, first)
+        y.data.memset_async(0, y.nbytes, other)
+        second.wait_event(first.record())
+        second.synchronize()
+        threading.Event().wait(0.02)
+        assert (first.done, other.done) == (True, False)
+    other.synchronize()
+
+
 def test_a_kernel_can_be_kept_from_loading(cp):
     kernel = cp.RawKernel('extern "C" __global__ void late() {}', "late")
     before = softgpu.calls("cuModuleLoadData")

@@ -81,6 +81,12 @@ void softgpu_add_pauses(int count) {
     progress.notify_all();
 }
 
+void softgpu_add_laziness(int count) {
+    Lock lock(mutex);
+    lazy += count;
+    progress.notify_all();
+}
+
 void softgpu_add_loading_holds(int count) {
     Lock lock(mutex);
     loading_holds += count;

@@ -68,13 +68,22 @@ static void give_id(Stream* stream) {
     retired_streams.erase(found);
 }
 
+static void wait_until_done(Lock& lock, const Point& point) {
+    if (point.stream && point.stream->wanted < point.count) {
+        point.stream->wanted = point.count;
+        if (lazy) progress.notify_all();
+    }
+    progress.wait(lock, [&] { return point.reached(); });
+}
+
 static void work_through(Stream* stream) {
     running_on = stream->device;
     Lock lock(mutex);
     while (stream->wake.wait_for(lock, IDLE_THREAD_LIFE, [&] { return !stream->queue.empty(); })) {
         Operation operation = std::move(stream->queue.front());
         stream->queue.pop_front();
-        for (auto& point : operation.after) progress.wait(lock, [&] { return point.reached(); });
+        progress.wait(lock, [&] { return !lazy || stream->done < stream->wanted; });
+        for (auto& point : operation.after) wait_until_done(lock, point);
         progress.wait(lock, [] { return !pauses || fault; });
         if (operation.work.run && !fault) {
             lock.unlock();
@@ -147,7 +156,7 @@ static void wait_until_reached(Lock& lock, const Point& point) {
         }
         lock.lock();
     }
-    progress.wait(lock, [&] { return point.reached(); });
+    wait_until_done(lock, point);
 }
 
 Status wait_for(Lock& lock, const std::vector<Point>& points) {

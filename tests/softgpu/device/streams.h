@@ -43,6 +43,7 @@ struct Stream {
     int id = -1;  // its place in clocks, from its first work on
     bool blocking = true, legacy = false, has_thread = false;
     uint32_t queued = 0, done = 0;
+    uint32_t wanted = 0;  // how many of its operations somebody has waited for
     double due = 0;
     Clock clock;
     std::deque<Operation> queue;
@@ -55,6 +56,7 @@ struct Stream {
 inline thread_local const Operation* running = nullptr;  // on a stream's thread
 inline thread_local int running_on = 0;                  // that stream's device
 inline int pauses = 0;                                   // no work starts while there are any
+inline int lazy = 0;                                     // only wanted work starts
 
 Stream* new_stream(bool blocking, int priority);
 Stream* stream_of(void* handle);
