@@ -1,11 +1,12 @@
 """Wrappers for the calls that copy bytes without a kernel."""
 
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 from cupy.cuda import MemoryPointer
 from cupy.cuda.pinned_memory import is_memory_pinned
-from cupy.cuda.runtime import getDevice
+from cupy.cuda.runtime import getDevice, streamLegacy
 
 from aiogpu._cuda.cupy.arrays import add_array, add_bytes, add_uses, byte_range, data_of, ndarray
 from aiogpu._cuda.cupy.foreign import native
@@ -14,6 +15,7 @@ from aiogpu._cuda.cupy.scopes import on_device, on_stream
 from aiogpu._cuda.cupy.signatures import argument, parameters_of
 from aiogpu._cuda.cupy.states import running, running_stream
 from aiogpu._patches import Function, Wrapper
+from aiogpu._runtime.addresses import block_at
 from aiogpu._runtime.blocks import Use
 from aiogpu._runtime.current import current
 from aiogpu._runtime.layouts import Region, region_of
@@ -111,6 +113,30 @@ def byte_copy(other: str = "", *, writes_self: bool = True) -> Wrapper:
                 _add_pinned(uses, byte_range(address, size), not writes_self)
             add_bytes(uses, args[0], size, writes_self)
             return run(uses, original, args, kwargs, stream_of and stream_of(args, kwargs))
+
+        return call
+
+    return wrapper
+
+
+def address_copy(target: str, source: str = "") -> Wrapper:
+    """For a call of CUDA's runtime, whose addresses the user may have kept from an earlier step."""
+
+    def wrapper(original: Function) -> Function:
+        ends = [(argument(original, name), name == target) for name in (source, target) if name]
+        size_of = argument(original, "size")
+        stream_of = argument(original, "stream") if "stream" in parameters_of(original) else None
+
+        def call(*args: Any, **kwargs: Any) -> Any:
+            uses: list[Use] = []
+            for address_of, write in ends if (size := size_of(args, kwargs)) else ():
+                address = int(address_of(args, kwargs))
+                uses.append((block_at(address), region := byte_range(address, size), write))
+                _add_pinned(uses, region, write)
+            # The default stream is in order with the task's.
+            stream = (stream_of and stream_of(args, kwargs)) or 0
+            given = SimpleNamespace(ptr=stream) if stream > streamLegacy else None
+            return run(uses, original, args, kwargs, given)
 
         return call
 

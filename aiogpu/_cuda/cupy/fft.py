@@ -8,7 +8,7 @@ import ctypes
 import functools
 import threading
 from typing import Any
-from weakref import WeakValueDictionary
+from weakref import WeakValueDictionary, finalize
 
 import cupy
 from cuda import pathfinder
@@ -30,6 +30,7 @@ class Plans:
         self._context = context
         self._patches = patches
         self._caches: dict[int, Any] = {}
+        finalize(self, self._caches.clear)  # a cache cannot be collected as part of a cycle
         self._cache_lock = threading.RLock()
         self._sizes: WeakValueDictionary[int, threading.RLock] = WeakValueDictionary()
         self._legacy_kinds: set[type] = set()

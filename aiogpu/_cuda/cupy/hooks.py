@@ -22,7 +22,7 @@ from aiogpu._cuda.cupy import (
     user_graphs,
     waiting,
 )
-from aiogpu._cuda.cupy.copies import byte_copy
+from aiogpu._cuda.cupy.copies import address_copy, byte_copy
 from aiogpu._cuda.cupy.operations import (
     exposing,
     on_the_stream,
@@ -48,6 +48,7 @@ class Hook(NamedTuple):
 _CORE = "cupy._core.core"
 _ARRAY = f"{_CORE}:ndarray"
 _POINTER = "cupy.cuda.memory:MemoryPointer"
+_RUNTIME = "cupy.cuda.runtime"
 _STREAM = "cupy.cuda.stream:_BaseStream"
 _DEVICE = "cupy.cuda.device:Device"
 _PLANS = "cupy.cuda.cufft:Plan1d PlanNd XtPlanNd"
@@ -82,6 +83,8 @@ COPIES = [
     Hook(_POINTER, "copy_from copy_from_async", byte_copy("mem")),
     Hook(_POINTER, "copy_from_host copy_from_host_async", byte_copy("mem")),
     Hook(_POINTER, "copy_to_host copy_to_host_async", byte_copy("mem", writes_self=False)),
+    Hook(_RUNTIME, "memcpy memcpyAsync memcpyPeer memcpyPeerAsync", address_copy("dst", "src")),
+    Hook(_RUNTIME, "memset memsetAsync", address_copy("ptr")),
     Hook("cupy.cuda.texture:CUDAarray", "copy_from", operation("self")),
     Hook("cupy.cuda.texture:CUDAarray", "copy_to", operation("out_arr")),
 ]
@@ -117,6 +120,12 @@ ADDRESSES = [
     Hook("cupy._core._routines_linalg", "_mat_ptrs", exposing),
     Hook("cupy.cuda.memory", "alloc", allocators.exporting),
     Hook("cupy._core.dlpack", "from_dlpack", foreign.importing_dlpack),
+    Hook(
+        "cupyx.distributed._nccl_comm:NCCLBackend",
+        "all_reduce reduce broadcast reduce_scatter all_gather send recv send_recv scatter gather "
+        "all_to_all",
+        operations.on_the_given_stream,
+    ),
 ]
 
 # Python code that takes `x.data`, which would count as a write. These rows only add overlap.
@@ -126,7 +135,9 @@ READERS = [
     Hook("cupy.fft._fft", "_align_real_input", using_no_elements, _NEW),
     Hook("cupy._manipulation.basic", "copyto", operation("dst")),
     Hook("cupy._sorting.sort", "lexsort", reading),
+    Hook("cupy._core._cuda_compute_histogram", "cuda_compute_bincount", operation("b"), _NEW),
     Hook("cupy.cublas", "iamax iamin asum dot dotu dotc nrm2 gemm geam dgmm syrk", reading),
+    Hook("cupy.cublas", "batched_gesv", reading),
     Hook("cupy.cublas", "axpy gemv sbmv", operation("y")),
     Hook("cupy.cublas", "ger geru gerc", operation("a")),
     Hook("cupyx.lapack", "potrs", operation("b")),
@@ -147,6 +158,7 @@ READERS = [
     Hook("cupyx.cusparse", "csrsort cscsort coosort", operation("x")),  # those above may call them
     Hook("cupyx.cusparse:SpMatDescriptor", "create", operations.describing_a_matrix),
     Hook("cupyx.cusparse:_SpSM", "solve", operations.with_cached_analysis, _NEW),
+    Hook("cupyx.scipy.sparse._index", "_csr_indptr_to_coo_rows", reading),
     Hook("cupyx.scipy.sparse.linalg._solve", "lsqr", reading),
     Hook("cupyx.linalg.sparse._solve", "lschol", reading),
 ]
@@ -198,7 +210,7 @@ def table(
     # Debug mode reports these. One task's capture must not make another's call fail.
     yield Hook("cupy.cuda.stream:_BaseStream Event", "synchronize", waiting.for_a_stream_or_event)
     yield Hook(_DEVICE, "synchronize", waiting.for_the_device(context))
-    yield Hook("cupy.cuda.runtime", "deviceSynchronize", waiting.for_the_device(context))
+    yield Hook(_RUNTIME, "deviceSynchronize", waiting.for_the_device(context))
 
     graphs = user_graphs.UserGraphs(context, scopes)
     yield Hook(_STREAM, "begin_capture", graphs.begin)

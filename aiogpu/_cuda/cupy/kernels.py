@@ -3,6 +3,7 @@
 import ctypes
 import itertools
 from collections.abc import Collection, Iterable
+from contextlib import AbstractContextManager
 from typing import Any
 
 import cupy
@@ -24,9 +25,10 @@ from aiogpu._cuda.cupy.arrays import (
 )
 from aiogpu._cuda.cupy.foreign import native
 from aiogpu._cuda.cupy.operations import run
+from aiogpu._cuda.cupy.scopes import on_stream
 from aiogpu._cuda.cupy.signatures import argument
 from aiogpu._cuda.cupy.sources import Access
-from aiogpu._cuda.cupy.states import find, running
+from aiogpu._cuda.cupy.states import find, running, running_stream
 from aiogpu._cuda.memory.allocator import Allocation
 from aiogpu._patches import Function
 from aiogpu._runtime.addresses import FOREIGN, block_at
@@ -36,6 +38,7 @@ from aiogpu._runtime.layouts import bounds
 
 _launch = cupy.cuda.Function.__call__  # from before it is hooked
 _LOWEST_ADDRESS = 1 << 32  # of device memory. A smaller integer is just a number
+_JOINING = ("cupy_concatenate", "cupy_concatenate_same_size")  # they take a table of addresses
 _variables: dict[str, Block] = {}  # of each module that has any, by its source or its path
 
 
@@ -86,9 +89,25 @@ def builtin_reduction(original: Function) -> Function:
 
 def elementwise_or_reduction(original: Function) -> Function:
     def __call__(kernel: Any, *args: Any, **kwargs: Any) -> Any:
+        if kernel.name in _JOINING and not running().depth:
+            with _in_order_with_everything():
+                return _call(original, kernel, args, kwargs, sources.only_read(kernel))
         return _call(original, kernel, args, kwargs, sources.only_read(kernel))
 
     return __call__
+
+
+def _in_order_with_everything() -> AbstractContextManager[None]:
+    """For `x[[i, j, ...]]` and the like, where compiled code joins a long list of device arrays.
+
+    No hook has seen the arrays, so only the default stream is sure to be in order with their users.
+    """
+    stream = running_stream()
+    if stream is None or stream.captured:
+        return on_stream(None)
+    for work in list(stream.context.unqueued):
+        work.join()
+    return on_stream(cupy.cuda.Stream.null)
 
 
 def _call(

@@ -84,6 +84,17 @@ def on_the_stream(original: Function) -> Function:
     return call
 
 
+def on_the_given_stream(original: Function) -> Function:
+    """For Python code that takes a `stream`, and hands it addresses."""
+    stream = argument(original, "stream")
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        with on_stream(stream(args, kwargs)):
+            return original(*args, **kwargs)
+
+    return call
+
+
 def assignment(original: Function) -> Function:
     """`x[key] = value` is a plain copy if the layouts agree. Otherwise it calls hooked kernels."""
 

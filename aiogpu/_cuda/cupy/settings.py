@@ -17,8 +17,9 @@ from aiogpu._runtime.threads import ThreadState, Untracked
 
 _plan: ContextVar[Any] = ContextVar("aiogpu.fft_plan", default=None)
 _callbacks: ContextVar[tuple[Any, ...]] = ContextVar("aiogpu.fft_callbacks", default=())
+_Callbacks = cupy.fft.config.set_cufft_callbacks
 # From before they are hooked.
-_exit_callbacks = cupy.fft.config.set_cufft_callbacks.__exit__
+_enter_callbacks, _exit_callbacks = _Callbacks.__enter__, _Callbacks.__exit__
 _exit_memory_hook = MemoryHook.__exit__
 
 
@@ -60,9 +61,8 @@ def current_plan(original: Function) -> Function:
 
 def enter_callbacks(original: Function) -> Function:
     def __enter__(block: Any) -> Any:
-        manager = original(block)  # the only way to learn it
-        _exit_callbacks(block, None, None, None)
-        _callbacks.set((*_callbacks.get(), manager))
+        manager = _manager_of(block)
+        _callbacks.set((*_callbacks.get(), (manager, manager.cb_load_data, manager.cb_store_data)))
         return manager
 
     return __enter__
@@ -70,8 +70,8 @@ def enter_callbacks(original: Function) -> Function:
 
 def exit_callbacks(original: Function) -> Function:
     def __exit__(block: Any, *exc_info: object) -> None:
-        if managers := _callbacks.get():
-            _callbacks.set(managers[:-1])
+        if blocks := _callbacks.get():
+            _callbacks.set(blocks[:-1])
         else:
             original(block, *exc_info)
 
@@ -79,7 +79,30 @@ def exit_callbacks(original: Function) -> Function:
 
 
 def current_callbacks(original: Function) -> Function:
-    return lambda: _callbacks.get()[-1] if _callbacks.get() else original()
+    def get_current_callback_manager() -> Any:
+        if not (blocks := _callbacks.get()):
+            return original()
+        manager, load, store = blocks[-1]
+        if manager.cb_load_data is load and manager.cb_store_data is store:
+            return manager
+        # Blocks with the same code share a manager, which has the data of the latest to be made.
+        return _manager_of(
+            _Callbacks(
+                cb_load=manager.cb_load or None,
+                cb_store=manager.cb_store or None,
+                cb_load_data=load,
+                cb_store_data=store,
+                cb_ver=manager.identity,
+            )
+        )
+
+    return get_current_callback_manager
+
+
+def _manager_of(block: Any) -> Any:
+    manager = _enter_callbacks(block)  # the only way to learn it
+    _exit_callbacks(block, None, None, None)
+    return manager
 
 
 class _Setting(NamedTuple):

@@ -6,6 +6,7 @@ import functools
 import inspect
 import re
 import textwrap
+from collections.abc import Iterator
 from typing import Any
 
 
@@ -21,7 +22,13 @@ _KERNEL = re.compile(r"__global__[^(){};]*?(\w+)\s*(?:<[^(){};]*>\s*)?\(([^{};]*
 _VARIABLE = re.compile(r"[^(){};]*__(?:device|managed)__[^(){};]*?[;=\[]")
 _NOT_A_VARIABLE = re.compile(r"\b(?:const|constexpr|operator|__shared__|__constant__)\b")
 # A cast to a pointer or a reference, and what it is applied to.
-_CAST = re.compile(r"(?:\(([\w\s:<>,]+)[*&][\s*\w]*\)|_cast\s*<([^;()]+)>)\s*([^;,]*)")
+_CAST = re.compile(
+    r"(?:\(([\w\s:<>,]+)[*&](?:[\s*&]|const|volatile|__restrict(?:__)?)*\)|_cast\s*<([^;()]+)>)"
+    r"(?=([^;,]*))"
+)
+# A function or a macro, and its parameters.
+_HELPER = re.compile(r"(\w+)\s*\(([^(){};]*)\)\s*(?:const\s*)?\{|#\s*define\s+(\w+)\(([^()]*)\)")
+_NAME = re.compile(r"[A-Za-z_]\w*")
 # A cast that is only there to load a value, as in `y = *(T*)p`.
 _LOAD = re.compile(r"(?<![&+-])\*\s*\([\w\s:<>]+\*\s*\)(?![^;]*(?:[^=!<>]=(?!=)|<<=|>>=|\+\+|--))")
 _SCANS = ("cupy_scan_naive", "cupy_scan_btree")  # they declare their input as an output
@@ -76,19 +83,32 @@ def _access(parameter: str, cast: set[str]) -> Access:
 
 
 def _cast_to_mutable(code: str) -> set[str]:
-    """The names from which a cast may take `const` away, also after they have been copied."""
+    """The names from which a cast may take `const` away, also once they have been handed on."""
     names = {
         name
         for old_style, new_style, operand in _CAST.findall(_LOAD.sub(" ", code))
-        if "const" not in re.findall(r"\w+", old_style + new_style)
+        if "const" not in _NAME.findall(old_style + new_style)
         and (old_style or re.search(r"[*&]", new_style))
-        for name in re.findall(r"[A-Za-z_]\w*", operand)
+        for name in _NAME.findall(operand)
     }
-    copies = re.findall(r"(?:\*|\bauto\b)[\s\w&]*?(\w+)\s*=([^;]*)", code) if names else []
-    for target, value in reversed(copies):
-        if target in names:
-            names.update(re.findall(r"[A-Za-z_]\w*", value))
+    flows = list(_flows(code)) if names else []
+    while (
+        new := {n for into, source in flows if into in names for n in _NAME.findall(source)} - names
+    ):
+        names |= new
     return names
+
+
+def _flows(code: str) -> Iterator[tuple[str, str]]:
+    """Each name that may be given a pointer to const, with the text that it is given it from."""
+    yield from re.findall(r"(?:\*|\bauto\b)[\s\w&]*?(\w+)\s*=([^;]*)", code)
+    for found in _HELPER.finditer(code):
+        helper, parameters = found[1] or found[3], found[2] or found[4] or ""
+        elsewhere = code[: found.start()] + code[found.end() :]
+        calls = " ".join(re.findall(rf"\b{helper}\s*(?:<[^;()]*>\s*)?\(([^;]*)", elsewhere))
+        for parameter in _split(parameters):
+            if found[3] or re.search(r"\bconst\b.*[*&\[]|\*.*\bconst\b", parameter, re.DOTALL):
+                yield from ((name, calls) for name in _NAME.findall(parameter.split("[")[0])[-1:])
 
 
 @functools.lru_cache(4096)
@@ -96,11 +116,11 @@ def only_read(kernel: Any) -> frozenset[int]:
     """The arguments that an `ElementwiseKernel` or a `ReductionKernel` does not write."""
     if kernel.name in _SCANS:
         return frozenset((0, 1))
-    cast = _cast_to_mutable(getattr(kernel, "operation", ""))
+    cast = _cast_to_mutable(f"{kernel.preamble};{getattr(kernel, 'operation', '')}")
     return frozenset(
         position
         for position, parameter in enumerate(kernel.in_params)
-        if parameter.is_const and not (parameter.raw and parameter.name in cast)
+        if parameter.is_const and parameter.name not in cast
     )
 
 

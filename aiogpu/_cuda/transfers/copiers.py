@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 from cupy.cuda import runtime
+from cupy.cuda.runtime import memcpyAsync  # from before it is hooked
 
 from aiogpu._compiler.ir import HostArray
 from aiogpu._cuda.capture_mode import capture_mode
@@ -42,7 +43,7 @@ class CopyBuffer:
     def copy(self, device: int, target: int, source: int, nbytes: int) -> None:
         runtime.setDevice(device)
         stream = self._streams.get(device) or self._streams.setdefault(device, new_handle())
-        runtime.memcpyAsync(target, source, nbytes, runtime.memcpyDefault, stream.ptr)
+        memcpyAsync(target, source, nbytes, runtime.memcpyDefault, stream.ptr)
         runtime.streamSynchronize(stream.ptr)
 
 

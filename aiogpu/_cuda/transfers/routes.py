@@ -12,6 +12,7 @@ from typing import Any
 import cupy
 import numpy as np
 from cupy.cuda import runtime
+from cupy.cuda.runtime import memcpyAsync  # from before it is hooked
 
 from aiogpu._compiler.ir import HostArray
 from aiogpu._cuda.cupy.arrays import add_uses, data_of
@@ -267,4 +268,4 @@ def _is_direct(stream: CudaStream, host: HostArray, write: bool) -> bool:
 
 def _copy(stream: CudaStream, target: int, source: int, nbytes: int) -> None:
     if nbytes:
-        runtime.memcpyAsync(target, source, nbytes, runtime.memcpyDefault, stream.ptr)
+        memcpyAsync(target, source, nbytes, runtime.memcpyDefault, stream.ptr)
