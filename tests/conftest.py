@@ -40,6 +40,7 @@ if sys.version_info >= (3, 12):
 
 def pytest_addoption(parser):
     parser.addoption("--all-loops", action="store_true", help="run every test on each kind of loop")
+    parser.addoption("--all-of-cupy", action="store_true", help="try each of CuPy's functions")
 
 
 @pytest.hookimpl(optionalhook=True)

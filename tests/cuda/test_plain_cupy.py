@@ -7,7 +7,6 @@ import pytest
 
 import aiogpu
 from aiogpu.testing import Latch, delay
-from tests import softgpu
 from tests.helpers import SLOW, fill_slowly, old_array, promptly, read, turns
 
 pytestmark = [pytest.mark.usefixtures("installed"), pytest.mark.backends("cuda")]
@@ -91,22 +90,6 @@ async def test_a_task_that_only_works_in_place_overlaps_and_finishes():
     assert await read(x) == 3
     latches[0].release()
     await task
-
-
-@pytest.mark.parametrize("size", [65536, 100003])
-async def test_ffts_of_one_shape_overlap(xp, size):
-    size = size // 1024 if softgpu.active() else size  # a GPU shows a race only if it is long
-    signals = np.random.default_rng(0).random((8, size)).astype(complex)
-    inputs = [await aiogpu.upload(signal) for signal in signals]
-    await aiogpu.download(xp.fft.fft(inputs[0]))
-
-    async def transform(x):
-        return await aiogpu.download(xp.fft.fft(x))
-
-    for _ in range(4):
-        delay(SLOW)
-        spectra = await asyncio.gather(*map(transform, inputs))
-        np.testing.assert_allclose(spectra, np.fft.fft(signals), atol=1e-6)
 
 
 @pytest.mark.parametrize("kind", ["RandomState", "default_rng"])

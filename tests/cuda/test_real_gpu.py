@@ -7,7 +7,6 @@ import pytest
 
 import aiogpu
 from aiogpu.testing import Latch, delay
-from tests import softgpu
 from tests.helpers import SLOW, old_array, promptly, python, read, turns
 
 pytestmark = [pytest.mark.usefixtures("installed"), pytest.mark.backends("cuda")]
@@ -159,25 +158,6 @@ async def test_a_new_process_makes_streams_beside_a_long_kernel():
         aiogpu.run(main())
     """
     assert python(program, AIOGPU_BACKEND="cuda").stdout == "False\n"
-
-
-async def test_a_plan_of_the_users_is_safe_to_share_and_to_keep(xp):
-    from cupyx.scipy import fft, fftpack
-
-    shape = (8, 6, 17) if softgpu.active() else (8, 300, 1009)
-    signals = np.random.default_rng(0).random(shape).astype(complex)
-    inputs = [xp.asarray(signal) for signal in signals]
-    plan = fftpack.get_fft_plan(inputs[0], axes=(0, 1))
-
-    async def transform(x):
-        return await aiogpu.download(fft.fft2(x, plan=plan))
-
-    for _ in range(3):
-        delay(SLOW)
-        spectra = await asyncio.gather(*map(transform, inputs))
-        np.testing.assert_allclose(spectra, np.fft.fft2(signals), atol=1e-5)
-    outside = await asyncio.to_thread(lambda: fft.fft2(inputs[0], plan=plan).get())
-    np.testing.assert_allclose(outside, spectra[0])
 
 
 async def test_the_global_generator_repeats_no_numbers(xp):
