@@ -190,6 +190,43 @@ def test_counts_pageable_copies_and_uses_of_the_default_stream(cp):
     assert (softgpu.pageable_copies(), softgpu.default_stream_calls()) == (copies + 1, calls + 1)
 
 
+def test_sparse_products_and_conversions_are_scipys(cp):
+    import scipy.sparse
+    from cupyx import cusparse
+    from cupyx.scipy import sparse
+
+    theirs = scipy.sparse.random(6, 4, 0.5, "csr", rng=0)
+    ours, dense = sparse.csr_matrix(theirs), np.arange(8.0).reshape(4, 2)
+    np.testing.assert_allclose((ours @ cp.asarray(dense)).get(), theirs @ dense)
+    np.testing.assert_allclose((ours.T @ cp.ones(6)).get(), theirs.T @ np.ones(6))
+    np.testing.assert_allclose(cusparse.sparseToDense(ours).get(), theirs.toarray())
+    np.testing.assert_array_equal(cusparse.coo2csr(ours.tocoo()).indptr.get(), theirs.indptr)
+
+
+def test_a_product_that_broadcasts(cp):
+    a, b = np.arange(12.0).reshape(2, 1, 2, 3), np.arange(18.0).reshape(3, 3, 2)
+    np.testing.assert_array_equal((cp.asarray(a) @ cp.asarray(b)).get(), a @ b)
+
+
+def test_dot_products_and_norms(cp):
+    from cupy import cublas
+
+    x = cp.asarray([3.0, 4.0])
+    assert (cublas.nrm2(x).item(), cublas.dot(x, x, np.empty(()))) == (5, 25)
+
+
+def test_dot_products_of_bytes(cp):
+    kernel = cp.ElementwiseKernel(
+        "int32 a, int32 b",
+        "int32 four, int32 low, int32 high",
+        "four = __dp4a(a, b, 1); low = __dp2a_lo(a, b, 1); high = __dp2a_hi(a, b, 1)",
+    )
+    a, b = np.array([[3, -2, 5, -7], [-1, 4, 6, 2]], np.int8)
+    halves = a.view(np.int16).astype(int)
+    got = kernel(cp.asarray(a.view("i")), cp.asarray(b.view("i")))
+    assert [x.item() for x in got] == [a @ b + 1, halves @ b[:2] + 1, halves @ b[2:] + 1]
+
+
 def test_a_missing_call_raises(cp):
     with pytest.raises(cp.cuda.runtime.CUDARuntimeError, match="softgpu does not have"):
         cp.cuda.runtime.deviceGetMemPool(0)

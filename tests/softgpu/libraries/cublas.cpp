@@ -1,4 +1,4 @@
-// cuBLAS's matrix products and sums, with scalars on the host.
+// cuBLAS's matrix products and sums, with scalars on the host, and real dot products and norms.
 #include "library.h"
 
 using namespace soft;
@@ -23,6 +23,9 @@ struct Matrix {
     long leading;
     cublasOperation operation = CUBLAS_OP_N;
     long batch_stride = 0;
+    bool listed = false;  // whether `data` is a list of the batch's addresses
+
+    void* start(long item) const { return listed ? load<void*>(data, item) : data; }
 
     size_t position(long item, long row, long column) const {
         if (operation != CUBLAS_OP_N) std::swap(row, column);
@@ -31,7 +34,7 @@ struct Matrix {
 
     template <class T>
     T at(long item, long row, long column) const {
-        T value = load<T>(data, position(item, row, column));
+        T value = load<T>(start(item), position(item, row, column));
         if constexpr (!std::is_floating_point_v<T>)
             if (operation == CUBLAS_OP_C) return std::conj(value);
         return value;
@@ -69,7 +72,7 @@ static cublasStatus gemm(Blas* handle, int m, int n, int k, const void* alpha, M
                     for (long j = 0; j < n; j++) row[j] += left[i * k + p] * right[p * n + j];
                 for (long j = 0; j < n; j++) {
                     T kept = beta == T() ? T() : beta * c.at<T>(item, i, j);
-                    store<T>(c.data, c.position(item, i, j), alpha * row[j] + kept);
+                    store<T>(c.start(item), c.position(item, i, j), alpha * row[j] + kept);
                 }
             }
         }
@@ -88,6 +91,23 @@ static cublasStatus geam(Blas* handle, int m, int n, T* alpha, Matrix a, T* beta
                 store<T>(c.data, c.position(0, i, j), alpha * a.at<T>(0, i, j) + second);
             }
     });
+}
+
+// In the host's pointer mode, the call waits for its result.
+template <class T>
+static cublasStatus dot(Blas* handle, int n, T* x, long incx, T* y, long incy, T* result,
+                        bool root = false) {
+    bool on_host = handle->pointer_mode == CUBLAS_POINTER_MODE_HOST;
+    cublasStatus status = launch_blas(handle, "cublas dot", [=] {
+        T sum = 0;
+        for (int i = 0; i < n; i++) sum += load<T>(x, i * incx) * load<T>(y, i * incy);
+        if (root) sum = std::sqrt(sum);
+        if (on_host) *result = sum;
+        else store(result, 0, sum);
+    });
+    if (!status && on_host && cudaStreamSynchronize((cudaStream_t)handle->stream))
+        return CUBLAS_STATUS_EXECUTION_FAILED;
+    return status;
 }
 
 extern "C" {
@@ -169,6 +189,12 @@ cublasStatus cublasGemmEx(Blas* handle, cublasOperation op_a, cublasOperation op
                                          int ldb, T* beta, T* c, int ldc) {                        \
         return gemm<T>(handle, m, n, k, alpha, {a, lda, op_a}, {b, ldb, op_b}, beta, {c, ldc}, 1); \
     }                                                                                              \
+    cublasStatus cublas##letter##gemmBatched(                                                      \
+        Blas* handle, cublasOperation op_a, cublasOperation op_b, int m, int n, int k, T* alpha,   \
+        T** a, int lda, T** b, int ldb, T* beta, T** c, int ldc, int batch) {                      \
+        return gemm<T>(handle, m, n, k, alpha, {a, lda, op_a, 0, true}, {b, ldb, op_b, 0, true},   \
+                       beta, {c, ldc, CUBLAS_OP_N, 0, true}, batch);                               \
+    }                                                                                              \
     cublasStatus cublas##letter##geam(Blas* handle, cublasOperation op_a, cublasOperation op_b,    \
                                       int m, int n, T* alpha, T* a, int lda, T* beta, T* b,        \
                                       int ldb, T* c, int ldc) {                                    \
@@ -179,5 +205,17 @@ GEMM_AND_GEAM(S, float)
 GEMM_AND_GEAM(D, double)
 GEMM_AND_GEAM(C, Complex64)
 GEMM_AND_GEAM(Z, Complex128)
+
+#define DOT_AND_NORM(letter, T)                                                              \
+    cublasStatus cublas##letter##dot_v2(Blas* handle, int n, T* x, int incx, T* y, int incy, \
+                                        T* result) {                                         \
+        return dot(handle, n, x, incx, y, incy, result);                                     \
+    }                                                                                        \
+    cublasStatus cublas##letter##nrm2_v2(Blas* handle, int n, T* x, int incx, T* result) {   \
+        return dot(handle, n, x, incx, x, incx, result, true);                               \
+    }
+
+DOT_AND_NORM(S, float)
+DOT_AND_NORM(D, double)
 
 }  // extern "C"

@@ -180,10 +180,24 @@ def classify(op, target, source):
     return write(target, "pred", f"!!({op.choose(CLASSES)}({read(source, op.kind)}))")
 
 
+def dot_product(op, target, first, second, addend):
+    """Of the bytes or halves of one word with as many bytes of another."""
+    count, (a_kind, b_kind) = int(op.name[2]), op.kinds
+    size, skipped = 32 // count, 2 * op.has("hi")
+    products = (
+        f"(s64)({a_kind[0]}{size})({bits(first)} >> {size * n})"
+        f" * ({b_kind[0]}8)({bits(second)} >> {8 * (skipped + n)})"
+        for n in range(count)
+    )
+    return write(target, "u32", " + ".join([read(addend, "u32"), *products]))
+
+
 TRANSLATORS = {
     **dict.fromkeys([*FLOAT, *INTEGER, "addc", "subc", "madc"], compute),
     "bfind": find_highest_bit,
     "cvt": convert,
+    "dp2a": dot_product,
+    "dp4a": dot_product,
     "selp": select,
     "set": compare,
     "setp": compare,
