@@ -1,6 +1,8 @@
 """Tasks share their FFT plans, and their transforms overlap and are right."""
 
 import asyncio
+import time
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -87,31 +89,31 @@ async def test_a_graph_with_transforms_of_a_new_size_is_replayed(xp):
 
 
 @pytest.mark.softgpu
-@pytest.mark.parametrize("where", ["task", "thread"])
-async def test_a_new_size_beside_a_capture(xp, where):
-    x, capturing, planned = xp.asarray(SIGNALS[0]), asyncio.Event(), asyncio.Event()
+async def test_a_thread_plans_and_waits_for_the_device_beside_a_capture(xp, monkeypatch):
+    from aiogpu._cuda.graphs.recording import CudaRecording
 
     @aiogpu.graph
-    async def slow(x):
-        y = x * 2
-        capturing.set()
-        while not planned.is_set():
-            await asyncio.sleep(0)
-        return y + 1
+    async def step(x):
+        return x * 2 + 1
 
-    async def transform():
-        await capturing.wait()
-        y = await asyncio.to_thread(there_and_back, x) if where == "thread" else there_and_back(x)
-        planned.set()
-        return y
+    def transform():
+        xp.cuda.Device().synchronize()
+        return there_and_back(x)
 
-    result, y = await asyncio.gather(slow(x), transform())
-    np.testing.assert_allclose(y.get(), SIGNALS[0])
-    np.testing.assert_allclose(result.get(), 2 * SIGNALS[0] + 1)
-    await slow(x)
-    replays = softgpu.replays()
-    np.testing.assert_allclose((await slow(x + 1)).get(), 2 * SIGNALS[0] + 3)
+    def end_late(recording, end=CudaRecording._end):
+        if not transforms:
+            transforms.append(thread.submit(transform))
+            time.sleep(0.1)
+        return end(recording)
+
+    x, transforms = xp.asarray(SIGNALS[0]), []
+    monkeypatch.setattr(CudaRecording, "_end", end_late)
+    with ThreadPoolExecutor(1) as thread:
+        for n in range(3):
+            replays = softgpu.replays()
+            np.testing.assert_allclose((await step(x + n)).get(), 2 * (SIGNALS[0] + n) + 1)
     assert softgpu.replays() == replays + 1
+    np.testing.assert_allclose(transforms[0].result().get(), SIGNALS[0])
 
 
 async def test_a_plan_that_the_cache_drops_finishes_its_transform(xp):

@@ -60,6 +60,8 @@ class Plans:
         ordered = reading(transform)
 
         def _try_use_nvmath(operand: Any, *args: Any, **kwargs: Any) -> Any:
+            if (stream := running_stream()) is not None and stream.captured:
+                return None  # as it would, but a thread that plans may hold the lock until we end
             with self._cache_lock:  # only arrays of one size can share a plan
                 lock = self._sizes.setdefault(getattr(operand, "size", 0), threading.RLock())
             with lock:

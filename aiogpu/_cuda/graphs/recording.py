@@ -27,6 +27,8 @@ from aiogpu._runtime.streams import Event
 from aiogpu._runtime.traced import Traced
 
 _under_way: dict[CudaRecording, int] = {}  # and the thread of each
+_waiting_calls: list[int] = []  # the thread of each call that may be waiting for the whole device
+_changed = threading.Condition()  # of those two
 _FINISHED = Captured()  # for streams that the tracker still names, and that must not keep a graph
 _FINISHED.open.clear()
 _SPARSE = 1 << 20  # bytes between its elements, past which a stand-in is too wasteful
@@ -40,9 +42,24 @@ def between_captures(call: Function) -> Function:
             for recording, thread in list(_under_way.items()):
                 if thread == threading.get_ident():
                     stack.enter_context(recording.interruption())
+            stack.enter_context(_no_capture())
             return call(*args, **kwargs)
 
     return wrapper
+
+
+@contextlib.contextmanager
+def _no_capture() -> Iterator[None]:
+    """Waits for other threads' captures, which are brief, and keeps new ones from beginning."""
+    with _changed:
+        _changed.wait_for(lambda: not _under_way)
+        _waiting_calls.append(threading.get_ident())
+    try:
+        yield
+    finally:
+        with _changed:
+            _waiting_calls.remove(threading.get_ident())
+            _changed.notify_all()
 
 
 class CudaRecording(Recording, Captured):
@@ -230,21 +247,26 @@ class CudaRecording(Recording, Captured):
         return stream
 
     def _begin(self) -> None:
-        self._origin.handle.begin_capture()
-        _under_way[self] = threading.get_ident()
+        with _changed:
+            _changed.wait_for(lambda: not _waiting_calls)
+            self._origin.handle.begin_capture()
+            _under_way[self] = threading.get_ident()
         self._start = self._origin.record()
         for stream in self._streams[1:]:
             stream.wait(self._start)
 
     def _end(self) -> Any:
-        if _under_way.pop(self, None) is None:
+        if self not in _under_way:
             return None
         try:
             for stream in self._streams[1:]:
                 self._origin.wait(stream.record())
         finally:
             self.open.clear()
-            graph = self._origin.handle.end_capture()
+            with _changed:
+                del _under_way[self]
+                _changed.notify_all()
+                graph = self._origin.handle.end_capture()
         return graph
 
     def _forget_streams(self) -> None:
