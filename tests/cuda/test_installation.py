@@ -15,6 +15,7 @@ from tests.helpers import ROOT, python
 
 pytestmark = pytest.mark.backends("cuda")
 
+NEED_A_LIBRARY = ("cupyx._cutensor", "cupyx._cusolver", "cupyx.distributed._nccl_comm")
 SUPPORTED = r"aiogpu supports CuPy 14\.2 and 14\.3"
 
 
@@ -24,7 +25,7 @@ def hooked_names(by_module):
         try:
             module = importlib.import_module(path)
         except (ImportError, UserWarning):
-            assert path in ("cupyx._cutensor", "cupyx.distributed._nccl_comm")
+            assert path in NEED_A_LIBRARY
             continue
         for hook in hooks:
             yield from (

@@ -53,7 +53,12 @@ def ufunc(original: Function) -> Function:
             return _call(original, kernel, args, kwargs, range(kernel.nin))
         state = current.state or find()
         segment = state.segment
-        if segment is None or state.runtime.active is not state or state.several_devices:
+        if (
+            segment is None
+            or state.runtime.active is not state
+            or state.several_devices
+            or state.open_launch
+        ):
             segment = state.prepare()
         state.depth += 1  # as in `State.begin`
         try:

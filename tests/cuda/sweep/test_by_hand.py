@@ -40,6 +40,7 @@ ON_SOFTGPU = {
         cp.einsum("ij,jk", x, o); cp.tensordot(x, o, 1); cp.inner(x, o); cp.vdot(v, w)
         cp.outer(v, w, x); cp.linalg.matrix_power(x, 3); cp.linalg.cholesky(s); cp.linalg.norm(x)
         cp.cublas.gemm("N", "N", x, o, y); cp.cublas.geam("N", "T", 1, x, 1, o, y)
+        cp.cublas.nrm2(v, c); cp.cublas.dot(v, w); cp.cublas.dot(v, w, np.empty(()))
     """,
     "sorting": """
         cp.sort(x); x.sort(); x.sort(0); w.argsort(); cp.argsort(x); w.partition(3)
@@ -123,6 +124,12 @@ ON_SOFTGPU = {
         signal.correlate2d(x, o[:2, :2]); linalg.toeplitz(v, w)
         sparse.dia_matrix((x, i), (8, 8)).diagonal()
     """,
+    "sparse matrices": """
+        csr(v) @ w; csr(v) @ x; w @ csr(v); csr(v).T @ w; csr(v, i) @ w; sparse.linalg.norm(csr(v))
+        csr(v).tocoo().tocsr().data; csr(v).sum(0); csr(v).__imul__(2).data; csr(v).data.fill(0)
+        cupyx.cusparse.spmv(csr(v), w, u); cupyx.cusparse.spmm(csr(v), x.T, y.T)
+        cupyx.cusparse.sparseToDense(csr(v), x.T); sparse.linalg.cg(csr(v), w, maxiter=2)[0]
+    """,
     "aiogpu": """
         aiogpu.download(x); aiogpu.launch(cp.sin, x); aiogpu.upload(host, out=x)
         aiogpu.launch(cp.add, x, 1, out=y)
@@ -135,13 +142,11 @@ ON_A_GPU = {
         cp.linalg.lstsq(x, v); linalg.lu_factor(x); linalg.lu_factor(x.T, overwrite_a=True)
         linalg.solve_triangular(s, v); linalg.solve_triangular(s, v, overwrite_b=True)
         linalg.lu_solve(linalg.lu_factor(s), v, overwrite_b=True); cp.cublas.axpy(2, v, w)
-        cp.cublas.scal(2, v); cp.cublas.nrm2(v, c); cp.cublas.gemv("N", 1, x, v, 0, w)
+        cp.cublas.scal(2, v); cp.cublas.gemv("N", 1, x, v, 0, w)
     """,
-    "cuSPARSE": """
-        csr(v, i) @ w; csr(v, i) @ x; (csr(v, i) @ csr(w, j)).toarray(); csr(v, i).T @ w
-        (csr(v, i) + csr(w, j)).toarray(); csr(v, i).tocsc().data; csr(v, i).tocoo().row
-        sparse.csr_matrix(x).data; csr(v, i).toarray(out=x); csr(v, i)[j].toarray()
-        cupyx.cusparse.spmv(csr(v, i), w, u); sparse.linalg.cg(sparse.csr_matrix(s), v)[0]
+    "most of cuSPARSE": """
+        (csr(v, i) @ csr(w, j)).toarray(); (csr(v, i) + csr(w, j)).toarray(); csr(v, i).tocsc().data
+        sparse.csr_matrix(x).data; sparse.coo_matrix((v, (i, j))).tocsr().data
     """,
     "all of Thrust and cuRAND": """
         cp.lexsort(k); cp.sort(z); cp.random.default_rng(0).beta(x, o)
@@ -203,6 +208,14 @@ def names(xp):
             graphs.append(stream.end_capture())
         return graphs[-1]
 
+    def csr(data, columns=None):
+        """It shares `data`, and has one element in each row."""
+        matrix = sparse.csr_matrix((8, 8))
+        matrix.data, matrix.indptr = data, xp.arange(9, dtype="i")
+        matrix.indices = matrix.indptr[:8] if columns is None else columns.astype("i")
+        matrix.has_canonical_format = True  # finding that out would wait for the device
+        return matrix
+
     def unseen(source, target):
         """As another library would copy."""
         memcpyAsync(target, source, 64, 4, xp.cuda.get_current_stream().ptr)
@@ -237,10 +250,12 @@ def names(xp):
         "mine": lambda: xp.cuda.get_current_stream().ptr,
         "plan": fftpack.get_fft_plan(xp.empty((8, 8), complex), axes=-1),
         "put": lambda array, key, value: array.__setitem__(key, value),
-        "csr": lambda data, columns: sparse.csr_matrix((data, columns, xp.arange(9)), (8, 8)),
         "Subclass": type("Subclass", (xp.ndarray,), {}),
         "address": lambda array: pointer(array).ptr,
-        **{each.__name__: each for each in (pointer, foreign, unowned, on, graph, unseen, doubled)},
+        **{
+            each.__name__: each
+            for each in (pointer, foreign, unowned, on, graph, csr, unseen, doubled)
+        },
         "twice": kernel("T a", "T b", "b = 2 * a", "twice"),
         "gather": kernel("raw T a, I at", "T b", "b = a[at]", "gather"),
         "scatter": kernel("T a, I at", "raw T b", "b[at] = a", "scatter"),

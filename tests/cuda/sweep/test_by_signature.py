@@ -24,21 +24,21 @@ pytestmark = [
 
 # With how many of its functions must take one of the guesses.
 MODULES = {
-    "cupy.ndarray": 1,
-    "cupy": 1,
-    "cupy.linalg": 1,
-    "cupy.fft": 1,
-    "cupy.random": 1,
-    "cupyx": 1,
-    "cupyx.scipy.fft": 1,
-    "cupyx.scipy.fftpack": 1,
-    "cupyx.scipy.linalg": 1,
-    "cupyx.scipy.ndimage": 1,
-    "cupyx.scipy.signal": 1,
-    "cupyx.scipy.sparse": 1,
-    "cupyx.scipy.special": 1,
-    "cupyx.scipy.stats": 1,
-    "cupyx.scipy.interpolate": 1,
+    "cupy.ndarray": 35,
+    "cupy": 200,
+    "cupy.linalg": 7,
+    "cupy.fft": 16,
+    "cupy.random": 40,
+    "cupyx": 5,
+    "cupyx.scipy.fft": 30,
+    "cupyx.scipy.fftpack": 9,
+    "cupyx.scipy.linalg": 12,
+    "cupyx.scipy.ndimage": 60,
+    "cupyx.scipy.signal": 75,
+    "cupyx.scipy.sparse": 15,
+    "cupyx.scipy.special": 10,
+    "cupyx.scipy.stats": 5,
+    "cupyx.scipy.interpolate": 3,
 }
 GUESSES = [
     *("x", "v", "k", "i", "z", "[x, o]", "x, size=3", "x, 1, size=3"),
@@ -82,6 +82,8 @@ def options_of(function, given):
 
 @pytest.mark.parametrize("path", MODULES)
 async def test_gives_the_values_of_one_stream(xp, path):
+    if xp.__version__.startswith("14.2."):
+        pytest.skip("under CuPy 14.2, a call that softgpu lacks ends the process")
     module = xp.ndarray if path == "cupy.ndarray" else importlib.import_module(path)
     found = {}
 
@@ -104,6 +106,5 @@ async def test_gives_the_values_of_one_stream(xp, path):
             ran += 1
             for ways in options_of(function, given):
                 await first_that_runs(name, [f"{given}, {way}" for way in ways])
-    print("RAN", path, ran, len(list(functions_of(module))), len(found))
     assert {line: faults for line, faults in found.items() if faults} == {}
     assert ran >= MODULES[path]
