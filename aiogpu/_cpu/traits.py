@@ -104,13 +104,19 @@ _NO_TRIAL = words(
 # NumPy has signatures for its compiled functions only from 2.4.
 _PARAMETERS = {
     "accumulate": "array axis dtype out",
+    "bincount": "x weights minlength",
     "concatenate": "arrays axis out",
+    "copyto": "dst src casting where",
     "dot": "a b out",
-    "empty": "shape dtype order",
-    "zeros": "shape dtype order",
+    "outer": "A B",
     "reduce": "array axis dtype out",
     "reduceat": "array indices axis dtype out",
-    **dict.fromkeys(("astype", "at", "copyto", "flatten", "inner", "vdot", "where"), ""),
+    "where": "condition x y",
+    **dict.fromkeys(words("empty zeros"), "shape dtype order"),
+    **dict.fromkeys(words("inner vdot"), "a b"),
+    **dict.fromkeys(words("packbits putmask unpackbits"), "a"),
+    **dict.fromkeys(words("array asarray astype at flatten lexsort ravel_multi_index"), ""),
+    **dict.fromkeys(words("ascontiguousarray asfortranarray unravel_index"), ""),
 }
 
 
