@@ -1,7 +1,7 @@
 """Other libraries' arrays, in transfers and kernels."""
 
 import sys
-from typing import Any, Protocol
+from typing import Any, Protocol, Self
 
 import numpy as np
 
@@ -16,6 +16,14 @@ _HOST = (1, 3)  # kDLCPU and kDLCUDAHost
 
 class SupportsDLPack(Protocol):
     def __dlpack_device__(self) -> Any: ...
+
+
+class Borrowed(tuple[Any, ...]):
+    """A kernel's arguments, of which some are over another library's memory."""
+
+    @classmethod
+    def of(cls, state: State, args: tuple[Any, ...]) -> Self:
+        return cls(device_array(state, arg) if is_foreign(state, arg) else arg for arg in args)
 
 
 def is_foreign(state: State, value: object) -> bool:

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from types import FunctionType, MethodType
 from typing import Any, TypeAlias, overload
 
+from aiogpu._api import dlpack
 from aiogpu._api.launch import Launch, events_of
 from aiogpu._asyncio.lookup import any_state
 from aiogpu._compiler import source
@@ -136,7 +137,8 @@ class Kernel:
         ):
             return queued  # type: ignore[no-any-return]
         entry, leaves, values, blocks = self._plan(state, args, kwargs, ndrange, group)
-        if may_skip and (queued := self._repeat(entry, state, leaves)) is not None:
+        borrows = type(leaves) is dlpack.Borrowed
+        if may_skip and not borrows and (queued := self._repeat(entry, state, leaves)) is not None:
             return queued  # type: ignore[no-any-return]
         if entry.plan is not None and observer is not None:
             observer(self.__name__, entry.plan, leaves, values, blocks)
@@ -148,6 +150,8 @@ class Kernel:
         else:
             uses = uses_of(entry.footprints, values, blocks)
             state.launch(launch, "launch", state.backend.run, uses, entry.plan, leaves, values)
+            if borrows:
+                dlpack.lend(state, launch.event, leaves)
         return launch
 
     def _repeat(self, entry: Entry, state: State, leaves: tuple[Any, ...]) -> Any:
@@ -218,8 +222,11 @@ class Kernel:
             leaves: list[Any] = []
             if state.capture is not None:
                 state.capture.kernels.arguments(args)
-            trees = _flattener(backend.xp.ndarray).flatten(args, leaves)
+            flattener = _flattener(backend.xp.ndarray)
+            trees = flattener.flatten(args, leaves)
             args = (*leaves, *self._planner.numbers()) if self._planner.passed else tuple(leaves)
+            if flattener.foreign and not flattener.foreign.isdisjoint(map(type, args)):
+                args = dlpack.Borrowed.of(state, args)
         if state.capture is not None:
             args, in_memory = state.capture.in_memory(self, args, self._planner.passed)
         kinds, values, blocks = backend.describe(args)

@@ -74,10 +74,11 @@ def _transfer_one(
 ) -> Launch[Any]:
     borrowed = []
     if dlpack.is_foreign(state, out):
-        if name == "download":
+        if name == "download" and state.backend.name == "cuda":
             out = dlpack.host_array(out)
         else:
             borrowed.append(out := dlpack.device_array(state, out))
+            name = "copy" if name == "download" else name
     if dlpack.is_foreign(state, value):
         if dlpack.is_on_a_gpu(value) if name == "upload" else dlpack.is_on_the_device(state, value):
             borrowed.append(value := dlpack.device_array(state, value))
@@ -86,7 +87,7 @@ def _transfer_one(
             value = dlpack.host_array(value)
             if name == "download":  # as of a model that was left on the host
                 return launch(_copy_on_the_host, value, out)
-            value = _Borrowed(value)
+            value = _Unguarded(value)
             name = "upload"
     queued = plain[name](value, out)
     if borrowed:
@@ -103,7 +104,7 @@ def _copy_on_the_host(array: Any, out: Any) -> Any:
     return out
 
 
-class _Borrowed:
+class _Unguarded:
     """Its library could write to it whatever NumPy's flags say, so `upload` reads it at once."""
 
     def __init__(self, array: Any) -> None:

@@ -40,6 +40,7 @@ class Flattener:
     def __init__(self, leaf_types: tuple[type, ...]) -> None:
         self._leaf_types = (*leaf_types, *NUMBERS)
         self._leaves: set[type] = set()  # those that we have met
+        self.foreign: set[type] = set()  # the leaves that are other libraries' arrays
         self._forms = functools.lru_cache(256)(self._form)
 
     def flatten(
@@ -61,7 +62,10 @@ class Flattener:
     def _form(self, kind: type) -> Callable[[Any, list[Any], tuple[Any, ...]], Tree]:
         if issubclass(kind, _CONSTANTS):
             return lambda value, *_: ("constant", kind, value)
-        if issubclass(kind, self._leaf_types):
+        is_ours = issubclass(kind, self._leaf_types)
+        if not is_ours and hasattr(kind, "__dlpack__") and not issubclass(kind, np.ndarray):
+            self.foreign.add(kind)
+        if is_ours or kind in self.foreign:
             self._leaves.add(kind)
             return lambda value, leaves, _: leaves.append(value)
         if issubclass(kind, tuple) and hasattr(kind, "_fields"):

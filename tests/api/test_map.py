@@ -144,3 +144,24 @@ async def test_two_consumers_get_each_item_once():
     results = aiogpu.map(lambda n: asyncio.sleep(0.001 * (n % 2), n), range(20), limit=3)
     first, second = await asyncio.gather(consume(), consume())
     assert first and second and sorted(first + second) == list(range(20))
+
+
+async def test_a_plain_function_is_launched(xp):
+    async def coroutine(x):
+        return x + x
+
+    class Awaits:
+        async def __call__(self, x):
+            return x + x
+
+    def slowly(x):
+        aiogpu.testing.delay(0.01)
+        return x + x
+
+    items = [xp.full(4, float(n)) for n in range(3)]
+    for fn in (slowly, Awaits(), lambda x: coroutine(x), lambda x: aiogpu.launch(slowly, x)):
+        results = [y async for y in aiogpu.map(fn, items)]
+        assert [y[0] for y in await aiogpu.download(results)] == [0, 2, 4]
+    assert [y.shape async for y in aiogpu.map(xp.zeros, [1, 2])] == [(1,), (2,)]
+    with pytest.raises(ZeroDivisionError):
+        await anext(aiogpu.map(lambda n: 1 / n, [0]))

@@ -126,3 +126,22 @@ async def test_a_finished_transfer_keeps_none_of_its_sources():
     await queued
     aiogpu.memory(), gc.collect()
     assert kept() is None
+
+
+@aiogpu.kernel
+def add(pair):
+    i = aiogpu.lang.index()
+    pair.left[i] += pair.right[i]
+
+
+async def test_a_kernel_takes_dlpack(xp):
+    x, y = xp.zeros(4), xp.zeros(4)
+    await add(Pair(x, y))
+    delay(SLOW)
+    y.fill(1.0)
+    for _ in range(40):
+        add(Pair(Foreign(x), Foreign(y)))
+    assert (await aiogpu.download(x)).tolist() == [40] * 4
+    if aiogpu.backend() == "cuda":
+        with pytest.raises(TypeError, match=r"in host memory.*upload"):
+            add(Pair(x, Foreign(np.ones(4))))

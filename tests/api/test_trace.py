@@ -3,6 +3,7 @@
 import asyncio
 import gc
 import json
+import time
 import weakref
 from types import SimpleNamespace
 from unittest import mock
@@ -226,3 +227,17 @@ def test_concurrency_leaves_out_gaps_and_waits():
 def test_a_picture_does_not_grow_with_the_trace():
     spans = [Span(n % 2, "t", "launch", "f", n, n + 0.5) for n in range(20_000)]
     assert formats.svg(spans).count("<rect") < 2000
+
+
+async def test_a_row_is_named_after_its_coroutine_and_a_thread_has_a_span(xp):
+    def model():
+        time.sleep(0.01)
+
+    async def answer():
+        await aiogpu.to_thread(model)
+
+    with aiogpu.trace() as trace:
+        await asyncio.gather(answer(), answer())
+    spans = [span for span in trace.spans if span.kind == "launch"]
+    assert [(span.task, span.name) for span in spans] == [("answer", "model")] * 2
+    assert spans[0].row != spans[1].row and all(span.end - span.start > 0.009 for span in spans)

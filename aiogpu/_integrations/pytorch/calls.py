@@ -1,6 +1,7 @@
 """`launch` and `to_thread`, for functions that may use PyTorch."""
 
 import asyncio
+import functools
 from collections.abc import Callable
 from concurrent.futures import Future
 from contextvars import copy_context
@@ -39,7 +40,6 @@ class Call:
     def __init__(self, state: State, fn: Any, args: Any, kwargs: dict[str, Any]) -> None:
         self.state, self.fn, self.args, self.kwargs = state, fn, args, kwargs
         self.tensors: list[tuple[torch.Tensor, bool]] = []
-        self.uses: list[Use] = []
         self.arrays: list[Use] = []
         self.surprises: list[torch.Tensor] = []  # written, though they counted as read
         self.reach = reach = Reach(state.backend.xp.ndarray, fn, args, kwargs)
@@ -48,9 +48,13 @@ class Call:
             with DisableTorchFunction():
                 self._writes = Writes(fn, reach)
                 self.tensors = self._writes.tensors
-                self.uses = uses_of(state.backend, self.tensors)
             # PyTorch may use these too, through DLPack.
             self.arrays = uses_of_arrays(state.backend, reach.arrays, self._writes.arrays)
+
+    @functools.cached_property
+    def uses(self) -> list[Use]:
+        with DisableTorchFunction():
+            return uses_of(self.state.backend, self.tensors)
 
     def run(self) -> Any:
         if self.state.backend.name == "cuda" and (
@@ -182,7 +186,9 @@ async def in_turn(
 ) -> Callable[[], Any]:
     call, modes = Call(state, fn, args, kwargs), Modes()
     turn = Turn(ASKED, call.tensors, done)
-    queued = guard.unfinished(call.uses) if state.backend.name == "cpu" else ()
+    backend = state.backend
+    is_busy = backend.name == "cpu" and any(stream.busy() for stream in backend.streams)
+    queued = guard.unfinished(call.uses) if is_busy else ()
     while (earlier := turn.waiting_for()) is not None:
         await asyncio.wait([asyncio.wrap_future(earlier)])  # which does not pass a cancel on
 

@@ -24,6 +24,7 @@ from aiogpu._startup import started
 _METADATA = {
     *("device", "dim", "dtype", "element_size", "is_contiguous", "is_cpu", "is_cuda", "layout"),
     *("ndim", "numel", "requires_grad", "shape", "size", "stride", "__len__", "__hash__"),
+    "__dlpack_device__",
 }
 
 

@@ -1,6 +1,6 @@
 """Which memory a tensor stands for."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import TypeAlias
 
 import torch
@@ -10,6 +10,8 @@ from aiogpu._runtime.blocks import Use
 
 Tensors: TypeAlias = Iterable[tuple[torch.Tensor, bool]]
 """Each with whether it is written."""
+
+_PLAIN = (torch.Tensor, torch.nn.Parameter)
 
 
 def uses_of(backend: Backend, tensors: Tensors) -> list[Use]:
@@ -26,15 +28,14 @@ def uses_of(backend: Backend, tensors: Tensors) -> list[Use]:
     return uses
 
 
-def dense_parts(tensor: torch.Tensor) -> Iterator[torch.Tensor]:
+def dense_parts(tensor: torch.Tensor) -> list[torch.Tensor]:
     """The tensors with addresses and strides that hold its elements."""
-    if hasattr(tensor, "__tensor_flatten__"):  # a subclass that wraps others
-        for name in tensor.__tensor_flatten__()[0]:
-            if isinstance(part := getattr(tensor, name), torch.Tensor):
-                yield from dense_parts(part)
-    elif tensor.is_sparse:
-        yield from dense_parts(tensor._values())
-    elif tensor.is_nested or (tensor.layout is not torch.strided and not tensor.is_mkldnn):
-        yield from dense_parts(tensor.values())
-    elif torch._C._has_storage(tensor) and tensor.numel() and tensor.data_ptr():
-        yield tensor
+    if type(tensor) not in _PLAIN and hasattr(tensor, "__tensor_flatten__"):  # it wraps others
+        parts = [getattr(tensor, name) for name in tensor.__tensor_flatten__()[0]]
+        return [d for part in parts if isinstance(part, torch.Tensor) for d in dense_parts(part)]
+    if tensor.layout is torch.strided and not tensor.is_nested:
+        has_memory = torch._C._has_storage(tensor) and tensor.numel() and tensor.data_ptr()
+        return [tensor] if has_memory else []
+    if tensor.is_mkldnn:
+        return []
+    return dense_parts(tensor._values() if tensor.is_sparse else tensor.values())
