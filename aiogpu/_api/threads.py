@@ -10,6 +10,7 @@ from concurrent.futures import Future
 from typing import Any, ParamSpec, TypeVar
 
 import anyio.to_thread
+from anyio.lowlevel import RunVar
 
 from aiogpu._api.libraries import pytorch
 from aiogpu._asyncio.abandoned import abandon
@@ -21,6 +22,10 @@ from aiogpu._runtime.threads import CallState
 
 P = ParamSpec("P")
 T = TypeVar("T")
+
+_THREADS = 40  # for each loop
+# Not anyio's default limiter: a server's sync handlers may hold all of that while they wait for us.
+_limiter: RunVar[anyio.CapacityLimiter] = RunVar("aiogpu.threads")
 
 
 async def to_thread(fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
@@ -65,7 +70,7 @@ def _run(state: CallState, name: str, call: Callable[[], T]) -> T:
 
 
 async def _in_a_thread(done: Future[None], call: Callable[[], T]) -> T:
-    """A call that is abandoned counts against anyio's limit on threads for as long as it runs."""
+    """A call that is abandoned counts against the limit on threads for as long as it runs."""
 
     def unless_cancelled() -> Any:
         if done.set_running_or_notify_cancel():
@@ -74,8 +79,12 @@ async def _in_a_thread(done: Future[None], call: Callable[[], T]) -> T:
             finally:
                 done.set_result(None)
 
-    limiter = anyio.to_thread.current_default_thread_limiter()
-    await limiter.acquire_on_behalf_of(done)
+    if (limiter := _limiter.get(None)) is None:
+        _limiter.set(limiter := anyio.CapacityLimiter(_THREADS))
+    try:
+        limiter.acquire_on_behalf_of_nowait(done)  # which saves a turn of the loop
+    except anyio.WouldBlock:
+        await limiter.acquire_on_behalf_of(done)
     try:
         result: T = await anyio.to_thread.run_sync(
             unless_cancelled, abandon_on_cancel=True, limiter=anyio.CapacityLimiter(math.inf)
