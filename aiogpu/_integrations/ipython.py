@@ -6,14 +6,13 @@ ipykernel runs each cell in a task of its own, and would not survive that task r
 import ast
 import asyncio
 import sys
-import time
 import timeit
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
+from functools import partial
 from typing import Any
 
 from aiogpu._api.launch import synchronize
-from aiogpu._api.trace.summary import duration
 from aiogpu._asyncio.lookup import current_state
 from aiogpu._integrations import timing
 from aiogpu._patches import Function, Patches
@@ -33,7 +32,6 @@ class Cells:
         self._last: Events | None = None  # what the latest cell left unfinished
         self._failures = Failures()
         self._awaits = False  # whether the running cell may suspend
-        self._timed = False
         self._in_first_cell = True
         patches = Patches()
         patches.wrap(shell, "run_ast_nodes", self._running_cell)
@@ -42,24 +40,18 @@ class Cells:
         for name, truthful in (("time", self._time), ("timeit", _timeit)):
             for kind in ("line", "cell"):
                 shell.register_magic_function(truthful()(shell.find_magic(name, kind)), kind, name)
-        shell.input_transformers_cleanup.extend([timing.rewritten, self._taking_over_time])
+        shell.input_transformers_post.append(partial(timing.rewritten, shell.transform_cell))
         _keep_awake()
 
     def _running_cell(self, run: Function) -> Function:
         async def run_cell(*args: Any, result: Any = None, **kwargs: Any) -> Any:
-            timed = self._timed
-            self._timed = self._awaits = self._in_first_cell = False
+            self._awaits = self._in_first_cell = False
             if not asyncio._get_running_loop():
                 return await run(*args, result=result, **kwargs)
             with self._in_order():
-                if timed:
-                    settled()
-                began = time.perf_counter()
                 failed = await run(*args, result=result, **kwargs)
                 if not failed and started():
                     failed = await self._finish(result)
-                if timed:
-                    print(f"Wall time: {duration(time.perf_counter() - began)}")
                 return failed
 
         return run_cell
@@ -115,18 +107,6 @@ class Cells:
             yield
         finally:
             self._shell.ast_transformers.remove(settling)
-
-    def _taking_over_time(self, lines: list[str]) -> list[str]:
-        """IPython's `%%time` cannot run a cell that awaits."""
-        if lines and lines[0].strip() == "%%time":
-            body = "".join(lines[1:])
-            code = self._shell.transform_cell(body)
-            if self._shell.should_run_async(body, transformed_cell=code):
-                self._timed = True
-                return ["\n", *lines[1:]]
-        return lines
-
-    _taking_over_time.has_side_effects = True  # type: ignore[attr-defined]
 
 
 @contextmanager

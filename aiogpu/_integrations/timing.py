@@ -1,6 +1,6 @@
 """`%time` and `%timeit` for code that awaits, which IPython's own cannot run.
 
-Such a magic is rewritten as an await of one of these coroutines, before IPython sees it.
+Such a magic is rewritten as an await of one of these coroutines, once IPython has made it a call.
 """
 
 import ast
@@ -8,6 +8,7 @@ import getopt
 import inspect
 import re
 import time
+from collections.abc import Callable
 from types import CodeType
 from typing import Any
 
@@ -15,11 +16,11 @@ from aiogpu._api.launch import synchronize
 from aiogpu._api.trace.summary import duration
 from aiogpu._startup import started
 
-_LINE = re.compile(r"(\s*(?:[\w.]+\s*=\s*)?)%(time|timeit)\s+(.*\bawait\b.*|.*\basync\b.*)\s*")
+_MAGIC = re.compile(r"get_ipython\(\)\.run_(?:line|cell)_magic(\('time(?:it)?', .*\))$")
 _OPTIONS = re.compile(r"((?:-[oqtc]*(?:[nrpv]\s*\w+|[oqtc])(?:\s+|$))*)(.*)", re.DOTALL)
 _ENOUGH = 0.2  # seconds for each run of %timeit, as in IPython
 _TEMPLATE = """
-async def timed(_loops, _clock, _settled):
+async def _timed(_loops, _clock, _settled):
     _setup
     await _settled()
     _began = _clock()
@@ -30,33 +31,23 @@ async def timed(_loops, _clock, _settled):
 """
 
 
-def rewritten(lines: list[str]) -> list[str]:
-    if lines and (head := re.fullmatch(r"%%timeit\b(.*)\s*", lines[0])):
-        options, setup = _split(head[1].strip())
-        if _awaits(body := "".join(lines[1:])) or _awaits(setup):
-            return [_call("timeit", body, options, setup)]
-    return list(map(_rewritten_line, lines))
+def rewritten(to_python: Callable[[str], str], lines: list[str]) -> list[str]:
+    return [_MAGIC.sub(lambda call: _as_an_await(to_python, call), line) for line in lines]
 
 
-def _rewritten_line(line: str) -> str:
-    if magic := _LINE.fullmatch(line):
-        before, name, rest = magic.groups()
-        options, code = _split(rest) if name == "timeit" else ("", rest)
-        if _awaits(code):
-            return before + _call(name, code, *([options] if options else []))
-    return line
-
-
-def _split(line: str) -> tuple[str, str]:
-    """A magic's options, and its code."""
-    options, code = _OPTIONS.fullmatch(line).groups()  # type: ignore[union-attr]
-    return options, code
-
-
-def _call(name: str, *texts: str) -> str:
-    arguments = ", ".join(map(repr, texts))
-    module = "__import__('aiogpu')._integrations.timing"
-    return f"await {module}.{name}_(globals(), locals(), {arguments})\n"
+def _as_an_await(to_python: Callable[[str], str], call: re.Match[str]) -> str:
+    try:
+        name, line, *cell = ast.literal_eval(call[1])
+    except (SyntaxError, ValueError):  # the user wrote this call
+        return call[0]
+    options, code = "", line
+    if name == "timeit" and (parts := _OPTIONS.fullmatch(line)):
+        options, code = parts.groups()
+    texts = [to_python(text) for text in (*cell, code)]  # a cell's first line is its set-up
+    if not any(map(_awaits, texts)):
+        return call[0]
+    listed = ", ".join(map(repr, (options, *texts) if name == "timeit" else texts[:1]))
+    return f"await __import__('aiogpu')._integrations.timing.{name}_(globals(), locals(), {listed})"
 
 
 def _compile(code: Any, mode: str = "exec") -> CodeType:
@@ -78,7 +69,9 @@ async def _settled() -> None:
 
 async def time_(scope: dict[str, Any], local: dict[str, Any], code: str) -> Any:
     tree = ast.parse(code)
-    last = tree.body.pop().value if isinstance(tree.body[-1], ast.Expr) else ast.Constant(None)  # type: ignore[attr-defined]
+    last: ast.expr = ast.Constant(None)
+    if isinstance(end := tree.body[-1], ast.Expr) and not code.rstrip().endswith(";"):
+        last, tree.body = end.value, tree.body[:-1]
     parts = _compile(tree), _compile(ast.fix_missing_locations(ast.Expression(last)), "eval")
     await _settled()
     began = time.perf_counter()
@@ -92,7 +85,7 @@ async def time_(scope: dict[str, Any], local: dict[str, Any], code: str) -> Any:
 
 
 async def timeit_(
-    scope: dict[str, Any], local: dict[str, Any], code: str, flags: str = "", setup: str = ""
+    scope: dict[str, Any], local: dict[str, Any], flags: str, code: str, setup: str = ""
 ) -> Any:
     from IPython.core.magics.execution import TimeitResult
 
@@ -102,15 +95,16 @@ async def timeit_(
     body[3].body = ast.parse(code).body or [ast.Pass()]
     body[:1] = ast.parse(setup).body
     names = {**scope, **local}
-    exec(_compile(ast.fix_missing_locations(template)), names, made := {})  # type: ignore[var-annotated]
+    exec(_compile(ast.fix_missing_locations(template)), names)
+    timed = names["_timed"]
     clock = time.process_time if "-c" in options else time.perf_counter
 
     loops = int(options.get("-n", 0))
     if not loops:
         for loops in (10**n for n in range(10)):
-            if await made["timed"](loops, clock, _settled) >= _ENOUGH:
+            if await timed(loops, clock, _settled) >= _ENOUGH:
                 break
-    runs = [await made["timed"](loops, clock, _settled) for _ in range(int(options.get("-r", 7)))]
+    runs = [await timed(loops, clock, _settled) for _ in range(int(options.get("-r", 7)))]
     best, worst, digits = min(runs) / loops, max(runs) / loops, int(options.get("-p", 3))
     result = TimeitResult(loops, len(runs), best, worst, runs, 0.0, digits)
     if "-q" not in options:

@@ -46,6 +46,9 @@ def test_cells_follow_one_another_on_the_device(cells):
         "%time delay(0.2);",
         "%%time\nawait asyncio.sleep(0)\ndelay(0.2);",
         "%timeit -n1 -r1 delay(0.2)",
+        "%time await asyncio.sleep(0); delay(0.2); None",
+        "%timeit -n 1 -r1 await delay(0.1); delay(0.1)",
+        "%%timeit -n1 -r1 seconds = await asyncio.sleep(0, 0.2)\ndelay(seconds)",
     ],
 )
 def test_timings_include_the_device(cells, cell):
@@ -56,6 +59,20 @@ def test_timings_include_the_device(cells, cell):
 def test_timed_code_keeps_its_scope_and_its_value(cells):
     cells.run("def f(local):\n    value = %time local + 1\n    return value")
     assert cells.run("f(41)").text.endswith("42")
+    cells.run(
+        "async def g(local):\n    value = %time await aiogpu.launch(abs, local)\n    return value"
+    )
+    assert cells.run("await g(-42)").text.endswith("42")
+    assert cells.run("%time y = await aiogpu.launch(abs, -7)\ny").text.endswith("7")
+    assert cells.run("a, b = %time await aiogpu.launch(divmod, 7, 2)\na, b").text.endswith("(3, 1)")
+    assert cells.run("%%time\nz = %pwd\nawait delay(0)\ntype(z)").text.endswith("str")
+    assert "Launch" not in cells.run("%%time\nawait delay(0)\ndelay(0);").text
+    assert cells.run("t = %timeit -oq -n3 -r2 await delay(0)\nt.loops, t.repeat").text == "(3, 2)"
+    assert cells.run("%timeit await fail(KeyError(7))").error == "KeyError: 7"
+
+
+def test_a_string_that_looks_like_a_magic_stays_text(cells):
+    assert cells.run('print("""\n%time await x\n""")').text == "\n%time await x\n\n"
 
 
 def test_background_tasks_run_on_and_hold_no_cell_up(cells):
@@ -115,6 +132,7 @@ def test_the_tour(chosen):
         code = ("".join(cell["source"]) for cell in tour["cells"] if cell["cell_type"] == "code")
         replies = [fresh.run(cell) for cell in code]
     assert [reply.error for reply in replies] == [None] * len(replies)
+    assert not any("Warning" in reply.text or "Task-" in str(reply.shown) for reply in replies)
     shown = [data for reply in replies for data in reply.shown]
     assert any("<svg" in data.get("text/html", "") for data in shown)
     assert len({data["image/png"] for data in shown if "image/png" in data}) > 1
