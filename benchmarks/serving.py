@@ -1,108 +1,113 @@
-"""Loads examples/service.py on loopback, beside its blocking and `to_thread` versions.
+"""Loads examples/service.py on loopback, beside the same service without aiogpu.
 
-python benchmarks/serving.py [aiogpu] [to_thread] [blocking]
+    pip install ".[service,benchmarks]"
+    python benchmarks/serving.py real|equal|trivial [aiogpu batched litserve to_thread blocking]
+
+`real` is MiniLM, on texts of 4 to 48 words. `equal` is the same on texts of 16 words, where no
+batch has padding to save. With `trivial`, the model does next to nothing.
 """
 
 import asyncio
+import contextlib
+import json
 import multiprocessing
+import os
+import random
 import socket
 import subprocess
 import sys
 from concurrent.futures import ProcessPoolExecutor
-from contextlib import nullcontext
-from pathlib import Path
-from types import SimpleNamespace
 
 import numpy as np
-import uvicorn
-from harness import now, row, runtime
+import psutil
+import uvloop
+from harness import now, row
 
-import aiogpu
-
-sys.path.append(str(Path(__file__).parent.parent / "examples"))
-import service
-
-CLIENTS, SECONDS = 64, 5
+CLIENTS, SECONDS = 64, 8
+WAYS = ("aiogpu", "batched", "litserve", "to_thread", "blocking")
 
 
-def serve(way, descriptor):
-    if way != "aiogpu":
-        gpu = aiogpu.backend() == "cuda"
-        runtime.replace(None)
-        service.xp = xp = sys.modules["cupy"] if gpu else np
-        service.aiogpu = SimpleNamespace(install=bool)
-
-        def infer(model, batch):
-            with xp.cuda.Stream.ptds if gpu else nullcontext():
-                x = xp.asarray(batch)
-                for _ in range(service.LAYERS):
-                    x = service.layer(x, service.weights(model))
-                return x.get() if gpu else x
-
-        async def blocking(*args):
-            return infer(*args)
-
-        threaded = lambda *args: asyncio.to_thread(infer, *args)  # noqa: E731
-        service.infer = blocking if way == "blocking" else threaded
-        if way == "blocking":
-            service.threadpool_limits = bool  # it has only BLAS to use the other cores
-    server = uvicorn.Server(uvicorn.Config(service.app, log_level="error", loop="uvloop"))
-    server.run([socket.socket(fileno=descriptor)])
+def request(line, body=b""):
+    head = f"{line} HTTP/1.1\r\nhost: x\r\ncontent-type: application/json\r\n"
+    return f"{head}content-length: {len(body)}\r\n\r\n".encode() + body
 
 
-async def client(address, line, body, seconds, pause=0):
-    """The time that each request took."""
-    reader, writer = await asyncio.open_connection(*address)
-    request = f"{line} HTTP/1.1\r\nhost: x\r\ncontent-length: {len(body)}\r\n\r\n".encode() + body
+def requests(model):
+    chance, words = random.Random(0), __doc__.replace("`", " ").split()
+    words = [word for word in words if word.isalpha() and len(word) == 4]
+    lengths = [16 if model == "equal" else round(4 * 12 ** chance.random()) for _ in range(1000)]
+    texts = [" ".join(chance.choices(words, k=length)) for length in lengths]
+    return [request("POST /embed", json.dumps({"text": text}).encode()) for text in texts]
+
+
+async def client(port, choices, seconds, pause=0):
+    """When each request began, and how long it took."""
+    reader, writer = await asyncio.open_connection("127.0.0.1", port)
     times, end = [], now() + seconds
-    while (start := now()) < end:
-        writer.write(request)
-        head = await reader.readuntil(b"\r\n\r\n")
-        assert head.startswith(b"HTTP/1.1 200"), head
-        await reader.readexactly(int(head.partition(b"content-length:")[2].split()[0]))
-        times.append(now() - start)
-        if pause:
-            await asyncio.sleep(pause)
-    writer.close()
+    with contextlib.closing(writer):
+        while (start := now()) < end:
+            writer.write(random.choice(choices))
+            head = await reader.readuntil(b"\r\n\r\n")
+            if not head.startswith(b"HTTP/1.1 200"):
+                raise ConnectionError(head)
+            await reader.readexactly(int(head.partition(b"content-length:")[2].split()[0]))
+            times.append(now() - start)
+            if pause:
+                await asyncio.sleep(pause)
     return times
 
 
-def check_health(address):
-    return asyncio.run(client(address, "GET /health", b"", SECONDS, pause=0.007))
+def check_health(port):
+    return uvloop.run(client(port, [request("GET /health")], SECONDS, pause=0.007))
 
 
-async def load(way, address, checker):
-    predict = address, "POST /predict/small", np.ones(service.WIDTH, "f").tobytes()
-    await client(*predict, 0.1)  # waits for the server to start
-    await asyncio.gather(*(client(*predict, 0.5) for _ in range(CLIENTS)))
-    start = now()
-    health, *others = await asyncio.gather(
-        asyncio.wrap_future(checker.submit(check_health, address)),
-        *(client(*predict, SECONDS) for _ in range(CLIENTS)),
-    )
+async def load(model, way, port, server, checker):
+    def busy():
+        family = [server, *server.children(recursive=True)]
+        return sum(sum(process.cpu_times()[:2]) for process in family)
+
+    choices = requests(model)
+    async with asyncio.timeout(120):
+        while server.poll() is None:
+            with contextlib.suppress(ConnectionError):  # it is still starting
+                await client(port, [request("GET /health")], 0.1)
+                break
+            await asyncio.sleep(0.2)
+        await asyncio.gather(*(client(port, choices, 1) for _ in range(CLIENTS)))
+        start, before = now(), busy()
+        health, *others = await asyncio.gather(
+            asyncio.wrap_future(checker.submit(check_health, port)),
+            *(client(port, choices, SECONDS) for _ in range(CLIENTS)),
+        )
     times = np.concatenate(others)
     median, worst = np.percentile(health, (50, 99)) * 1e3
     row(
-        f"Service, {way}",
+        f"Service, {model}, {way}",
         f"{len(times) / (now() - start):.0f}/s",
         f"p99 {np.percentile(times, 99) * 1e3:.0f} ms",
+        f"{(busy() - before) / len(times) * 1e3:.2f} ms of CPU each",
         f"health check: median {median:.1f} ms, p99 {worst:.1f} ms",
     )
 
 
-def main():
+def main(model="real", *ways):
     # In a process of its own, or the health check would also time the clients' busy loop.
     checker = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
     checker.submit(now).result()
-    for way in sys.argv[1:] or ("aiogpu", "to_thread", "blocking"):
-        with socket.create_server(("127.0.0.1", 0), backlog=2 * CLIENTS) as listener:
-            command = [sys.executable, __file__, way, str(listener.fileno())]
-            with subprocess.Popen(command, pass_fds=[listener.fileno()]) as server:
-                try:
-                    asyncio.run(load(way, listener.getsockname(), checker))
-                finally:
-                    server.kill()
+    for way in ways or WAYS:
+        with socket.create_server(("127.0.0.1", 0)) as unused:
+            port = unused.getsockname()[1]
+        script = os.path.join(os.path.dirname(__file__), "servers.py")
+        server = psutil.Popen(
+            [sys.executable, script, model, way, str(port)], stdout=subprocess.DEVNULL
+        )
+        try:
+            uvloop.run(load(model, way, port, server, checker))
+        finally:
+            for process in [*server.children(recursive=True), server]:
+                process.kill()
+            server.wait()
 
 
 if __name__ == "__main__":
-    serve(sys.argv[1], int(sys.argv[2])) if sys.argv[-1].isdecimal() else main()
+    main(*sys.argv[1:])

@@ -1,130 +1,209 @@
-"""An inference service with dynamic batching, cached weights, timeouts and bounded memory.
+"""Embeds text with MiniLM, and searches an index that grows while queries run.
 
-Serve it with `uvicorn --app-dir examples service:app`. Run as a script, it tries itself out.
+    pip install ".[service]"
+    uvicorn --app-dir examples service:app
+    curl localhost:8000/documents --json '{"text": "Cats sleep all day"}'
+    curl localhost:8000/search --json '{"text": "a tired pet"}'
 
-The argument is the model's width. A quick run: python service.py 64
+Run as a script, it tries itself out with a number of clients. A quick run: python service.py 4
 """
 
 import asyncio
-import functools
+import gc
+import json
+import os
 import socket
 import sys
 from contextlib import asynccontextmanager, closing
 from http.client import HTTPConnection
-from typing import Literal
+from operator import attrgetter
 
+import anyio
 import numpy as np
+import torch
+import transformers
 import uvicorn
-from fastapi import FastAPI, HTTPException, Request, Response
-from threadpoolctl import threadpool_limits
+from pydantic import BaseModel, Field, ValidationError
+from pydantic_core import to_json
+from starlette.applications import Starlette
+from starlette.exceptions import HTTPException
+from starlette.responses import PlainTextResponse, Response
+from starlette.routing import Route
 
 import aiogpu
 from aiogpu import xp
 
-WIDTH, LAYERS = (16_384, 16) if aiogpu.backend() == "cuda" else (2048, 8)
-if __name__ == "__main__" and sys.argv[1:]:
-    WIDTH = int(sys.argv[1])
-BATCH = 8  # requests, at most
-WORKERS = 2  # for each model. Each has one batch on the device, which bounds the memory
+MODEL, WIDTH, TOKENS = "sentence-transformers/all-MiniLM-L6-v2", 384, 256
+CONCURRENCY = 2  # batches at once, which bounds the device's memory
 BACKLOG = 1024  # requests
-TIMEOUT = 5  # seconds
-Model = Literal["small", "large"]
+CAPACITY = 100_000  # documents
+TIMEOUT = 30  # seconds
+STATUSES = {ValidationError: 422, asyncio.QueueFull: 503, TimeoutError: 504}
 
 
-@functools.cache
-def weights(model):
-    """A new array is ready wherever it is first used, so a plain cache is safe."""
-    scale = 1 if model == "small" else 2
-    return xp.roll(xp.eye(WIDTH, dtype="f"), 1, axis=1) * scale
+class Encoder(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL)
+        self.bert = transformers.AutoModel.from_pretrained(MODEL)
+        self.on_gpu = aiogpu.backend() == "cuda" and torch.cuda.is_available()
+        self.to("cuda" if self.on_gpu else "cpu").eval()
+
+    def tokenize(self, texts):
+        options = {"padding": True, "truncation": True, "max_length": TOKENS}
+        return self.tokenizer(texts, return_tensors="pt", **options)
+
+    @torch.inference_mode()
+    def forward(self, input_ids, attention_mask, **others):
+        words = self.bert(input_ids, attention_mask, **others).last_hidden_state
+        return torch.nn.functional.normalize((words * attention_mask[..., None]).sum(1))
+
+    # A batch is padded to its longest text, so only texts of about one length share it.
+    @aiogpu.batch(concurrency=CONCURRENCY, backlog=BACKLOG, key=lambda t: len(t).bit_length())
+    async def embed(self, texts):
+        tokens = await asyncio.to_thread(self.tokenize, texts)
+        if self.on_gpu:
+            tokens = await aiogpu.upload(tokens)
+        # Even on a GPU the model's Python takes milliseconds, which the loop cannot spare.
+        return await aiogpu.download(await aiogpu.to_thread(self, **tokens))
 
 
-def layer(x, matrix):
-    return xp.tanh(x @ matrix)
+class Index:
+    """It needs no lock: a search sees exactly the documents that were added before it."""
+
+    def __init__(self):
+        self.texts = []
+        self.vectors = xp.empty((CAPACITY, WIDTH), "f")
+
+    def add(self, text, vector):
+        if (row := len(self.texts)) == CAPACITY:
+            raise HTTPException(507, f"the index is full, with {CAPACITY} documents")
+        aiogpu.upload(vector, out=self.vectors[row])
+        self.texts.append(text)
+        return row
+
+    @aiogpu.batch(concurrency=CONCURRENCY, backlog=BACKLOG)
+    async def search(self, queries):
+        """The five nearest documents of each, with their scores."""
+        if not self.texts:
+            return [[]] * len(queries)
+        x = await aiogpu.upload(np.stack(queries))
+        found = await aiogpu.to_thread(nearest, x, self.vectors[: len(self.texts)], 5)
+        return [
+            [(self.texts[row], float(score)) for row, score in zip(*hits, strict=True)]
+            for hits in zip(*await aiogpu.download(found), strict=True)
+        ]
 
 
-async def infer(model, batch):
-    x = await aiogpu.upload(batch)
-    for _ in range(LAYERS):
-        x = await aiogpu.launch(layer, x, weights(model))  # the loop serves others in between
-    return await aiogpu.download(x)
+def nearest(queries, vectors, count):
+    scores = queries @ vectors.T
+    rows = xp.argsort(-scores, axis=1)[:, :count]
+    return rows, xp.take_along_axis(scores, rows, axis=1)
 
 
-async def work(model, queue):
-    """Whatever arrives while the device is busy makes the next batch."""
-    while True:
-        requests = [await queue.get()]
-        requests += [queue.get_nowait() for _ in range(min(queue.qsize(), BATCH - 1))]
-        requests = [(row, reply) for row, reply in requests if not reply.done()]  # not timed out
-        if not requests:
-            continue
-        # One shape for every batch, since loading a kernel for a new one would stall the loop.
-        batch = np.zeros((BATCH, WIDTH), "f")
-        batch[: len(requests)] = [row for row, _ in requests]
-        try:
-            results = await infer(model, batch)
-        except (MemoryError, aiogpu.AiogpuError) as error:
-            results = [HTTPException(500, str(error))] * len(requests)
-        for (_, reply), result in zip(requests, results, strict=False):
-            if not reply.done():
-                (reply.set_exception if isinstance(result, Exception) else reply.set_result)(result)
+class Body(BaseModel):
+    text: str = Field(max_length=10_000)
+
+
+def post(path, answer):
+    """A route that embeds the request's text, and replies with `answer(state, text, vector)`."""
+
+    async def endpoint(request):
+        text, state = Body.model_validate_json(await request.body()).text, request.state
+        with anyio.fail_after(TIMEOUT):
+            reply = await answer(state, text, await state.encoder.embed(text))
+        return Response(to_json(reply), media_type="application/json")
+
+    return Route(path, endpoint, methods=["POST"], max_body_size=1 << 17)
+
+
+async def embed(state, text, vector):
+    return vector.tolist()
+
+
+async def add(state, text, vector):
+    return state.index.add(text, vector)
+
+
+async def search(state, text, vector):
+    return await state.index.search(vector)
+
+
+async def health(request):
+    fault = aiogpu.stats()[0].fault
+    return PlainTextResponse(fault or "ok", 503 if fault else 200)
+
+
+async def metrics(request):
+    """In Prometheus's format."""
+    names = {
+        "launches_in_flight": "in_flight",
+        "launches_finished_total": "finished",
+        "waiting_tasks": "waiting",
+        "memory_in_use_bytes": "memory.in_use",
+    }
+    devices = aiogpu.stats()
+    return PlainTextResponse(
+        "".join(
+            f'aiogpu_{name}{{device="{each.device}"}} {attrgetter(field)(each)}\n'
+            for name, field in names.items()
+            for each in devices
+        )
+    )
+
+
+async def refuse(request, error):
+    return PlainTextResponse(str(error) or f"no result in {TIMEOUT} s", STATUSES[type(error)])
 
 
 @asynccontextmanager
 async def lifespan(app):
+    """uvicorn answers the open requests before it stops, and an idle batcher has no task."""
     aiogpu.install()
-    threadpool_limits(1)  # on the CPU the workers fill the cores, and BLAS would crowd out the loop
-    await infer("small", np.zeros((BATCH, WIDTH), "f"))  # loads the kernels
-    queues = {model: asyncio.Queue(BACKLOG) for model in Model.__args__}
-    async with asyncio.TaskGroup() as group:
-        workers = [group.create_task(work(*each)) for each in [*queues.items()] * WORKERS]
-        yield {"queues": queues}
-        for worker in workers:
-            worker.cancel()
+    torch.set_num_threads(max(os.cpu_count() // CONCURRENCY, 1))
+    encoder = Encoder()
+    await encoder.embed("This loads the kernels.")
+    gc.freeze()  # or each full collection walks PyTorch's objects, and stalls the loop for 0.2 s
+    yield {"encoder": encoder, "index": Index()}
 
 
-app = FastAPI(lifespan=lifespan)
+app = Starlette(
+    routes=[
+        post("/embed", embed),
+        post("/documents", add),
+        post("/search", search),
+        Route("/health", health),
+        Route("/metrics", metrics),
+    ],
+    exception_handlers=dict.fromkeys(STATUSES, refuse),
+    lifespan=lifespan,
+)
 
 
-@app.post("/predict/{model}")
-async def predict(model: Model, request: Request):
-    """The body and the reply are `WIDTH` float32 values."""
-    if len(body := await request.body()) != 4 * WIDTH:
-        raise HTTPException(422, f"send {WIDTH} float32 values")
-    reply = asyncio.get_running_loop().create_future()
-    try:
-        request.state.queues[model].put_nowait((np.frombuffer(body, "f"), reply))
-        async with asyncio.timeout(TIMEOUT):
-            return Response((await reply).tobytes())
-    except asyncio.QueueFull:
-        raise HTTPException(503, "too many requests are waiting") from None
-    except TimeoutError:
-        raise HTTPException(504, f"no result in {TIMEOUT} s") from None
+async def try_out(clients):
+    def ask(path, text):
+        with closing(HTTPConnection(*listener.getsockname(), timeout=300)) as connection:
+            connection.request("POST", path, json.dumps({"text": text}))
+            return json.load(connection.getresponse())
 
-
-@app.get("/health")
-async def health():
-    return "ok"
-
-
-async def try_out():
-    def ask(row):
-        with closing(HTTPConnection(*listener.getsockname())) as connection:
-            connection.request("POST", "/predict/small", row.tobytes())
-            return np.frombuffer(connection.getresponse().read(), "f")
-
-    rows = expected = np.random.default_rng(0).normal(size=(40, WIDTH)).astype("f")
-    for _ in range(LAYERS):
-        expected = np.tanh(np.roll(expected, 1, axis=1))
+    def client(number):
+        ask("/documents", text := f"Order {number} has left the warehouse")
+        best, score = ask("/search", text)[0]
+        assert best == text and score > 0.999, (text, best, score)
 
     listener = socket.create_server(("127.0.0.1", 0))
     server = uvicorn.Server(uvicorn.Config(app, log_level="warning"))
-    serving = asyncio.create_task(server.serve([listener]))
-    answers = await asyncio.gather(*(asyncio.to_thread(ask, row) for row in rows))
-    server.should_exit = True
-    await serving
-    np.testing.assert_allclose(answers, expected, atol=1e-3)
-    print(f"answered {len(answers)} requests on the {aiogpu.backend()} backend")
+    async with anyio.create_task_group() as serving:
+        serving.start_soon(server.serve, [listener])
+        await anyio.to_thread.run_sync(ask, "/documents", "Cats sleep all day")
+        async with anyio.create_task_group() as group:
+            for number in range(clients):
+                group.start_soon(anyio.to_thread.run_sync, client, number)
+        (best, _), *_ = await anyio.to_thread.run_sync(ask, "/search", "a tired pet")
+        server.should_exit = True
+    assert best == "Cats sleep all day", best
+    print(f"{clients} clients found their documents on the {aiogpu.backend()} backend")
 
 
 if __name__ == "__main__":
-    aiogpu.run(try_out())
+    aiogpu.run(try_out(int(sys.argv[1]) if sys.argv[1:] else 40))

@@ -17,5 +17,7 @@ SNIPPETS = {
 @pytest.mark.backends("cpu", "cuda")
 @pytest.mark.parametrize("name", SNIPPETS)
 def test_snippet(name, backend, tmp_path):
+    if "import torch" in SNIPPETS[name]:
+        pytest.importorskip("torch")
     (tmp_path / "snippet.py").write_text(SNIPPETS[name])
     assert "aiogpu" in runpy.run_path(str(tmp_path / "snippet.py"))

@@ -24,5 +24,5 @@ class Array(metaclass=_OfTheBackend):
 
     __module__ = "aiogpu"
 
-    def __init__(self) -> None:
+    def __init__(self, *args: object) -> None:
         raise TypeError("aiogpu.Array is only a type: write xp.empty(shape) or aiogpu.upload(host)")

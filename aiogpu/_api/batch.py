@@ -10,7 +10,7 @@ import operator
 from collections.abc import Awaitable, Callable, Coroutine, Hashable, Iterable, Mapping, Set, Sized
 from concurrent.futures import Future
 from contextvars import Context
-from typing import Any, NamedTuple, Protocol, TypeVar, overload
+from typing import Any, NamedTuple, Protocol, TypeAlias, TypeVar, overload
 
 from aiogpu._asyncio.abandoned import abandon
 from aiogpu._asyncio.driver import Driver
@@ -23,16 +23,17 @@ from aiogpu._runtime.streams import Event
 Owner = TypeVar("Owner")
 Item = TypeVar("Item")
 T = TypeVar("T")
+Results: TypeAlias = Iterable[T | Exception | BaseException]  # pyright needs each spelt out
 
 
 class Decorator(Protocol):
     @overload
     def __call__(
-        self, fn: Callable[[list[Item]], Awaitable[Iterable[T | BaseException]]], /
+        self, fn: Callable[[list[Item]], Awaitable[Results[T]]], /
     ) -> Callable[[Item], Coroutine[Any, Any, T]]: ...
     @overload
     def __call__(
-        self, fn: Callable[[Owner, list[Item]], Awaitable[Iterable[T | BaseException]]], /
+        self, fn: Callable[[Owner, list[Item]], Awaitable[Results[T]]], /
     ) -> Callable[[Owner, Item], Coroutine[Any, Any, T]]: ...
 
 
@@ -205,11 +206,11 @@ class _Batcher:
 
 @overload
 def batch(
-    fn: Callable[[list[Item]], Awaitable[Iterable[T | BaseException]]], /
+    fn: Callable[[list[Item]], Awaitable[Results[T]]], /
 ) -> Callable[[Item], Coroutine[Any, Any, T]]: ...
 @overload
 def batch(
-    fn: Callable[[Owner, list[Item]], Awaitable[Iterable[T | BaseException]]], /
+    fn: Callable[[Owner, list[Item]], Awaitable[Results[T]]], /
 ) -> Callable[[Owner, Item], Coroutine[Any, Any, T]]: ...
 @overload
 def batch(
