@@ -1,4 +1,4 @@
-"""The servers that serving.py loads: python benchmarks/servers.py MODEL WAY PORT
+"""The servers that serving.py loads: python -P benchmarks/servers.py MODEL WAY PORT
 
 All have the example's model, batches of up to 32, and, but for LitServe, the example's app.
 """

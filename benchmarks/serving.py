@@ -98,14 +98,15 @@ def main(model="real", *ways):
         with socket.create_server(("127.0.0.1", 0)) as unused:
             port = unused.getsockname()[1]
         script = os.path.join(os.path.dirname(__file__), "servers.py")
-        server = psutil.Popen(
-            [sys.executable, script, model, way, str(port)], stdout=subprocess.DEVNULL
-        )
+        # Without -P, transformers would take our kernels.py for a package of its own.
+        command = [sys.executable, "-P", script, model, way, str(port)]
+        server = psutil.Popen(command, stdout=subprocess.DEVNULL)
         try:
             uvloop.run(load(model, way, port, server, checker))
         finally:
-            for process in [*server.children(recursive=True), server]:
-                process.kill()
+            with contextlib.suppress(psutil.NoSuchProcess):
+                for process in [*server.children(recursive=True), server]:
+                    process.kill()
             server.wait()
 
 

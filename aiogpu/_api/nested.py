@@ -89,6 +89,10 @@ def _transfer_one(
                 return launch(_copy_on_the_host, value, out)
             value = _Unguarded(value)
             name = "upload"
+    elif name == "download" and isinstance(value, np.ndarray):
+        return launch(_copy_on_the_host, value, out)
+    elif name == "upload" and isinstance(value, state.backend.xp.ndarray):
+        name = "copy"
     queued = plain[name](value, out)
     if borrowed:
         dlpack.lend(state, queued.event, borrowed)

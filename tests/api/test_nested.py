@@ -68,6 +68,12 @@ async def test_a_list_of_numbers_is_one_array():
     assert await aiogpu.download([]) == await aiogpu.copy([]) == []
 
 
+async def test_a_structure_may_have_arrays_on_both_sides(xp):
+    mixed = [xp.ones(1), np.zeros(1)]
+    assert all(isinstance(x, aiogpu.Array) for x in await aiogpu.upload(mixed))
+    assert np.concatenate(await aiogpu.download(mixed)).tolist() == [1, 0]
+
+
 async def test_out_has_the_same_structure(xp):
     x, host = {"a": xp.zeros(2), "b": [xp.zeros(1)]}, {"a": np.zeros(2), "b": [np.zeros(1)]}
     made = await aiogpu.upload({"b": [np.full(1, 3.0)], "a": [1, 2]}, out=x)

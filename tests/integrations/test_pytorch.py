@@ -103,6 +103,15 @@ async def test_a_module_does_not_hold_up_the_loop():
         assert not latch.done() and not any(launch.done() for launch in launches)
 
 
+@on_the_cpu
+async def test_nor_does_a_function_of_large_tensors():
+    x, go = torch.zeros(256, 256), threading.Event()
+    queued = aiogpu.launch(lambda: go.wait(PATIENCE) and x.add_(1))
+    assert not queued.done()
+    go.set()
+    assert x.sum() == x.numel()
+
+
 async def test_a_closure_sees_the_variables_of_its_launch():
     model, launches = torch.nn.Identity(), []
     aiogpu.testing.delay(SLOW)

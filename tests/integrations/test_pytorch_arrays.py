@@ -87,6 +87,7 @@ async def test_a_module_takes_device_arrays(way):
     np.testing.assert_allclose(
         await aiogpu.download(await way(model, **x)), model(**given).detach()
     )
+    assert (await way(model.forward, **x)).shape == (3, 1)
     await way(Increment(), x["input1"])
     assert (await aiogpu.download(x))["input1"].sum() == 12
 

@@ -5,6 +5,7 @@ import functools
 from collections.abc import Callable
 from concurrent.futures import Future
 from contextvars import copy_context
+from types import MethodType
 from typing import Any
 
 import torch
@@ -28,6 +29,7 @@ from aiogpu._runtime.state import State
 
 watch, exported = guard.watch, dlpack.exported
 _NEED_THE_LOOP = {"launch", "upload", "download", "create_task", "ensure_future", "run_in_executor"}
+_BRIEF = 1 << 14  # elements
 _launching: list[State] = []
 
 
@@ -43,7 +45,8 @@ class Call:
         self.arrays: list[Use] = []
         self.surprises: list[torch.Tensor] = []  # written, though they counted as read
         self.reach = reach = Reach(state.backend.xp.ndarray, fn, args, kwargs)
-        self._takes_arrays = bool(reach.arrays) and isinstance(fn, torch.nn.Module)
+        owner = fn.__self__ if type(fn) is MethodType else fn  # as of `model.generate`
+        self._takes_arrays = bool(reach.arrays) and isinstance(owner, torch.nn.Module)
         if reach.tensors or reach.models:
             with DisableTorchFunction():
                 self._writes = Writes(fn, reach)
@@ -119,20 +122,23 @@ def launch(state: TaskState, queued: Outcome, fn: Any, args: Any, kwargs: dict[s
     done: Future[None] = Future()
     # A launch that another one makes is part of that one's turn.
     turn = Turn(RUNNING, () if state in _launching else call.tensors, done, state)
-    if (
-        state.backend.name == "cpu"
-        and not call.reach.names & _NEED_THE_LOOP
-        and (
-            # A plain function runs at once, as on a GPU, unless that would hold up the loop.
-            call.reach.models
-            or not call.reach.code
-            or turn.waiting_for()
-            or guard.unfinished([(block, region, True) for block, region, _ in call.uses])
-        )
-    ):
+    if state.backend.name == "cpu" and _needs_a_thread(call, turn):
         _launch_in_a_thread(state, queued, call, turn, done)
     else:
         _launch_now(state, queued, call, turn, done)
+
+
+def _needs_a_thread(call: Call, turn: Turn) -> bool:
+    """A plain function runs at once, as on a GPU, unless that would hold up the loop."""
+    reach = call.reach
+    if reach.names & _NEED_THE_LOOP:
+        return False
+    if reach.models or not reach.code or turn.waiting_for():
+        return True
+    with DisableTorchFunction():
+        if sum(tensor.numel() for tensor in reach.tensors) > _BRIEF:
+            return True
+    return bool(guard.unfinished([(block, region, True) for block, region, _ in call.uses]))
 
 
 def _launch_now(
