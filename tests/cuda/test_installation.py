@@ -100,3 +100,11 @@ def test_compiled_code_reaches_cub_through_the_hooks(xp, monkeypatch):
                 call()
     finally:
         accelerators.set_routine_accelerators(before)
+
+
+def test_a_wrapper_that_somebody_has_kept_passes_calls_on(xp):
+    add, join = xp.add.__call__, xp._core.concatenate_method
+    _startup.replace(None)
+    x = xp.ones(2)
+    assert add(x, x).tolist() == [2, 2]
+    assert join([x, x], 0).size == 4

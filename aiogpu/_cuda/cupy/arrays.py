@@ -17,8 +17,12 @@ from aiogpu._runtime.blocks import Block, Use
 from aiogpu._runtime.layouts import Region
 
 ndarray = cupy.ndarray
-data_of = vars(ndarray.__base__)["data"].__get__
-"""`array.data`, without the hook that counts that as a use."""
+DATA = vars(ndarray.__base__)["data"]
+data_of = DATA.__get__
+"""`array.data`, without the hook that counts that as a use.
+
+While the hooks are on, `array._aiogpu_data` is the same, and quicker.
+"""
 
 NUMBERS = frozenset({bool, int, float, complex, type(None), *np.sctypeDict.values()} - {np.void})
 _NO_DEVICE_MEMORY = NUMBERS | {str, slice, type, np.ndarray}

@@ -9,6 +9,7 @@ import cupy
 from aiogpu._cuda.context import Context
 from aiogpu._cuda.cupy import generators, hooks, states
 from aiogpu._cuda.cupy.allocators import Allocators
+from aiogpu._cuda.cupy.arrays import DATA
 from aiogpu._cuda.cupy.scopes import Scopes
 from aiogpu._errors import UnsupportedCuPy
 from aiogpu._patches import Patches
@@ -27,6 +28,7 @@ class Installation:
             if hook.since <= VERSION:
                 self.by_module[hook.owner.partition(":")[0]].append(hook)
         try:
+            patches.set(cupy.ndarray, "_aiogpu_data", DATA)
             patches.when_imported(self.by_module, self._hook)
             patches.set(cupy.random.RandomState, "_lock", generators.LOCK)
             patches.follow_imports()

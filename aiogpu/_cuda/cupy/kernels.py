@@ -10,6 +10,7 @@ import cupy
 import numpy as np
 from cupy._core._carray import CArray, mdspan
 from cupy.cuda import MemoryPointer
+from cupy.cuda.runtime import getDevice
 
 from aiogpu._cuda.cupy import sources
 from aiogpu._cuda.cupy.arrays import (
@@ -35,6 +36,7 @@ from aiogpu._runtime.addresses import FOREIGN, block_at
 from aiogpu._runtime.blocks import Block, Use
 from aiogpu._runtime.current import current
 from aiogpu._runtime.layouts import bounds
+from aiogpu._runtime.threads import Untracked
 
 _launch = cupy.cuda.Function.__call__  # from before it is hooked
 _LOWEST_ADDRESS = 1 << 32  # of device memory. A smaller integer is just a number
@@ -51,28 +53,38 @@ def ufunc(original: Function) -> Function:
     def __call__(kernel: Any, *args: Any, **kwargs: Any) -> Any:
         if kwargs:
             return _call(original, kernel, args, kwargs, range(kernel.nin))
+        # This is `State.begin` and `State.end`, with `add_array` for those that need it.
         state = current.state or find()
         segment = state.segment
         if (
             segment is None
             or state.runtime.active is not state
-            or state.several_devices
-            or state.open_launch
+            or state.open_launch is not None
+            or (state.several_devices and getDevice() != state.place.device)
         ):
+            if type(state) is Untracked:
+                return original(kernel, *args)
             segment = state.prepare()
-        state.depth += 1  # as in `State.begin`
+        state.depth += 1
         try:
-            uses: list[Use] = []
+            uses: tuple[Use, ...] = ()
             inputs = kernel.nin
             for value in args:
                 if type(value) is ndarray:
-                    block = data_of(value).mem
-                    if (
-                        type(block) is not Allocation
-                        or block.mark is not segment
-                        or (inputs <= 0 and block.writer is not segment)
-                    ):
-                        add_array(uses, value, inputs <= 0)
+                    block = value._aiogpu_data.mem
+                    if type(block) is not Allocation:
+                        break
+                    if block.mark is not segment or (inputs <= 0 and block.writer is not segment):
+                        if (nbytes := value.nbytes) == block.size:
+                            uses += ((block, None, inputs <= 0),)
+                        elif nbytes:
+                            part = (
+                                value._aiogpu_data.ptr,
+                                value.shape,
+                                value.strides,
+                                value.itemsize,
+                            )
+                            uses += ((block, part, inputs <= 0),)
                 elif type(value) not in NUMBERS:
                     break
                 inputs -= 1
@@ -82,7 +94,10 @@ def ufunc(original: Function) -> Function:
                         state.wait(event)
                 return original(kernel, *args)
         finally:
-            state.end()
+            if state.contenders or state.closes_each_operation:
+                state.end()
+            else:
+                state.depth -= 1
         return _call(original, kernel, args, kwargs, range(kernel.nin))
 
     return __call__
@@ -215,7 +230,7 @@ def _raw_uses(args: Iterable[Any], accesses: Iterable[Access], may_write: bool) 
     for value, access in zip(args, accesses, strict=False):
         write = may_write and access is not read
         if type(value) is ndarray:
-            block = data_of(value).mem
+            block = value._aiogpu_data.mem
             if type(block) is Allocation and value.nbytes == block.size:
                 uses.append((block, None, write))
             else:

@@ -99,12 +99,14 @@ def assignment(original: Function) -> Function:
     """`x[key] = value` is a plain copy if the layouts agree. Otherwise it calls hooked kernels."""
 
     def call(array: Any, key: Any, value: Any, *rest: Any) -> None:
-        if type(value) in NUMBERS or _has_index_arrays(key):
+        if type(value) in NUMBERS or (
+            not (basic := is_basic_index(key)) and _has_index_arrays(key)
+        ):
             original(array, key, value, *rest)
             return
         uses: list[Use] = []
         add_uses(uses, (value,), False)
-        add_array(uses, _view(array, key) if is_basic_index(key) else array, True)
+        add_array(uses, _view(array, key) if basic else array, True)
         run(uses, original, (array, key, value, *rest), {})
 
     return call

@@ -13,7 +13,7 @@ from cupy.cuda.runtime import getDevice, streamSynchronize
 from aiogpu._cuda.context import Context
 from aiogpu._cuda.memory.reclaim import Reclaimer
 from aiogpu._cuda.streams import CudaStream, UserStream, pop_stream, push_stream
-from aiogpu._runtime.blocks import Block
+from aiogpu._runtime.blocks import Block, Segment
 from aiogpu._runtime.current import current
 from aiogpu._runtime.observers import observers
 from aiogpu._runtime.streams import poll
@@ -33,11 +33,14 @@ _wrapped: dict[int, Any] = {}
 class Allocation(BaseMemory, Block):  # type: ignore[misc]
     """What an array's `data.mem` is."""
 
+    # Each new array makes one, and slots make that quicker. They hide `Block`'s defaults.
+    __slots__ = ("born", "exported", "key", "mark", "parts", "readers", "reclaimer", "writer")
+
     take_wrapped = _wrapped.pop  # module globals may be gone when the last blocks go
     reclaimer: Reclaimer
     key: Key
     born: int
-    exported = False  # whether its address has left CuPy
+    exported: bool  # whether its address has left CuPy
 
     @property
     def identity(self) -> Any:
@@ -54,10 +57,19 @@ class Allocation(BaseMemory, Block):  # type: ignore[misc]
             reclaimer.drop(self.born, self.key, memory)
 
 
-def _allocation(memory: Any, key: Key, reclaimer: Reclaimer, stream: CudaStream | None) -> Any:
+def _allocation(
+    memory: Any,
+    key: Key,
+    reclaimer: Reclaimer,
+    stream: CudaStream | None = None,
+    writer: Segment | None = None,
+) -> Allocation:
     block = Allocation()
     _wrapped[id(block)] = memory
     block.reclaimer, block.key = reclaimer, key
+    block.writer = block.mark = writer
+    block.readers = block.parts = None
+    block.exported = False
     block.ptr = memory.ptr
     _, block.device_id, block.size = key
     block.born = reclaimer.now = reclaimer.now + 1
@@ -82,35 +94,36 @@ class Allocator:
             return _ask(chosen, size)
         state = current.state or current.find()
         segment = state.segment
-        if not state.depth or segment is None or state.several_devices:
+        if (
+            not state.depth
+            or segment is None
+            or (state.several_devices and getDevice() != state.place.device)
+        ):
             segment = state.prepare()
         stream: Any = segment.stream
         if not size or (type(stream) is UserStream and stream.capturing()):
             return self.wrapped(size)  # the user's graph will touch it at times that we cannot know
         if stream is None:  # one of our own threads
             key = (self.wrapped, getDevice(), size)
-            return MemoryPointer(
-                _allocation(self._allocate(None, key), key, self.reclaimer, None), 0
-            )
+            return MemoryPointer(_allocation(self._allocate(None, key), key, self.reclaimer), 0)
         key = (self.wrapped, stream.place[0], size)
         try:
             memory = stream.spare[key].pop()
             stream.spare_bytes -= size
         except IndexError:
             memory = self._allocate(stream, key)
-        block = _allocation(memory, key, stream.reclaimer, stream)
         # CuPy fills a new array without passing it through any hook.
         if state.capture is None:
-            block.writer = block.mark = segment
-        else:
-            state.order(segment, [(block, None, True)])
+            return MemoryPointer(_allocation(memory, key, stream.reclaimer, stream, segment), 0)
+        block = _allocation(memory, key, stream.reclaimer, stream)
+        state.order(segment, [(block, None, True)])
         return MemoryPointer(block, 0)
 
     def _allocate(self, stream: CudaStream | None, key: Key) -> Any:
         reclaimer, size = self.reclaimer, key[2]
         if stream is not None and stream.captured:
             # The graph's own from now on, and freed as any block is when the graph goes.
-            block = _allocation(self._allocate(None, key), key, reclaimer, None)
+            block = _allocation(self._allocate(None, key), key, reclaimer)
             stream.hold(block)
             return MemoryPointer(block, 0)
         if stream is not None and (
