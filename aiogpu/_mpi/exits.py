@@ -1,15 +1,15 @@
 """Ends the job if one rank fails or exits while the others would wait for it for ever."""
 
 import atexit
+import math
 import os
 import sys
 import time
 from typing import Any, NoReturn
 
+from aiogpu._mpi import farewells
 from aiogpu._mpi.meetings import team_of, teams
 from aiogpu._mpi.world import MPI
-
-_PATIENCE = 2.0  # seconds in which the other ranks may still exit by themselves
 
 
 class _Exit(SystemExit):
@@ -45,13 +45,18 @@ def watch() -> None:
         if os.getpid() != pid or MPI.Is_finalized():
             return
         world.exited, needed_since = True, None
+        farewell_at = time.monotonic() + farewells.PATIENCE
         while world.exited:
             for team in list(teams):
                 team.advance(*team.queues)  # calls that were cancelled still take part
+            if time.monotonic() > farewell_at:
+                farewell_at = math.inf
+                farewells.send()
+            farewells.receive()
             # A message that nobody expects is a halo, whose sender waits for ours.
             if _Exit.status or any(team.has_mail() for team in teams):
                 needed_since = needed_since or time.monotonic()
-                if time.monotonic() > needed_since + _PATIENCE:
+                if time.monotonic() > needed_since + farewells.PATIENCE:
                     print(f"Rank {world.rank} of {world.size} exited early", file=sys.stderr)
                     _abort(_Exit.status if type(_Exit.status) is int and _Exit.status else 1)
             time.sleep(0.002)

@@ -23,6 +23,7 @@ import numpy as np
 import aiogpu
 from aiogpu._errors import AiogpuError
 from aiogpu._mpi import twins
+from aiogpu._mpi.farewells import Lookout, exited
 from aiogpu._mpi.matching import Key, Note, Offer, matches
 from aiogpu._mpi.requests import Polled, Protocol, Request, completion
 from aiogpu._mpi.world import MPI, communicator
@@ -64,11 +65,14 @@ class Meeting(Polled):
         self._after, self._start, self._problem = after, start, problem
         self._requests: Polled | None = None  # once it has begun
         self._key: Key = continues.number if continues else team.current_path()
+        self._lookout = team.lookout(name)
         team.queues.setdefault(self._key, deque()).append(self)
 
     def advance(self) -> bool:
         if self._requests is None and self.error is None:
             self._team.advance(self._key)
+            if self._lookout and self._requests is None:
+                self._lookout.check()
         if self._requests is None or self._requests.pending():
             return self.error is not None
         self.error = self._requests.error
@@ -120,6 +124,7 @@ class Team:
         self._round: Polled | None = None
         self._idle_until = 0.0
         self.comm: Any = None  # a duplicate, so that our messages cannot meet the user's
+        self._ranks = comm if self.size > 1 and comm != MPI.COMM_WORLD else None
         if comm:
             self.comm, request = comm.Idup()
             self._round = self._opening = Request(request)
@@ -147,6 +152,10 @@ class Team:
             return twins.current_path()
         return (("", id(asyncio._get_running_loop() and asyncio.current_task())),)
 
+    def lookout(self, call: str) -> Lookout | None:
+        """None for the world, in whose meetings a rank that has exited answers by itself."""
+        return Lookout(self._ranks, range(self.size), call) if self._ranks else None
+
     def wait_until_open(self) -> None:
         """Block until `comm` can be used, which is when every rank has made this team."""
         self._opening.block()
@@ -171,9 +180,7 @@ class Team:
             self._take(keys[self.rank]).begin(next(self._numbers), notes)
         if not found and (gone := [rank for rank, offer in enumerate(offers) if offer.exited]):
             for key, note in ours.ready.items():
-                self._take(key).error = AiogpuError(
-                    f"rank {gone[0]} has exited, and rank {self.rank} waits for it in {note.name}"
-                )
+                self._take(key).error = exited(gone[0], self.rank, note.name)
         elif not found and len(self._ready) == len(ours.ready):
             self._idle_until = perf_counter() + _PAUSE
 

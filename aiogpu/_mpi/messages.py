@@ -10,6 +10,7 @@ import numpy as np
 
 import aiogpu
 from aiogpu._mpi import requests
+from aiogpu._mpi.farewells import Watched
 from aiogpu._mpi.requests import Request
 from aiogpu._mpi.world import MPI, TAKES_DEVICE_MEMORY
 
@@ -27,7 +28,7 @@ async def send(comm: Any, copying: aiogpu.Launch[Any], dest: int, tag: int) -> N
         buffer = await copying
         await earlier()
         request = requests.send(comm, buffer.ravel().view(np.uint8), dest, tag)
-    await request
+    await Watched(request, comm, dest, "send()")
 
 
 async def receive(comm: Any, out: Any, dtype: np.dtype[Any], source: int, tag: int) -> Any:
@@ -49,7 +50,7 @@ async def _post(comm: Any, source: int, tag: int) -> Request:
         await earlier()
         status = MPI.Status()
         while True:
-            await (probe := _Probe(comm, source, tag, status))
+            await Watched(probe := _Probe(comm, source, tag, status), comm, source, "recv()")
             if _left.get(key):
                 return _left[key].popleft()
             buffer = await _room(status.Get_elements(MPI.BYTE))

@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 import aiogpu
-from aiogpu._mpi.world import MPI, NODE
+from aiogpu._mpi.world import MPI, NODE, translate
 
 _MOST = 256 << 20  # bytes for each rank. Pages take memory only once they are used
 _LEAST = 1 << 16  # bytes in a block
@@ -80,8 +80,5 @@ WINDOW: Window = MPI and Window()
 
 
 def on_this_node(comm: Any, ranks: list[int]) -> set[int]:
-    theirs, ours = comm.group, NODE.group
-    translated = theirs.Translate_ranks(ranks, ours)
-    theirs.Free()
-    ours.Free()
+    translated = translate(comm, ranks, NODE)
     return {rank for rank, here in zip(ranks, translated, strict=True) if here != MPI.UNDEFINED}

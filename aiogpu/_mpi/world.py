@@ -62,6 +62,15 @@ def communicator(comm: Any) -> Any:
     return comm
 
 
+def translate(comm: Any, ranks: list[int], other: Any) -> list[int]:
+    """The numbers that some ranks of `comm` have in another communicator, or `MPI.UNDEFINED`."""
+    theirs, ours = comm.group, other.group
+    translated: list[int] = theirs.Translate_ranks(ranks, ours)
+    theirs.Free()
+    ours.Free()
+    return translated
+
+
 def needed(comm: Any) -> Any:
     refuse_in_a_graph("MPI")
     if MPI is None:

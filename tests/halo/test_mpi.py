@@ -92,6 +92,8 @@ def two_ranks(first, second):
         from aiogpu import mpi
         from aiogpu.halo import Grid
 
+        copy = mpi.MPI.COMM_WORLD.Dup()
+
         async def case(n):
             await asyncio.sleep(0.01 * abs(n - 2 * mpi.rank()))
             return await mpi.allreduce(n)
@@ -114,6 +116,8 @@ def two_ranks(first, second):
         ("await mpi.barrier()", "raise KeyError(7)", r"(?s)Rank 1 of 2 failed.*KeyError: 7"),
         ("await asyncio.sleep(999)", "sys.exit('bad config')", r"(?s)bad config.*exited early"),
         ("await mpi.allreduce(1)", "raise SystemExit(3)", r"rank 1 has exited.* in allreduce"),
+        ("await mpi.recv(None, 1, dtype=int)", "raise SystemExit('no')", r"1 has exited.* in recv"),
+        ("await mpi.barrier(copy)", "exit(3)", r"rank 1 has exited.* in barrier"),
         ("await grid.update(u)", "return", "Rank 1 of 2 exited early"),
     ],
 )
