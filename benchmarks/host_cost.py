@@ -6,6 +6,7 @@ Run it on a GPU, or with SOFTGPU_TIMING=1 on softgpu. Each figure is the best of
 import asyncio
 import gc
 import inspect
+import itertools
 import sys
 
 import cupy as cp
@@ -115,6 +116,16 @@ def kernel_launch(kernel, dtype):
 
 case("A kernel's launch", "RawKernel", 1.4, 100)(kernel_launch(add, float))
 case("The same with a bounds check", "RawKernel", 1.5, 100)(kernel_launch(look_up, int))
+
+
+@case("The same with a new shape each time", "RawKernel", 3, 100)
+def new_shapes(stream):
+    def launch():
+        z, x, y = next(arrays)
+        return [ADD((4,), (256,), (z, x, y)) if stream else add(z, x, y)]
+
+    arrays = itertools.cycle([[cp.ones(n) for _ in range(3)] for n in range(1024, 4024)])
+    return launch
 
 
 @case("Upload 4 KiB", "asarray", 1.1, 100)

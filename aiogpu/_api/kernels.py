@@ -7,7 +7,6 @@ import inspect
 import pickle
 import sys
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
 from types import FunctionType, MethodType
 from typing import Any, TypeAlias, overload
 
@@ -17,12 +16,12 @@ from aiogpu._asyncio.lookup import any_state
 from aiogpu._compiler import source
 from aiogpu._compiler.frontend.parameters import Unsigned
 from aiogpu._compiler.geometry import hashable
-from aiogpu._compiler.ir import NUMBERS, Plan
-from aiogpu._compiler.lowered import Lowered
+from aiogpu._compiler.ir import NUMBERS
 from aiogpu._compiler.planning import Planner
 from aiogpu._compiler.trees import Flattener
 from aiogpu._runtime.backend import Shortcut
 from aiogpu._runtime.current import current
+from aiogpu._runtime.entries import Entry
 from aiogpu._runtime.footprints import Footprint, uses_of
 from aiogpu._runtime.layouts import is_broadcast
 from aiogpu._runtime.observers import KERNEL_OBSERVER
@@ -35,23 +34,8 @@ Ranges: TypeAlias = int | range | slice | tuple[int | range | slice, ...]
 
 _NOTHING = ()
 _PLANS = 512  # kept for each kernel
-_OFTEN = 3  # launches of a plan, after which it gets a shortcut
+_OFTEN = 3  # launches of a plan, or new plans in a row, after which there is a shortcut
 _OPTIONS = ("ndrange", "group", "after")
-
-
-@dataclass(slots=True)
-class Entry:
-    """What is kept for all launches whose arguments have the same types and layouts."""
-
-    plan: Plan | None  # there is none for an empty range
-    footprints: list[Footprint]
-    integers: list[int]  # the positions of Python's ints
-    lowered: Lowered
-    ndrange: Any
-    group: Any
-    is_plain: bool  # whether its numbers are passed as their types alone would have it
-    launches: int = 0
-    shortcut: Shortcut | None = None
 
 
 class _OpenLaunch(Launch[None]):
@@ -74,7 +58,8 @@ class Kernel:
     __name__: str
     __qualname__: str
     _is_flat: bool  # whether each argument so far has been an array or a number
-    _latest: Entry | None  # of those with a shortcut, while it is flat
+    _new_shapes: int  # how many launches in a row have needed a plan
+    _shortcut: Shortcut | None  # that the next launch tries first, while it is flat
 
     def __init__(self, function: Callable[..., None], check_bounds: bool) -> None:
         if not isinstance(function, FunctionType):
@@ -124,18 +109,10 @@ class Kernel:
         state = any_state()
         observer = KERNEL_OBSERVER.get()
         may_skip = observer is None and after is _NOTHING
-        entry = self._latest
-        if (
-            entry is not None
-            and may_skip
-            and not kwargs
-            and len(args) == self._arity
-            and (ndrange is entry.ndrange or _is_same(ndrange, entry.ndrange))
-            and (group is entry.group or _is_same(group, entry.group))
-            and entry.lowered.watches.hold()
-            and (queued := entry.shortcut(state, args)) is not None  # type: ignore[misc]
-        ):
-            return queued  # type: ignore[no-any-return]
+        if may_skip and (shortcut := self._shortcut) is not None:
+            bound = self._bind(args, kwargs) if kwargs or len(args) != self._arity else args
+            if (queued := shortcut(state, bound, ndrange, group)) is not None:
+                return queued  # type: ignore[no-any-return]
         entry, leaves, values, blocks = self._plan(state, args, kwargs, ndrange, group)
         borrows = type(leaves) is dlpack.Borrowed
         if may_skip and not borrows and (queued := self._repeat(entry, state, leaves)) is not None:
@@ -152,20 +129,33 @@ class Kernel:
             state.launch(launch, "launch", state.backend.run, uses, entry.plan, leaves, values)
             if borrows:
                 dlpack.lend(state, launch.event, leaves)
+            if may_skip and self._new_shapes > _OFTEN and self._is_flat:
+                self._expect_new_shapes(entry, state, leaves)
         return launch
 
     def _repeat(self, entry: Entry, state: State, leaves: tuple[Any, ...]) -> Any:
         """Launch through the backend's shortcut, once a plan has shown that it is worth one."""
-        if entry.shortcut is None:
-            entry.launches += 1
-            if entry.launches < _OFTEN or entry.plan is None or not entry.is_plain:
-                return None
-            details = entry.footprints, leaves, self.__name__, _OpenLaunch
-            entry.launches, entry.shortcut = 0, state.backend.shortcut(entry.plan, *details)
-            if entry.shortcut is None:
-                return None
-        self._latest = entry if self._is_flat else None
-        return entry.shortcut(state, leaves)
+        entry.launches += 1
+        self._new_shapes = (self._new_shapes + 1) * (entry.launches == 1)
+        if entry.shortcut is None and not entry.launches % _OFTEN:
+            entry.shortcut = self._new_shortcut(entry, state, leaves, any_shape=False)
+        self._shortcut = entry.shortcut if self._is_flat else None
+        return entry.shortcut and entry.shortcut(state, leaves, entry.ndrange, entry.group)
+
+    def _expect_new_shapes(self, entry: Entry, state: State, leaves: tuple[Any, ...]) -> None:
+        """Planning costs ten launches, so a kernel whose shapes keep changing does without."""
+        assert entry.plan
+        key = (state.backend, state.place.device, entry.group, *map(type, leaves))
+        if (known := entry.plan.program.built.get(key)) is None:
+            known = entry.plan.program.built[key] = self._new_shortcut(entry, state, leaves, True)
+        self._shortcut = known
+
+    def _new_shortcut(
+        self, entry: Entry, state: State, leaves: tuple[Any, ...], any_shape: bool
+    ) -> Shortcut | None:
+        if not entry.is_plain:
+            return None
+        return state.backend.shortcut(entry, leaves, any_shape, self.__name__, _OpenLaunch)
 
     async def compile(
         self,
@@ -189,11 +179,12 @@ class Kernel:
     def _start_over(self, planner: Planner) -> None:
         self._planner = planner
         self._plans: dict[object, Entry] = {}
-        self._latest = None
+        self._shortcut = None
         parameters = planner.signature.parameters.values()
         positional = all(p.kind <= inspect.Parameter.POSITIONAL_OR_KEYWORD for p in parameters)
         self._arity = len(parameters) if positional else -1
         self._is_flat = True
+        self._new_shapes = 0
         self._reserved = [p.name for p in parameters if p.name in _OPTIONS]
 
     def _bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
@@ -263,7 +254,7 @@ class Kernel:
         if planner.function.__code__ is not planner.code:
             self._start_over(Planner(planner.function, planner.check_bounds))
         self._plans.clear()
-        self._latest = None
+        self._shortcut = None
         self._is_flat &= not self._planner.passed
 
     def _sign(self, entry: Entry, position: int, kind: Any, value: Any) -> Any:
@@ -328,10 +319,6 @@ def _is_plain(kind: Any) -> bool:
 
 def _is_integer(kind: Any) -> bool:
     return type(kind) is not tuple and issubclass(kind, int) and kind not in (bool, Unsigned)
-
-
-def _is_same(given: Any, known: Any) -> bool:
-    return type(given) is type(known) and given == known
 
 
 def _can_hash(key: object) -> bool:

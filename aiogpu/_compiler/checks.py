@@ -20,8 +20,8 @@ _SURE = Unsure()
 
 
 class Checks:
-    def __init__(self, body: Block, spans: Spans) -> None:
-        self._body = body
+    def __init__(self, body: Block, spans: Spans, check_bounds: bool) -> None:
+        self._body, self._check_bounds = body, check_bounds
         self.all = [statement for statement in ir.walk(body) if isinstance(statement, Check)]
         self._limits = [(spans.place(c.value), c.low, spans.place(c.stop)) for c in self.all]
         self._indices = list(
@@ -29,10 +29,10 @@ class Checks:
         )
         self._sizes = [(spans.place(index), 0, spans.place(size)) for index, size in self._indices]
 
-    def unsure(self, spans: list[Span], check_bounds: bool) -> Unsure:
+    def unsure(self, spans: list[Span]) -> Unsure:
         if not (left := _open(self._limits, spans)):
             return _SURE
-        checks = tuple(n for n in left if check_bounds or self.all[n].always)
+        checks = tuple(n for n in left if self._check_bounds or self.all[n].always)
         if all(self.all[number].stops for number in checks):
             return Unsure(checks)
         return Unsure(checks, tuple(_open(self._sizes, spans)))

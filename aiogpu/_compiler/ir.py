@@ -188,6 +188,7 @@ class Program:
     body: Block
     longest_run: float  # the most statements that an item can run
     known: dict[str, int]  # the sizes and strides that are the same in all of its launches
+    unsure: object  # which checks it makes on the device
     built: dict[object, Any] = field(default_factory=dict)  # the backend's compiled forms
 
     @functools.cached_property

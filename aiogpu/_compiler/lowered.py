@@ -2,12 +2,13 @@
 
 import functools
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from types import FunctionType
 from typing import NamedTuple
 
 from aiogpu._compiler import groups, ir, log, passes
 from aiogpu._compiler.checks import Checks, Unsure
+from aiogpu._compiler.extents import Extents
 from aiogpu._compiler.frontend import outside
 from aiogpu._compiler.frontend.builder import SPACE_LIMITS, too_much
 from aiogpu._compiler.frontend.lowering import Lowering
@@ -16,7 +17,7 @@ from aiogpu._compiler.frontend.values import VECTOR_LIMIT
 from aiogpu._compiler.ir import Layout, Plan, Program, Query
 from aiogpu._compiler.printers import arguments
 from aiogpu._compiler.source import Line, Refusal
-from aiogpu._compiler.spans import Span, Spans, hull
+from aiogpu._compiler.spans import Span, Spans
 from aiogpu._compiler.trees import Tree
 from aiogpu._compiler.watching import Path
 
@@ -30,6 +31,7 @@ class Signature(NamedTuple):
     ndim: int
     group: tuple[int, ...]
     chosen: bool  # whether the launch asked for that group
+    check_bounds: bool
 
 
 class Lowered:
@@ -57,61 +59,40 @@ class Lowered:
         _check_space(k, body)
         groups.check(body)
         self.watches, self.assumed, self.names = k.watches, k.assumed, parameters.names
-        self._long = k.long
+        self.long = k.long
         self._assume_packed_rows(parameters.inputs, sizes)
         self._inputs = parameters.inputs
         self._name = "aiogpu_" + re.sub(r"\W", "_", line.kernel, flags=re.ASCII)
-        self._group = signature.group
         self._fixed_group = signature.group if signature.chosen or k.knows_its_group else None
         prints = log.WORDS.name in ir.written(body)
         self._printouts = k.printouts if prints else []
         self._programs: dict[object, Program] = {}
 
-        self._spans = spans = Spans(k.sources)
-        self._checks = Checks(body, spans)
         self._positions = {parameter.name: n for n, parameter in enumerate(self._inputs)}
-        # By the argument's position and whether it is written: the indices used on each axis.
-        indices: dict[tuple[int, bool], list[set[int]]] = {}
-        for access in ir.accesses(body):
-            if (position := self._positions.get(access.element.array.name)) is not None:
-                empty: list[set[int]] = [set() for _ in self._inputs[position].shape]  # type: ignore[union-attr]
-                axes = indices.setdefault((position, not isinstance(access, ir.Load)), empty)
-                for places, index in zip(axes, access.element.indices, strict=False):
-                    places.add(spans.place(index))
-        # Arrays are often indexed alike, so each set of indices is worked out once.
-        self._hulls = list(
-            dict.fromkeys(tuple(sorted(p)) for axes in indices.values() for p in axes)
-        )
-        self._boxes = [
-            (position, write, [self._hulls.index(tuple(sorted(places))) for places in axes])
-            for (position, write), axes in sorted(indices.items())
-        ]
+        self._checks = Checks(body, spans := Spans(k.sources), signature.check_bounds)
+        self.unsure = self._checks.unsure
+        self.extents = Extents(body, self._inputs, spans, signature.group)
 
     def suits(self, layouts: Sequence[Layout | None]) -> bool:
         """Whether the arrays have the sizes that it took for granted."""
         for query, size in self.assumed.items():
             if self._size(layouts, query) != size:
                 return False
-        return not self._long or all(self._size(layouts, q) > VECTOR_LIMIT for q in self._long)
+        return not self.long or all(self._size(layouts, q) > VECTOR_LIMIT for q in self.long)
 
-    def plan(
-        self, ranges: tuple[range, ...], layouts: list[Layout | None], check_bounds: bool
-    ) -> Plan:
-        spans = self._spans.evaluate(functools.partial(self._span, ranges, layouts))
-        unsure = self._checks.unsure(spans, check_bounds)
-        program = self._program(unsure, tuple([axis.step != 1 for axis in ranges]))
+    def plan(self, ranges: tuple[range, ...], layouts: list[Layout | None]) -> Plan:
+        spans, parts = self.extents.evaluate(ranges, layouts)
+        program = self._program(self.unsure(spans), tuple([axis.step != 1 for axis in ranges]))
         boxes: list[list[tuple[tuple[slice, ...], bool]]] = [[] for _ in layouts]
-        slices = [
-            _slice(hull(*map(spans.__getitem__, places)) if places[1:] else spans[places[0]])
-            for places in self._hulls
-        ]
-        for position, write, axes in self._boxes:
-            boxes[position].append((tuple(map(slices.__getitem__, axes)), write))
+        for position, write, axes in self.extents.boxes:
+            boxes[position].append((tuple(map(parts.__getitem__, axes)), write))
         words = log.HEADER * (len(program.parameters) > len(layouts))
         words += log.PRINT_WORDS * bool(self._printouts)
+        return Plan(program, ranges, layouts, boxes, words, self.log_reader(spans))
+
+    def log_reader(self, spans: list[Span]) -> Callable[[ir.HostArray], None]:
         stop = functools.partial(self._checks.stop, spans)
-        read = functools.partial(log.read, self._checks.all, stop, self._printouts)
-        return Plan(program, ranges, layouts, boxes, words, read)
+        return functools.partial(log.read, self._checks.all, stop, self._printouts)
 
     def _assume_packed_rows(
         self, inputs: list[ir.Array | ir.Var], sizes: Mapping[Query, int]
@@ -138,6 +119,7 @@ class Lowered:
                 body,
                 passes.longest_run(body),
                 known,
+                unsure,
             )
             if len(list(arguments.fields(program))) >= arguments.LIMIT:
                 raise BadArgument("the arguments take more than 4 KiB: put the numbers in an array")
@@ -148,31 +130,6 @@ class Lowered:
         layout = layouts[self._positions[query.array]]
         assert layout
         return (layout.shape if query.kind == "size" else layout.strides)[query.axis]
-
-    def _span(self, ranges: tuple[range, ...], layouts: list[Layout | None], query: Query) -> Span:
-        kind, axis, array, _ = query
-        if kind == "size":
-            size = layouts[self._positions[array]].shape[axis]  # type: ignore[union-attr]
-            return size, size, 0
-        items = ranges[axis] or range(1)
-        if kind == "index":
-            first, last = items[0], items[-1]
-            return (
-                (first, last, items.step)
-                if first < last
-                else (last, first, -items.step * (first > last))
-            )
-        if kind == "extent":
-            return len(items), len(items), 0
-        size = self._group[axis]
-        return 0, min(size, len(items)) - 1 if kind == "local" else (len(items) - 1) // size, 1
-
-
-def _slice(span: Span) -> slice:
-    low, high, step = span
-    if low < 0:
-        low %= step or 1
-    return slice(low, high + 1 if high >= 0 else 0, step if step > 1 else None)
 
 
 def _check_space(k: Lowering, body: ir.Block) -> None:

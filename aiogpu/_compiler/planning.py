@@ -133,12 +133,13 @@ class Planner:
                 len(ranges),
                 shape,
                 group is not None,
+                self.check_bounds,
             ),
         )
         try:
             if (lowered := self._lower(signature, layouts)) is None:
                 return None
-            return lowered.plan(ranges or (range(1),), layouts, self.check_bounds), lowered
+            return lowered.plan(ranges or (range(1),), layouts), lowered
         except BadArgument as error:
             raise self.refuse(TypeError, str(error)) from None
 

@@ -7,7 +7,7 @@ of an array the launch uses.
 import functools
 import math
 from collections.abc import Callable, Mapping
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -28,7 +28,7 @@ class Spans:
         self._steps: list[tuple[int, Callable[..., Span | None], list[int]]] = []
 
     def place(self, value: Expr) -> int:
-        """Where `evaluate` will put an expression's span."""
+        """Where `lines` will put an expression's span."""
         pending = [value]  # not by recursion, since a long chain of variables would overflow it
         while pending:
             rule, operands = self._rule(node := pending[-1])
@@ -47,15 +47,17 @@ class Spans:
                 self._steps.append((place, rule, [self._places[operand] for operand in operands]))
         return self._places[value]
 
-    def evaluate(self, query: Callable[[Query], Span]) -> list[Span]:
-        spans = self._known.copy()
-        for place, node in self._queries:
-            spans[place] = query(node)
+    def lines(self, formula: Callable[[Query], str], names: dict[str, Any]) -> list[str]:
+        """Python that sets the list `spans`. It needs what this adds to `names`."""
+        names["known"] = self._known
+        lines = ["spans = known.copy()"]
+        lines += [f"spans[{place}] = {formula(query)}" for place, query in self._queries]
         for place, rule, operands in self._steps:
-            span, (least, most, _) = rule(*[spans[n] for n in operands]), spans[place]
-            if span and least <= span[0] and span[1] <= most:  # or else it may wrap
-                spans[place] = span
-        return spans
+            names[f"rule{place}"], (least, most, _) = rule, self._known[place]
+            span = f"rule{place}({', '.join(f'spans[{n}]' for n in operands)})"
+            fits = f"{least} <= span[0] and span[1] <= {most}"  # or else it may wrap
+            lines.append(f"if (span := {span}) and {fits}: spans[{place}] = span")
+        return lines
 
     def _rule(self, value: Expr) -> tuple[Callable[..., Span | None] | None, tuple[Expr, ...]]:
         if value.dtype.kind in "iu":

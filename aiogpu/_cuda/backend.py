@@ -11,7 +11,7 @@ import cupyx
 import numpy as np
 from cupy.cuda import get_current_stream, runtime
 
-from aiogpu._compiler.ir import HostArray, Plan
+from aiogpu._compiler.ir import HostArray
 from aiogpu._cuda import devices, kernels
 from aiogpu._cuda.context import Context, new_handle
 from aiogpu._cuda.cupy import arrays
@@ -123,8 +123,8 @@ class CudaBackend(Backend):
     ) -> None:
         outcome.compute(fn, args, kwargs)
 
-    def shortcut(self, plan: Plan, *details: Any) -> Shortcut | None:
-        return shortcut(self.context, plan, *details)
+    def shortcut(self, *details: Any) -> Shortcut | None:
+        return shortcut(self.context, *details)
 
     def upload(
         self, state: Caller, outcome: Outcome, uses: list[Use], host: HostArray, out: Any, now: bool

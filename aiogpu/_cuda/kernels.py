@@ -49,9 +49,9 @@ class Prepared:
 
     def __init__(self, plan: ir.Plan) -> None:
         program, extents = plan.program, list(map(len, plan.ranges))
-        group = program.group or _block_for(*[n if n < _THREADS else _THREADS for n in extents])
+        group = program.group or block_for(extents)
         groups = arguments.counts(extents, group)
-        self.flat = len(groups) > 3 or max([0, *groups[:-1]]) > _GRID_YZ
+        self.flat = is_flat(groups)
         grid = [math.prod(groups)] if self.flat else groups[::-1]
         block = [math.prod(group)] if program.group else list(group[::-1])
         self.geometry = (*(*grid, 1, 1)[:3], *(*block, 1, 1)[:3], 0)
@@ -140,6 +140,15 @@ def _launch(stream: CudaStream, prepared: Prepared, values: list[Any]) -> None:
     buffer, pointers = this_thread.arguments
     prepared.pack(buffer, 8, *values, prepared.fixed)
     driver.launchKernel(prepared.function, *prepared.geometry, stream.ptr, pointers, 0)
+
+
+def is_flat(groups: list[int]) -> bool:
+    """Whether so many groups on each axis are more than CUDA's grid can hold as they are."""
+    return len(groups) > 3 or (len(groups) > 1 and max(groups[:-1]) > _GRID_YZ)
+
+
+def block_for(extents: list[int]) -> tuple[int, ...]:
+    return _block_for(*[n if n < _THREADS else _THREADS for n in extents])
 
 
 @functools.lru_cache(1024)

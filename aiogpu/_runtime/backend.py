@@ -39,8 +39,8 @@ class Later(partial[HostArray]):
     """A download's value that is made by calling this, when somebody first asks for it."""
 
 
-Shortcut: TypeAlias = Callable[[Any, tuple[Any, ...]], Any]
-"""Takes a `State` and a kernel's arguments. Gives the launch, or None if it has queued nothing."""
+Shortcut: TypeAlias = Callable[[Any, tuple[Any, ...], Any, Any], Any]
+"""Takes a `State`, and a kernel's arguments, `ndrange` and `group`. Gives None, or the launch."""
 
 
 class Caller(Protocol):
@@ -179,9 +179,9 @@ class Backend(ABC):
         raise NotImplementedError
 
     def shortcut(
-        self, plan: Plan, footprints: Any, args: tuple[Any, ...], name: str, new_launch: Any, /
+        self, entry: Any, args: tuple[Any, ...], any_shape: bool, name: str, new_launch: Any, /
     ) -> Shortcut | None:
-        """A cheaper way than `run` to launch again with arguments like these, if there is one."""
+        """A cheaper way than `run` to launch again with arguments like an `Entry`'s, if any."""
         return None
 
     def record(self, place: Place) -> Recording:

@@ -8,6 +8,8 @@ import pytest
 
 import aiogpu
 from aiogpu import KernelError, download, lang, upload
+from aiogpu._runtime.current import current
+from aiogpu._runtime.footprints import uses_of
 from aiogpu.testing import Latch, delay
 from tests import softgpu
 from tests.helpers import SLOW, old_array, promptly, read
@@ -27,6 +29,9 @@ def add(target, source, amount):
 def gather(out, x, indices):
     i = lang.index()
     out[i] = x[indices[i]]
+
+
+KERNELS = add, gather
 
 
 async def repeat(kernel, *args, **options):
@@ -59,10 +64,52 @@ async def test_each_difference_from_the_last_launch_counts(xp, monkeypatch):
     assert (await download(out)).tolist() == [11, 12, 13, 0]
 
 
+@aiogpu.kernel
+def smooth(out, x, shift):
+    i, j = lang.index()
+    out[i, j] = x[i, j - 1] + x[i // 2, j + 1] + shift
+
+
+@pytest.mark.backends("cuda")
+async def test_new_shapes_need_no_plan_and_are_ordered_as_planned_ones(xp, monkeypatch):
+    rng, host = np.random.default_rng(0), np.arange(1200.0).reshape(20, 60)
+    x, used = await upload(host), []
+    await smooth(xp.zeros((4, 4)), x, 0, ndrange=(4, range(1, 4)))
+    await smooth(xp.zeros((4, 4)), x, 0, ndrange=(range(0, 4, 2), range(1, 4)))
+    state = type(current.state)
+    begin = state.begin
+    monkeypatch.setattr(state, "begin", lambda s, uses: used.append(list(uses)) or begin(s, uses))
+    planned = 0
+    for n in range(60):
+        rows, columns = rng.integers(6, 20), rng.integers(6, 60)
+        ranges = range(n % 3, rows, 1 + (n > 30)), range(rng.integers(1, 4), columns - 1)
+        out, part = xp.zeros((rows, columns)), x[:rows, 60 - columns :]
+        plans = len(smooth._plans)
+        smooth(out, part, shift=n, ndrange=ranges)
+        planned += len(smooth._plans) - plans
+        got = used[-1]
+        entry, _, addresses, blocks = smooth._plan(current.state, (out, part, n), {}, ranges, None)
+        assert got == uses_of(entry.footprints, addresses, blocks)
+        i, j = np.ix_(*ranges)
+        expected, near = np.zeros(out.shape), host[:rows, 60 - columns :]
+        expected[i, j] = near[i, j - 1] + near[i // 2, j + 1] + n
+        assert (await download(out) == expected).all()
+    assert planned < 10
+    with pytest.raises(KernelError, match="index 7 is out of bounds"):
+        await smooth(xp.zeros((9, 7)), x[:9, :7], 0, ndrange=(range(0, 9, 2), range(1, 7)))
+
+
+async def test_a_failure_names_the_size_of_its_own_launch(xp):
+    for n in range(1, 12):
+        with pytest.raises(KernelError, match=f"index {n} is out of .* size {n}\n"):
+            await gather(xp.zeros(n), xp.zeros(n), xp.full(n, n))
+
+
 @pytest.mark.softgpu
 @pytest.mark.backends("cuda")
 async def test_brief_kernels_that_nobody_keeps_share_an_event(xp):
     x, y, indices = await old_array(), await old_array(), xp.zeros(4, int)
+    add, gather = (aiogpu.kernel(kernel.__wrapped__) for kernel in KERNELS)
     await repeat(add, y, y, 0)
     await repeat(gather, y, x, indices)
     before = softgpu.calls("cudaEventRecord")

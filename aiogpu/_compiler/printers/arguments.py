@@ -31,6 +31,13 @@ def fields(program: ir.Program) -> Iterator[tuple[str, ir.DType | None]]:
             yield f"{what}{axis}", ir.INT
 
 
+def codes(program: ir.Program) -> str:
+    """The format of its parameters, for `struct`."""
+    return "".join(
+        "Q" if isinstance(p, ir.Array) else _CODES[p.dtype.kind] for p in program.parameters
+    )
+
+
 def packing(plan: ir.Plan, group: Sequence[int]) -> tuple[struct.Struct, bytes]:
     """A struct for the parameters followed by the rest of the fields, and that rest."""
     numbers: list[int] = []
@@ -41,11 +48,7 @@ def packing(plan: ir.Plan, group: Sequence[int]) -> tuple[struct.Struct, bytes]:
     starts, steps, extents = zip(*[(r.start, r.step, len(r)) for r in plan.ranges], strict=True)
     numbers += (*starts, *steps, *extents, *group, *counts(extents, group))
     if (structs := plan.program.built.get("structs")) is None:
-        parameters = plan.program.parameters
-        codes = "".join(
-            "Q" if isinstance(p, ir.Array) else _CODES[p.dtype.kind] for p in parameters
-        )
-        formats = f"{codes}{8 * len(numbers)}s", f"{len(numbers)}q"
+        formats = f"{codes(plan.program)}{8 * len(numbers)}s", f"{len(numbers)}q"
         structs = plan.program.built["structs"] = tuple(map(struct.Struct, formats))
     return structs[0], structs[1].pack(*numbers)
 
