@@ -42,6 +42,10 @@ class Watches:
             return False
         return True
 
+    def pairs(self) -> list[list[Any]]:
+        """Each reader, and the very object that it last gave."""
+        return list(self._seen.values())
+
     def changed_numbers(self) -> dict[Path, Reader]:
         changed = {}
         for path, reader in self.numbers.items():

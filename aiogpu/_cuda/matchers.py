@@ -37,7 +37,7 @@ _FUNCTION = """
 def match(buffer, args, ndrange, group):
     try:
         {}
-    except (TypeError, ValueError, struct.error):
+    except Exception:  # the usual way of launching will say what is wrong
         return None
 """
 
@@ -46,9 +46,11 @@ class _Writer:
     def __init__(self, entry: Entry, args: tuple[Any, ...]) -> None:
         assert entry.plan
         self.plan = entry.plan
-        self.names: dict[str, Any] = {"struct": struct, "data_of": data_of}
+        self.names: dict[str, Any] = {"data_of": data_of}
         self.lines = [f"[{', '.join(f'a{n}' for n in range(len(args)))}] = args"]
-        self.require(f"{self.name(entry.lowered.watches.hold)}()")
+        watches = entry.lowered.watches
+        same = [f"{self.name(pair[0])}() is {self.name(pair)}[1]" for pair in watches.pairs()]
+        self.require(f"{' and '.join(same) or True} or {self.name(watches.hold)}()")
         self.require_same("group", entry.group)
         self.fields: list[str] = []
         for n, (arg, layout) in enumerate(zip(args, self.plan.layouts, strict=True)):
@@ -80,6 +82,8 @@ class _Writer:
         self.lines.append(f"if not ({test}): return None")
 
     def require_same(self, variable: str, value: Any) -> None:
+        if value is None:
+            return self.require(f"{variable} is None")
         known = self.name(value)
         self.require(
             f"{variable} is {known} or type({variable}) is type({known}) and {variable} == {known}"
@@ -109,7 +113,10 @@ def for_one_shape(entry: Entry, args: tuple[Any, ...]) -> Matcher:
     w.require_same("ndrange", entry.ndrange)
     for n, layout in enumerate(plan.layouts):
         if layout:
-            w.require(f"a{n}.shape == {w.name(layout.shape)}")
+            if len(layout.shape) == 1:  # which is cheaper than making a tuple
+                w.require(f"a{n}.size == {w.name(layout.shape[0])} and a{n}.ndim == 1")
+            else:
+                w.require(f"a{n}.shape == {w.name(layout.shape)}")
             strides = f"a{n}.strides == {w.name(layout.strides)}"
             w.require(f"a{n}._c_contiguous" if args[n]._c_contiguous else strides)
     fields = [*w.fields, w.name(prepared.fixed)]
