@@ -1,6 +1,5 @@
 """`@aiogpu.kernel`."""
 
-import asyncio
 import functools
 import pickle
 import sys
@@ -11,6 +10,7 @@ from typing import Any, TypeAlias, overload
 from aiogpu._api import dlpack
 from aiogpu._api.kernel_plans import Plans
 from aiogpu._api.launch import Launch, events_of
+from aiogpu._api.threads import on_the_host
 from aiogpu._asyncio.lookup import any_state
 from aiogpu._compiler import source
 from aiogpu._compiler.planning import Planner
@@ -162,7 +162,7 @@ class Kernel(Plans):
         """
         state = any_state()
         if (plan := self._plan(state, args, kwargs, ndrange, group)[0].plan) is not None:
-            await asyncio.to_thread(state.backend.build, plan, state.place.device)
+            await on_the_host(state.backend.build, plan, state.place.device)
 
 
 def _unpickle(code: bytes, check_bounds: bool) -> Kernel:

@@ -57,6 +57,11 @@ async def to_thread(fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) ->
         owner.prepare()  # the call's work is the task's own
 
 
+async def on_the_host(fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
+    """The same, for aiogpu's own work that needs no stream."""
+    return await _in_a_thread(Future(), functools.partial(fn, *args, **kwargs))
+
+
 def _run(state: CallState, name: str, call: Callable[[], T]) -> T:
     with state.running() as stream:
         if tracer := observers.tracer:

@@ -14,6 +14,7 @@ import numpy as np
 from numpy.lib import format as npy
 from numpy.typing import NDArray
 
+from aiogpu._api.threads import on_the_host
 from aiogpu._errors import AiogpuError
 from aiogpu._mpi.meetings import Meeting, Team
 from aiogpu.halo._fields import Kind, kind_of_whole
@@ -75,7 +76,7 @@ class Save:
         result = None
         problem: Exception | None = None
         try:
-            result = await asyncio.to_thread(job, *args) if job else None
+            result = await on_the_host(job, *args) if job else None
         except OSError as error:
             problem = type(error)(error.errno, f"cannot save: {error.strerror}", str(self._path))
         except Exception as error:
@@ -119,7 +120,7 @@ async def load(team: Team, part: Part, path: str | os.PathLike[str]) -> Any:
         await asyncio.wait([saving])
     kinds, problem = [], None
     try:
-        kind, owned = await asyncio.to_thread(_read, part, os.fspath(path))
+        kind, owned = await on_the_host(_read, part, os.fspath(path))
         kinds.append(kind)
     except (OSError, ValueError) as error:
         problem = error

@@ -1,6 +1,5 @@
 """Between the ranks' parts of a field, and one host array of the whole grid."""
 
-import asyncio
 import weakref
 from collections.abc import Callable, Coroutine, Sequence
 from typing import Any
@@ -9,6 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 import aiogpu
+from aiogpu._api.threads import on_the_host
 from aiogpu._mpi import datatypes
 from aiogpu._mpi.meetings import Meeting, Team
 from aiogpu._mpi.requests import Request
@@ -81,7 +81,7 @@ def gather(team: Team, part: Part, field: Any) -> Coroutine[Any, Any, NDArray[An
         if not wholes:
             return None if team.rank else copy.host()
         ours = wholes[0][as_box(part.points(copy.kinds[0].stagger))]
-        await asyncio.to_thread(np.copyto, ours, copy.host())
+        await on_the_host(np.copyto, ours, copy.host())
         return wholes[0]
 
     options = {"after": copy.after, "problem": copy.problem}
@@ -96,7 +96,7 @@ async def scatter(team: Team, part: Part, host: ArrayLike | None) -> Any:
             array = np.asarray(host)
             kind = _fields.kind_of_whole(part, array, "on rank 0, scatter() needs")
             if team.size > 1:
-                array = await asyncio.to_thread(np.ascontiguousarray, array, kind.dtype)
+                array = await on_the_host(np.ascontiguousarray, array, kind.dtype)
     except (TypeError, ValueError) as error:
         problem = error
     await (meeting := Meeting(team, "scatter()", kind, problem=problem))
@@ -115,7 +115,7 @@ async def scatter(team: Team, part: Part, host: ArrayLike | None) -> Any:
 async def field_from(part: Part, kind: Kind, owned: NDArray[Any]) -> Any:
     field = _fields.zeros(part, kind)
     if kind.dtype.kind == "V":
-        owned = await asyncio.to_thread(np.ascontiguousarray, owned, kind.dtype)
+        owned = await on_the_host(np.ascontiguousarray, owned, kind.dtype)
     await aiogpu.upload(_fields.plain(owned), out=_fields.plain(_fields.interior(part, field)))
     return field
 

@@ -174,6 +174,7 @@ async def test_cancelling_drops_a_waiting_item_and_stops_no_batch():
 
 
 @on_the_cpu
+@pytest.mark.one_loop
 async def test_a_batch_that_everybody_left_never_runs():
     model = Model(max_wait=NEVER, max_size=2)
     await cancel(*await model.start(1))
