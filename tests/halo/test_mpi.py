@@ -140,8 +140,9 @@ def test_tasks_that_began_before_the_first_call_meet_their_twins():
 
 
 @pytest.mark.parametrize("ranks", [1, 2, 4])
-@pytest.mark.parametrize("example", ["stokes", "boltzmann"])
-def test_examples_agree_with_numpy(example, ranks, tmp_path):
+def test_examples_agree_with_numpy(ranks, tmp_path):
     pytest.importorskip("matplotlib")
-    result = on_ranks("cpu", ranks, str(ROOT / f"examples/{example}.py"), "8", cwd=tmp_path)
-    assert result.returncode == 0 and "from NumPy's result" in result.stdout, result.stderr
+    paths = [str(ROOT / f"examples/{example}.py") for example in ("stokes", "boltzmann")]
+    code = f"import runpy\nfor path in {paths}: runpy.run_path(path)"
+    result = on_ranks("cpu", ranks, "-c", code, "8", cwd=tmp_path)
+    assert result.returncode == 0 and result.stdout.count("from NumPy's result") == 2, result.stderr
