@@ -33,8 +33,7 @@ def request(line, body=b""):
 
 
 def requests(model):
-    chance, words = random.Random(0), __doc__.replace("`", " ").split()
-    words = [word for word in words if word.isalpha() and len(word) == 4]
+    chance, words = random.Random(0), ["blue", "ship", "road", "late", "with", "song", "open"]
     lengths = [16 if model == "equal" else round(4 * 12 ** chance.random()) for _ in range(1000)]
     texts = [" ".join(chance.choices(words, k=length)) for length in lengths]
     return [request("POST /embed", json.dumps({"text": text}).encode()) for text in texts]
@@ -90,24 +89,29 @@ async def load(model, way, port, server, checker):
     )
 
 
-def main(model="real", *ways):
-    # In a process of its own, or the health check would also time the clients' busy loop.
-    checker = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
-    checker.submit(now).result()
-    for way in ways or WAYS:
-        with socket.create_server(("127.0.0.1", 0)) as unused:
-            port = unused.getsockname()[1]
-        script = os.path.join(os.path.dirname(__file__), "servers.py")
-        # Without -P, transformers would take our kernels.py for a package of its own.
-        command = [sys.executable, "-P", script, model, way, str(port)]
-        server = psutil.Popen(command, stdout=subprocess.DEVNULL)
+def measure(model, way, checker):
+    with socket.create_server(("127.0.0.1", 0)) as unused:
+        port = unused.getsockname()[1]
+    script = os.path.join(os.path.dirname(__file__), "servers.py")
+    # Without -P, transformers would take our kernels.py for a package of its own.
+    command = [sys.executable, "-P", script, model, way, str(port)]
+    with psutil.Popen(command, stdout=subprocess.DEVNULL) as server:
         try:
             uvloop.run(load(model, way, port, server, checker))
         finally:
             with contextlib.suppress(psutil.NoSuchProcess):
                 for process in [*server.children(recursive=True), server]:
                     process.kill()
-            server.wait()
+
+
+def main(model="real", *ways):
+    if model not in ("real", "equal", "trivial") or not set(ways) <= set(WAYS):
+        sys.exit(__doc__)
+    # In a process of its own, or the health check would also time the clients' busy loop.
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as checker:
+        checker.submit(now).result()
+        for way in ways or WAYS:
+            measure(model, way, checker)
 
 
 if __name__ == "__main__":
