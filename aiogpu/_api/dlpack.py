@@ -29,7 +29,7 @@ class Borrowed(tuple[Any, ...]):
 def is_foreign(state: State, value: object) -> bool:
     kind = type(value)
     return hasattr(kind, "__dlpack__") and not issubclass(
-        kind, (np.ndarray, state.backend.xp.ndarray)
+        kind, (np.ndarray, np.generic, state.backend.xp.ndarray)
     )
 
 

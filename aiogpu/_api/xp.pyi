@@ -95,7 +95,7 @@ nanmedian = nanmin = nanprod = nanstd = nansum = nanvar = ones_like = outer = pa
 pad = partition = percentile = permute_dims = piecewise = polyadd = polymul = polysub = _operation
 polyval = prod = ptp = quantile = ravel = ravel_multi_index = real = real_if_close = _operation
 repeat = require = reshape = resize = roll = rollaxis = roots = rot90 = round = _operation
-row_stack = searchsorted = select = setdiff1d = setxor1d = sinc = sort = sort_complex = _operation
+searchsorted = select = setdiff1d = setxor1d = sinc = sort = sort_complex = _operation
 squeeze = stack = std = sum = swapaxes = take = take_along_axis = tensordot = tile = _operation
 trace = transpose = trapezoid = tri = tril = trim_zeros = triu = union1d = _operation
 unique_values = unpackbits = unwrap = vander = var = vdot = vstack = zeros_like = _operation
