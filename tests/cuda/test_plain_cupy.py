@@ -76,6 +76,13 @@ async def test_a_device_block_across_an_await(xp):
     assert await asyncio.gather(job(1), job(0)) == [(1, 0), (0, 0)]
 
 
+@pytest.mark.devices(2)
+async def test_the_users_stream_on_another_device_can_be_asked_for(xp):
+    with xp.cuda.Stream() as stream, xp.cuda.Device(1):
+        assert xp.cuda.get_current_stream().device_id == 1
+        assert xp.cuda.get_current_stream(0) is stream
+
+
 async def test_a_task_that_only_works_in_place_overlaps_and_finishes():
     x, latches = await old_array(), []
 

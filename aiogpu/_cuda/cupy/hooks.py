@@ -30,7 +30,7 @@ from aiogpu._cuda.cupy.operations import (
     reading,
     using_no_elements,
 )
-from aiogpu._cuda.cupy.scopes import Scopes
+from aiogpu._cuda.cupy.scopes import Scopes, current_stream
 from aiogpu._cuda.graphs.recording import between_captures
 from aiogpu._patches import Patches, Wrapper
 
@@ -204,7 +204,7 @@ def table(
         yield Hook(_DEVICE, "__enter__", scopes.enter_device)
         yield Hook(_DEVICE, "__exit__", scopes.exit_device)
         yield Hook(_DEVICE, "use", scopes.use_device)
-    yield Hook("cupy.cuda.stream", "get_current_stream", on_the_stream)
+    yield Hook("cupy.cuda.stream", "get_current_stream", current_stream)
     yield Hook("cupy.cuda.stream:Event", "record", on_the_stream)
 
     # Debug mode reports these. One task's capture must not make another's call fail.

@@ -75,7 +75,7 @@ def using_no_elements(original: Function) -> Function:
 
 
 def on_the_stream(original: Function) -> Function:
-    """For a call that uses the current stream, or hands it out, and names no array."""
+    """For a call that uses the current stream, and names no array."""
 
     def call(*args: Any, **kwargs: Any) -> Any:
         running().expose(())

@@ -132,6 +132,19 @@ class Scopes:
         state.expose(())
 
 
+def current_stream(original: Function) -> Function:
+    def get_current_stream(device_id: int = -1) -> Any:
+        state = running()
+        state.expose(())  # whoever asks may queue work on it
+        if device_id != -1 and type(state) is not Untracked:
+            for stream in state.user_streams:  # only the current device's is entered
+                if stream.place.device == device_id:
+                    return stream.handle
+        return original(device_id)
+
+    return get_current_stream
+
+
 @contextlib.contextmanager
 def on_device(device: int) -> Iterator[None]:
     """Without a scope: the state follows the thread's device."""

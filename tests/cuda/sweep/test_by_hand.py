@@ -1,15 +1,19 @@
 """Each way into CuPy's compiled code, to name an output and to alias an array, is in order."""
 
+import asyncio
 import copy
 import io
 import pickle
+from functools import partial
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 import aiogpu
+from aiogpu.testing import delay
 from tests.cuda.sweep.trial import RACES, WAITS, faults_of, lines
+from tests.helpers import SLOW
 
 pytestmark = [
     pytest.mark.usefixtures("installed"),
@@ -91,6 +95,7 @@ ON_SOFTGPU = {
     "kernels": """
         twice(x); twice(x, y); twice(x[0], y[1]); gather(x, i); scatter(v, i, w); sly(x, y)
         total(x); total(x, c); total(x, axis=0, out=v); fused(x, o); fused_in_place(x, o)
+        fused_in_parts(x, o); raw.kernel.linear_launch(8, (x, x[1]))
         raw((1,), (8,), (x, y)); raw((1,), (8,), (x[1], y[2])); raw((1,), (8,), (x, pointer(y)))
         raw((1,), (8,), (np.uint64(address(x)), np.uint64(address(y)))); cast((1,), (8,), (x,))
         module.get_function("move")((1,), (8,), (x, y)); raw.kernel((1,), (8,), (x, x[1]))
@@ -223,6 +228,10 @@ def names(xp):
     def in_place(a, b):
         a += b
 
+    def in_parts(a, b):
+        """CuPy has another kind of fused kernel for this."""
+        a += b[0]
+
     def jitted(a, b):
         b[jit.threadIdx.x] = a[jit.threadIdx.x]
 
@@ -263,6 +272,7 @@ def names(xp):
         "total": xp.ReductionKernel("T a", "T b", "a", "a + b", "b = a", "0", "total"),
         "fused": xp.fuse(kernel_name="fused")(lambda a, b: a * b + 1),
         "fused_in_place": xp.fuse(in_place),
+        "fused_in_parts": xp.fuse(in_parts),
         "raw": xp.RawKernel(MOVE, "move"),
         "cast": xp.RawKernel(CAST, "cast"),
         "module": xp.RawModule(code=MOVE),
@@ -297,3 +307,40 @@ async def test_what_hides_its_arrays_is_in_order_too(names):
 )
 async def test_a_trial_can_fail(names, line, fault):
     assert fault in await faults_of(line, names)
+
+
+async def test_a_modules_variable_is_memory_too(xp):
+    source = """__device__ double kept;
+    extern "C" __global__ void keep(const double* a) { kept = *a; }
+    extern "C" __global__ void recall(double* a) { *a = kept; }"""
+    module = xp.RawModule(code=source)
+    keep, recall = (partial(module.get_function(name), (1,), (1,)) for name in ("keep", "recall"))
+    variable = xp.ndarray((), float, module.get_global("kept"))
+    x, y = xp.full((), 2.0), xp.zeros(())
+    recall((y,)), variable.fill(1.0)
+
+    async def late(call, *args):
+        delay(SLOW)
+        call(*args)
+
+    async def at_once(call, *args):
+        return call(*args)
+
+    await asyncio.gather(late(keep, (x,)), at_once(recall, (y,)))
+    assert y.item() == 2
+    await asyncio.gather(late(variable.fill, 3.0), at_once(recall, (y,)))
+    assert y.item() == 3
+    assert await asyncio.gather(late(keep, (x,)), at_once(variable.item)) == [None, 2]
+
+
+@pytest.mark.devices(2)
+async def test_across_devices(names, xp):
+    def on_other(call, *args):
+        with xp.cuda.Device(1):
+            result = call(*args)
+        return xp.asarray(result)
+
+    text = "on_other(x.copy); on_other(x.T.copy); on_other(cp.array, x); on_other(x.get)"
+    text += "; cp.copyto(y, on_other(cp.asarray, x))"
+    for line in lines(text):
+        assert await faults_of(line, names | {"on_other": on_other}) == [], line
