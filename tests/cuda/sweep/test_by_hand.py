@@ -41,6 +41,7 @@ ON_SOFTGPU = {
     """,
     "products": """
         x.dot(o); x.dot(o, y); cp.dot(x, o, y); cp.matmul(x, o, out=y)
+        cp.matmul(x, o, axes=[(0, 1)] * 3); cp.kron(x[:2, :2], o); cp.trace(x)
         cp.einsum("ij,jk", x, o); cp.tensordot(x, o, 1); cp.inner(x, o); cp.vdot(v, w)
         cp.outer(v, w, x); cp.linalg.matrix_power(x, 3); cp.linalg.cholesky(s); cp.linalg.norm(x)
         cp.cublas.gemm("N", "N", x, o, y); cp.cublas.geam("N", "T", 1, x, 1, o, y)
@@ -56,6 +57,7 @@ ON_SOFTGPU = {
         put(x, ..., o); put(x, 0, 1); put(x, 0, 0); put(x, 0, v); put(x, i, 1); put(x, i, o)
         put(x, m, 3); put(x, (0, 0), c); put(x, i[0], v); put(x.T, ..., o.T); cp.putmask(x, m, 0)
         cp.fill_diagonal(x, 0); cp.where(m, x, o); cp.compress(m[0], x, 0); cp.place(x, m, v)
+        cp.choose(i, x); cp.tile(x, 2); cp.roll(x, 1); cp.diag(v); cp.diff(x); x.clip(o, 9)
     """,
     "lists of arrays": """
         cp.concatenate([o, x]); cp.concatenate([o] * 9 + [x]); cp.stack([v] * 9 + [w])
@@ -88,6 +90,7 @@ ON_SOFTGPU = {
         pointer(x).memset_async(0, 64); pointer(x).copy_from_device_async(pointer(o), 64)
         pointer(x).copy_from_async(pointer(o), 64)
         pointer(x).copy_from_host_async(host.ctypes.data, 64); x.data.memset_async(0, 64)
+        pointer(x).copy_to_host_async(pinned.ctypes.data, 64)
         runtime.memsetAsync(address(x), 0, 64, mine())
         runtime.memcpyAsync(address(x), address(o), 64, runtime.memcpyDefault, mine())
         runtime.memcpyAsync(address(x), address(o), 64, runtime.memcpyDefault, stream.ptr)
@@ -255,6 +258,7 @@ def names(xp):
         "np": np,
         "runtime": xp.cuda.runtime,
         "host": np.ones((8, 8)),
+        "pinned": cupyx.empty_pinned(8),
         "stream": xp.cuda.Stream(non_blocking=True),
         "mine": lambda: xp.cuda.get_current_stream().ptr,
         "plan": fftpack.get_fft_plan(xp.empty((8, 8), complex), axes=-1),
