@@ -2,6 +2,7 @@
 
 import inspect
 import math
+from collections import Counter
 from collections.abc import Sequence
 from types import FunctionType
 from typing import Any
@@ -18,6 +19,7 @@ from aiogpu._errors import KernelError
 
 _MEASURES: Any = ("size", "stride")
 _new = tuple.__new__  # makes a named tuple in a third of the time
+_INT_CHANGES = 4  # after which an int from outside is passed as an argument
 _SIGNATURES = 128  # kept for each kernel
 
 
@@ -33,7 +35,8 @@ class Planner:
         self.names = list(self.signature.parameters)
         self._bindings: dict[object, list[Any]] = {}
         self.passed: dict[Path, Reader] = {}
-        """The floats from outside that have changed, and so are now passed as arguments."""
+        """The numbers from outside that have changed, and so are now passed as arguments."""
+        self._changes: Counter[Path] = Counter()
         self._kept: set[Path] = set()  # those that must stay constants
         self._lowered: dict[Signature, list[Lowered]] = {}
         try:
@@ -79,7 +82,7 @@ class Planner:
         """The values of `passed`, which follow a launch's own."""
         try:
             values = [read() for read in self.passed.values()]
-            if all(isinstance(value, NUMBERS) and not isinstance(value, int) for value in values):
+            if all(map(_can_be_passed, values)):
                 return values
         except Exception:  # lowering will report it
             pass
@@ -90,7 +93,12 @@ class Planner:
         """Drop what was lowered before something that it had read changed."""
         self._lowered.clear()
         changed = stale.watches.changed_numbers()
-        self.passed.update((path, read) for path, read in changed.items() if path not in self._kept)
+        self._changes.update(changed.keys())
+        for path, read in changed.items():
+            # An int often sizes a loop or shifts an index, and is worth more as a constant.
+            is_due = self._changes[path] >= _INT_CHANGES or type(read()) is not int
+            if is_due and path not in self._kept:
+                self.passed[path] = read
 
     def plan(
         self,
@@ -169,3 +177,9 @@ class Planner:
             del self._lowered[next(iter(self._lowered))]
         self._lowered.setdefault(signature, []).append(lowered)
         return lowered
+
+
+def _can_be_passed(value: Any) -> bool:
+    if isinstance(value, int):
+        return type(value) is int and abs(value) < 2**63
+    return isinstance(value, NUMBERS)

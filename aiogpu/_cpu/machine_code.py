@@ -2,13 +2,11 @@
 
 import ctypes
 import functools
-import itertools
 from typing import Any
 
 from aiogpu._compiler import cache
 
 _SIGNATURE = ctypes.CFUNCTYPE(None, ctypes.c_char_p, *[ctypes.c_void_p] * 2, ctypes.c_int64)
-_names = itertools.count()
 
 
 @functools.lru_cache(32)
@@ -17,17 +15,18 @@ def load(source: str) -> Any:
 
     Only one thread may call this at a time.
     """
-    llvm, machine, linker, target = _toolchain()
+    llvm, machine, target = _toolchain()
     code = cache.compiled(f"{target} {source}", lambda: _compile(llvm, machine, source))
     builder = llvm.JITLibraryBuilder().add_object_img(code).add_current_process()
-    library = builder.export_symbol("kernel").link(linker, f"kernel{next(_names)}")
+    linker = llvm.create_lljit_compiler()  # a shared one would keep 9 KiB of every kernel
+    library = builder.export_symbol("kernel").link(linker, "kernel")
     function: Any = _SIGNATURE(library["kernel"])
-    function.library = library
+    function.owners = library, linker
     return function
 
 
 @functools.cache
-def _toolchain() -> tuple[Any, Any, Any, str]:
+def _toolchain() -> tuple[Any, Any, str]:
     import llvmlite.binding as llvm  # only those who use kernels pay for this
 
     llvm.initialize_native_target()
@@ -36,7 +35,7 @@ def _toolchain() -> tuple[Any, Any, Any, str]:
     target = llvm.Target.from_triple(llvm.get_process_triple())
     machine = target.create_target_machine(cpu, features, opt=3, reloc="pic", jit=True)
     described = f"{llvm.llvm_version_info} {machine.triple} {cpu} {features}"
-    return llvm, machine, llvm.create_lljit_compiler(), described
+    return llvm, machine, described
 
 
 def _compile(llvm: Any, machine: Any, source: str) -> bytes:

@@ -92,15 +92,32 @@ async def test_the_sign_of_a_constant_zero():
     assert await value_of(sign) == -1
 
 
-async def test_a_float_that_changes_at_every_launch(compilations):
+@pytest.mark.parametrize("kind", [float, int])
+async def test_a_number_that_changes_at_every_launch(kind, compilations):
     @aiogpu.kernel
     def clock(out):
         out[0] = now
 
     for n in range(30):
-        now = float(n)
+        now = kind(n)
         assert await value_of(clock) == n
-    assert len(compilations) == 2
+    assert len(compilations) <= 5
+
+
+async def test_an_int_that_keeps_changing_still_counts_from_the_end_and_has_any_size():
+    table = np.arange(10)
+
+    @aiogpu.kernel
+    def last(out):
+        out[0] = table[-back]
+
+    @aiogpu.kernel
+    def huge(out):
+        out[0] = 2 ** (60 + back) / 2**60
+
+    for back in range(1, 7):
+        assert await value_of(huge) == 2**back
+        assert await value_of(last) == 10 - back
 
 
 async def test_programs_for_old_constants_are_freed(xp):

@@ -79,7 +79,8 @@ def _integer(k: Builder, index: Value) -> Expr:
             if is_number(option):
                 raise Refusal("an index must be an integer: convert with int(), or divide with //")
             raise needs("an integer", option)
-    return as_index(k, index)
+    k.keep_constant(value := as_index(k, index))  # since a negative one counts from the end
+    return value
 
 
 def _sliced(k: Builder, size: Expr, part: slice) -> tuple[Expr, int, Expr]:

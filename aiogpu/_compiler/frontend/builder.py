@@ -140,6 +140,12 @@ class Builder(ABC):
             self.fail(message)
         self.emit(ir.Check(value, low, stop, message, self.line, **how))
 
+    def keep_constant(self, *values: Expr) -> None:
+        """If these are made only of `passed` numbers, have the planner try constants instead."""
+        leaves = set(ir.leaves(values))
+        if leaves and leaves <= {number.expr for number in self.passed.values()}:
+            raise Refusal("this has to be a constant")
+
     def hold(self, value: Expr) -> Var:
         self.emit(ir.Assign(held := self.variable(value.dtype), value))
         self.sources[held] = (value,)

@@ -155,6 +155,8 @@ def _on_integers(k: Builder, ufunc: np.ufunc, kind: type, a: Value, b: Value = N
     if name == "remainder" and not isinstance(b, Scalar) and b == 2**64:
         return scalar(k.cast(x, UINT), int)
     y = cast(k, b, UINT if dtype_of(b) == UINT else INT)
+    if name in ("multiply", "power", "left_shift"):  # which are exact for constants of any size
+        k.keep_constant(x, y)
     if name == "power":
         if not isinstance(y, Const) or y.value < 0:
             return k.call(prelude.whole_power, scalar(x, int), scalar(y, int))

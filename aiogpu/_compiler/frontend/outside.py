@@ -50,7 +50,7 @@ def capture(k: Builder, path: Path, read: Reader) -> Value:
     if isinstance(value, _AS_THEY_ARE) or (type(value) is tuple and _is_frozen(value)):
         return watch(read)
     if isinstance(value, NUMBERS):
-        if type(value) in (float, complex) or isinstance(value, np.number):
+        if type(value) in (int, float, complex) or isinstance(value, np.number):
             k.watches.numbers[path] = read
         return watch(read)
     if type(value) is np.ndarray:

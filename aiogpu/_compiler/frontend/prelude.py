@@ -174,7 +174,9 @@ def _round_in_decimal(x: Any, digits: Any) -> Any:
 
 
 def _to_whole(ufunc: Any) -> Callable[[Any], Any]:
-    return lambda x: int(x if isinstance(x, (int, np.integer)) else ufunc(float(x)))
+    """NumPy's integers go through a float, unless they have a method for it."""
+    exact = (int, np.integer) if hasattr(np.int64, f"__{ufunc.__name__}__") else int
+    return lambda x: int(x if isinstance(x, exact) else ufunc(float(x)))
 
 
 def _of_floats(ufunc: Any) -> Callable[..., Any]:
