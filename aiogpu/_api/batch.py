@@ -11,6 +11,7 @@ from collections.abc import Awaitable, Callable, Coroutine, Hashable, Iterable, 
 from concurrent.futures import Future
 from contextvars import Context
 from typing import Any, NamedTuple, Protocol, TypeAlias, TypeVar, overload
+from weakref import WeakValueDictionary
 
 from aiogpu._asyncio.abandoned import abandon
 from aiogpu._asyncio.driver import Driver
@@ -270,7 +271,8 @@ def _batched(limits: _Limits, key: Callable[[Any], Hashable] | None, fn: Any) ->
             f"@aiogpu.batch() decorates an async function, not {fn!r}. "
             "Write `async def`, and give blocking code to aiogpu.to_thread()"
         )
-    batchers: dict[tuple[Driver, int], _Batcher] = {}
+    # Weakly, since a loop may be closed with callers still waiting.
+    batchers: WeakValueDictionary[tuple[Driver, int], _Batcher] = WeakValueDictionary()
 
     @functools.wraps(fn, updated=())
     async def call(*args: Any) -> Any:
@@ -283,7 +285,8 @@ def _batched(limits: _Limits, key: Callable[[Any], Hashable] | None, fn: Any) ->
         whose = driver, id(args[0]) if len(args) == 2 else 0
         batcher = batchers.get(whose)
         if batcher is None:
-            bound, idle = functools.partial(fn, *args[:-1]), functools.partial(batchers.pop, whose)
+            bound = functools.partial(fn, *args[:-1])
+            idle = functools.partial(batchers.pop, whose, None)
             batcher = batchers[whose] = _Batcher(bound, limits, driver, idle)
         reply = driver.loop.create_future()
         batch = batcher.add(its_key, item, reply)

@@ -289,3 +289,19 @@ async def test_random_traffic(seed):
     assert len(ran) == len(set(ran))
     await turns(20)
     assert asyncio.all_tasks() == {asyncio.current_task()}
+
+
+@on_the_cpu
+async def test_a_loop_that_is_closed_with_callers_waiting_is_not_kept(caplog):
+    def abandon():
+        loop = asyncio.new_event_loop()
+        task = loop.create_task(model.call(1))
+        loop.run_until_complete(turns())
+        loop.close()
+        return weakref.ref(task)
+
+    model = Model(max_wait=NEVER)
+    kept = await asyncio.to_thread(abandon)
+    gc.collect()
+    assert kept() is None and "Task was destroyed" in caplog.text
+    caplog.clear()
