@@ -130,7 +130,7 @@ def test_the_tour(chosen):
     tour = json.loads((ROOT / "examples/tour.ipynb").read_text())
     with notebook(**chosen) as fresh:
         code = ("".join(cell["source"]) for cell in tour["cells"] if cell["cell_type"] == "code")
-        replies = [fresh.run(cell) for cell in code]
+        replies = [fresh.run(cell.replace("(512, 1)", "(4, 1)")) for cell in code]  # for softgpu
     assert [reply.error for reply in replies] == [None] * len(replies)
     assert not any("Warning" in reply.text or "Task-" in str(reply.shown) for reply in replies)
     shown = [data for reply in replies for data in reply.shown]
