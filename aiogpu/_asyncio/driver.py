@@ -68,9 +68,7 @@ class Driver:
             self._follow_hand_offs(self.state_of(task))
         outer, self.task = self.task, task
         state = getattr(task, "_aiogpu", None)
-        if state is None and PLACE.get() is not None:
-            state = self.state_of(task)
-        if state is not None:
+        if state is not None or (PLACE.get() is not None and (state := self.state_of(task))):
             current.state = state
             state.awaiting = None
             if state.pinned or state.user_streams or state.thread_locals or state.several_devices:
@@ -81,8 +79,7 @@ class Driver:
             callback(*args)
         finally:
             self.task = outer
-            state = getattr(task, "_aiogpu", None)
-            if state is not None:
+            if state is not None or (state := getattr(task, "_aiogpu", None)) is not None:
                 current.state = None
                 if state.entered:
                     state.leave()

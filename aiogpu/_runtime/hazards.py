@@ -40,15 +40,18 @@ def order(segment: Segment, uses: Iterable[Use], waits: list[Event]) -> None:
     """Note an operation's uses under `segment`, and add the events that it must wait for."""
     stream = segment.stream
     for block, region, write in uses:
+        writer, readers = block.writer, block.readers
+        if not (writer or write or region or block.parts) and readers and stream in readers:
+            block.mark = readers[stream] = segment  # the usual case: a constant is read again
+            continue
         if block.mark is not segment:
             block.mark = None
-        writer = block.writer
         if writer is not None and writer is not segment:
             if writer.stream is not stream:
                 block.writer = _follow(writer, stream, waits)
             if writer.failure is not None and not write:
                 _inherit_failure(segment, writer)
-        if write and (readers := block.readers) and len(readers) > (stream in readers):
+        if write and readers and len(readers) > (stream in readers):
             _follow_all(readers, stream, waits)
         if block.parts is not None:
             _follow_parts(block, block.parts, region, write, segment, waits)
