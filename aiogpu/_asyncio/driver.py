@@ -45,7 +45,7 @@ class Driver:
         self.poller = Poller(loop)
         self.soon: Function = loop.call_soon
         self._ready = ready_queue(loop)
-        self._step = self.step  # bound once, and not for each waiting task
+        self.step: Function = self._step  # bound once, and not for each waiting task
         self.task: Any = None  # whose step is running, if we saw it begin
         self.carried: Events = ()  # what the running callback follows
         self.handed_off: Events = ()  # what every step follows: see `handoffs`
@@ -59,7 +59,7 @@ class Driver:
             for task in asyncio.all_tasks(loop):
                 self.state_of(task).acquire(earlier)
 
-    def step(self, task: Any, callback: Function, *args: Any) -> None:
+    def _step(self, task: Any, callback: Function, *args: Any) -> None:
         if self.adopted:
             self.end_adopted_steps()
         if this_thread.entered is not None:
@@ -89,7 +89,7 @@ class Driver:
 
     def call_soon(self, callback: Any, *args: Any, context: Context | None = None) -> Any:
         task = getattr(callback, "__self__", None)
-        step = self._step
+        step = self.step
         if task is None or task is not self.task:
             events = self._work_to_pass_on() if current.state or self.adopted else self.carried
             if events and only_makes_room():

@@ -84,13 +84,13 @@ class Poller:
 
     def spin_until_done(self, event: Event) -> bool:
         """Wait in place if that is cheaper than suspending. True if the event was reached."""
+        if (self._due or self._ready or self._scheduled) and event.seq > event.stream.reached:
+            return False
         now = perf_counter()
         if not self._turn_ends:
             self._turn_ends = now + _TURN
         elif now > self._turn_ends:
             return False
-        if self._due or self._ready or self._scheduled:
-            return event.seq <= event.stream.reached
         return event.spin_until_done()
 
     def add(self, watch: Watch) -> None:

@@ -20,8 +20,7 @@ class Steps(Protocol):
     poller: Poller
     task: Any
     handed_off: Events
-
-    def step(self, task: Any, callback: Callable[..., Any], *args: Any) -> None: ...
+    step: Callable[..., None]
 
 
 class Waiting(Protocol):

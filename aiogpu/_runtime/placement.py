@@ -6,6 +6,7 @@ import threading
 from types import FrameType
 from typing import Any, Protocol
 
+from aiogpu._runtime.blocks import Segment
 from aiogpu._runtime.observers import observers
 from aiogpu._runtime.places import PLACE, Choice, Place, asked_for, in_generators
 from aiogpu._runtime.pool import Lease, Pool, Pools
@@ -45,6 +46,8 @@ class Placement:
         "entered",
         "awaiting",
         "sharing",
+        "segment",
+        "exposure",
         "__weakref__",
     )
 
@@ -63,6 +66,8 @@ class Placement:
         self.entered = False
         self.awaiting: Stream | None = None  # whose event it is suspended on
         self.sharing = False  # whether it was put on a stream that others were using
+        self.segment: Segment | None = None  # the open one
+        self.exposure: Segment | None = None  # of the uses that last until the step ends
 
     def enter(self) -> None:
         """Put this thread on the state's device, and on its stream if it has one."""
@@ -84,7 +89,8 @@ class Placement:
     def leave(self) -> None:
         if not self.entered:
             return
-        self.close(True)
+        if self.segment is not None or self.exposure is not None:
+            self.close(True)
         self.entered = False
         this_thread.entered = None
         if self.runtime.active is self:

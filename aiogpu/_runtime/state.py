@@ -30,29 +30,25 @@ class State(Placement):
     __slots__ = (
         "failures",
         "capture",
-        "segment",
         "open_launch",
-        "exposure",
         "last",
         "depth",
         "blocked",
         "contenders",
+        "closes_each_operation",
     )
-
-    closes_each_operation = False
 
     def __init__(self, pools: Pools, capture: Capture | None = None) -> None:
         Placement.__init__(self, pools)
         self.failures = Failures()
         self.capture = capture  # if its work goes into a graph
-        self.segment: Segment | None = None
         # Kernels that end the open segment. More kernels may join it, but nothing else.
         self.open_launch: Outcome | None = None
-        self.exposure: Segment | None = None  # of the uses that last until the step ends
         self.last: Event | None = None  # the end of its own work, but for open segments
         self.depth = 0  # of operations that have begun and not ended
         self.blocked = False  # whether it is waiting for another thread's operation
         self.contenders: tuple[threading.Lock, ...] = ()  # threads that wait for its operation
+        self.closes_each_operation = False
 
     def prepare(self) -> Segment:
         """Put this thread on the state's stream, and return the open segment."""
@@ -64,7 +60,9 @@ class State(Placement):
         ):
             self.enter()
             stream = self.stream
-            (self.claim() if stream is None or self.waits or self.sharing else stream).activate()
+            if stream is None or self.waits or self.sharing:
+                stream = self.claim()
+            stream.activate()
             # While a generator has a scope open, the place depends on who makes each call.
             runtime.active = None if in_generators else self
         segment = self.segment

@@ -47,11 +47,9 @@ class Event(ABC):
 class Stream(ABC):
     """An in-order queue of device work. No method raises because of a device fault."""
 
-    captured = False
-    """Whether its work goes into a graph, so that there is nothing to wait for on the host."""
-
     def __init__(self, place: Place) -> None:
         self.place = place
+        self.captured = False  # if its work goes into a graph, the host has nothing to wait for
         self.seq = 0  # of the newest event
         self.reached = 0  # every event up to this one is known to be reached
         self.handle: object = self  # what `current_stream()` shows the user

@@ -20,10 +20,9 @@ class ThreadState(State):
 
     __slots__ = ()
 
-    closes_each_operation = True  # it has no steps
-
     def __init__(self, pools: Pools) -> None:
         super().__init__(pools)
+        self.closes_each_operation = True  # it has no steps
         self.user_streams = self.backend.user_streams()
 
     def locate(self) -> None:
@@ -47,6 +46,7 @@ class CallState(ThreadState):
     def __init__(self, owner: State) -> None:
         # The owner's pools belong to its loop's thread.
         State.__init__(self, Pools(owner.runtime, owner.place))
+        self.closes_each_operation = True
         self.owner = owner
         self._lease_held = owner.pin(self)
         self.user_streams = (owner.claim(),)
@@ -81,6 +81,7 @@ class Untracked(State):
     def __init__(self) -> None:
         self.stream = self.segment = self.capture = None
         self.depth = 0
+        self.closes_each_operation = False
 
     def prepare(self) -> Any:
         return Segment(None, None)  # type: ignore[arg-type]

@@ -52,12 +52,11 @@ class CapturedEvent(CudaEvent):
 
 
 class CaptureStream(CudaStream):
-    captured = True
-
     def __init__(self, context: Context, recording: Captured, place: Place) -> None:
         # Non-blocking, or any use of the default stream by another task would spoil the capture.
         handle = new_handle(non_blocking=True, priority=PRIORITIES[place.priority])
         super().__init__(context, place, handle)
+        self.captured = True
         self.recording = recording
         self.reclaimer = recording.reclaimer
         self._workspace = 0

@@ -19,6 +19,8 @@ from aiogpu._runtime.blocks import Segment
 from aiogpu._runtime.places import Place
 from aiogpu._runtime.streams import Event, Stream
 
+_SPARE_WHILE_INACTIVE = 256 << 10  # bytes that a stream may keep once another has had work
+
 
 class ReusingStream(Stream):
     """What the reclaimer keeps for each stream."""
@@ -41,7 +43,7 @@ class ReusingStream(Stream):
         reclaimer.switched = reclaimer.now = reclaimer.now + 1
         if last is not None:
             last.left = reclaimer.switched
-            if last.spare_bytes > reclaimer.SPARE_WHILE_INACTIVE:
+            if last.spare_bytes > _SPARE_WHILE_INACTIVE:
                 reclaimer.flush(last)
         if reclaimer.dropped_bytes >= reclaimer.sweep_at:
             reclaimer.tidy(None, None, 0)  # or the blocks would wait for the coming work too
@@ -66,7 +68,6 @@ class Batch:
 
 class Reclaimer:
     SPARE_WHILE_ACTIVE = 64 << 20  # bytes that a stream may keep, past which a miss frees them
-    SPARE_WHILE_INACTIVE = 256 << 10
     _SLACK = 1 << 20  # dropped bytes that may wait for a sweep, for every eight streams
     _FEW = 16  # blocks
 
