@@ -41,11 +41,10 @@ def order(segment: Segment, uses: Iterable[Use], waits: list[Event]) -> None:
     stream = segment.stream
     for block, region, write in uses:
         writer, readers = block.writer, block.readers
-        if not (writer or write or region or block.parts) and readers and stream in readers:
-            block.mark = readers[stream] = segment  # the usual case: a constant is read again
+        if readers and not (write or region) and read_again(block, segment):
             continue
-        if block.mark is not segment:
-            block.mark = None
+        # A block has no mark while it is being ordered, which keeps `read_again` off it.
+        mark, block.mark = block.mark, None
         if writer is not None and writer is not segment:
             if writer.stream is not stream:
                 block.writer = _follow(writer, stream, waits)
@@ -58,7 +57,7 @@ def order(segment: Segment, uses: Iterable[Use], waits: list[Event]) -> None:
 
         usage: Usage = block
         if region is None:
-            block.mark = segment
+            mark = segment
             if write and block.parts is not None:
                 block.parts = None
         else:
@@ -73,6 +72,27 @@ def order(segment: Segment, uses: Iterable[Use], waits: list[Event]) -> None:
             if stream not in readers and len(readers) % _PRUNE_EVERY == 0:
                 readers = usage.readers = unfinished(readers)
             readers[stream] = segment
+        if mark is segment:
+            block.mark = segment
+
+
+def read_again(block: Block, segment: Segment) -> bool:
+    """Note a read of a whole block, if the stream has read it since it was last written.
+
+    That needs no waits, and is what a loop does in each step. It makes no call, so no other thread
+    runs in the middle, and it needs no lock.
+    """
+    readers, writer = block.readers, block.writer
+    if (
+        readers
+        and segment.stream in readers
+        and block.mark is not None
+        and block.parts is None
+        and (writer is None or writer.failure is None)
+    ):
+        block.mark = readers[segment.stream] = segment
+        return True
+    return False
 
 
 def in_the_way(uses: Iterable[Use]) -> list[Segment]:

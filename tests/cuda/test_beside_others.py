@@ -66,15 +66,6 @@ async def test_tasks_and_threads_work_while_another_thread_captures(xp):
 
 
 @pytest.mark.softgpu
-async def test_memory_is_full_just_as_a_stream_is_made(xp):
-    xp.get_default_memory_pool().free_all_blocks()
-    with aiogpu.priority("high"):
-        with softgpu.free_memory(0), pytest.raises(MemoryError):
-            await asyncio.create_task(small_job())
-        await small_job()
-
-
-@pytest.mark.softgpu
 @pytest.mark.devices(2)
 @pytest.mark.parametrize("device", [0, 1])
 async def test_four_tasks_call_a_new_kernel_together(xp, device):

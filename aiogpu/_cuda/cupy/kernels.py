@@ -35,6 +35,7 @@ from aiogpu._patches import Function
 from aiogpu._runtime.addresses import FOREIGN, block_at
 from aiogpu._runtime.blocks import Block, Use
 from aiogpu._runtime.current import current
+from aiogpu._runtime.hazards import read_again
 from aiogpu._runtime.layouts import bounds
 from aiogpu._runtime.threads import Untracked
 
@@ -76,7 +77,8 @@ def ufunc(original: Function) -> Function:
                         break
                     if block.mark is not segment or (inputs <= 0 and block.writer is not segment):
                         if (nbytes := value.nbytes) == block.size:
-                            uses += ((block, None, inputs <= 0),)
+                            if inputs <= 0 or state.user_streams or not read_again(block, segment):
+                                uses += ((block, None, inputs <= 0),)
                         elif nbytes:
                             part = (
                                 value._aiogpu_data.ptr,
