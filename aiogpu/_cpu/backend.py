@@ -186,6 +186,7 @@ class CpuBackend(Backend):
         def copy() -> None:
             if out is None:
                 outcome.value = own(pool.copy(array._data, array.dtype), running.device)
+                outcome.value._block.writer = outcome.segment  # which passes a failure on
             else:
                 np.copyto(out._data, array._data)
                 outcome.value = out

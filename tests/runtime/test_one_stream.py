@@ -328,6 +328,13 @@ class TestFailedWrites:
             await download(fetched(out))
         assert await read(out) == 0
 
+    async def test_through_a_copy(self, xp):
+        out = await old_array()
+        self.FAILURES["out="](xp, out)
+        copy = await aiogpu.copy(out)
+        with pytest.raises(ValueError):
+            await download(copy)
+
     async def test_in_another_task_too(self, xp):
         out = await old_array()
         self.FAILURES["out="](xp, out)
