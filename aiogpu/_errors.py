@@ -42,3 +42,7 @@ class UnsupportedCuPy(AiogpuError):
 
 class Unreplayable(BaseException):
     """Ends a capture, so that the call runs without a graph. `except Exception` lets it pass."""
+
+
+class NotYet(Unreplayable):
+    """The reason should pass with one plain run, which is then not worth a warning."""

@@ -29,7 +29,7 @@ def run_at_once(capture: Capture, coro: Coroutine[Any, Any, Any]) -> Any:
     if caller is not None:
         asyncio.tasks._leave_task(loop, caller)
     try:
-        return driver._start(lambda: tree.run(loop.create_task(coro, context=context))).result()
+        return driver._start(lambda: tree.run(context.run(loop.create_task, coro))).result()
     finally:
         if caller is not None:
             asyncio.tasks._enter_task(loop, caller)
@@ -42,6 +42,7 @@ class _Tree:
         self._outside = driver.soon
         self._capture = capture
         self._ready: deque[Any] = deque()
+        self._errors: list[BaseException] = []  # of callbacks
         self._timers: list[asyncio.TimerHandle] = []
 
     def soon(self, callback: Function, *args: Any, context: Context | None = None) -> Any:
@@ -62,6 +63,8 @@ class _Tree:
         try:
             if not self._drain():
                 raise Unreplayable("it keeps waiting for a task outside it")
+            if self._errors:
+                raise self._errors.pop(0)
             for task in (root, *tasks):
                 if task.done() and not task.cancelled() and (error := task.exception()):
                     raise error
@@ -84,5 +87,8 @@ class _Tree:
         while self._ready and steps < _STEPS + _STEPS_OF_A_TASK * len(tasks):
             steps += 1
             if not (handle := self._ready.popleft()).cancelled():
-                handle._context.run(handle._callback, *handle._args)
+                try:
+                    handle._context.run(handle._callback, *handle._args)
+                except (Unreplayable, Exception) as error:  # the other tasks must still end
+                    self._errors.append(error)
         return not self._ready

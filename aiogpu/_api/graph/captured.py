@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import struct
 from collections.abc import Callable, Sequence
+from operator import attrgetter
 from typing import Any, NamedTuple
 from weakref import ref
 
@@ -22,17 +24,20 @@ from aiogpu._runtime.state import State
 from aiogpu._runtime.streams import Event
 
 _REGIONS = 16  # of one block. A replay that uses more counts as using all of it
+_shape = attrgetter("shape")
+_new = tuple.__new__
+LAYOUT = "the shape, strides or dtype of "
 
 
 class Match(NamedTuple):
     """What a capture needs of one call."""
 
     arrays: Sequence[Any]
+    numbers: list[bytes]
+    finish: Callable[[list[Any]], Any]  # redoes the writes, and returns the result
     addresses: list[int]
     blocks: list[Any]
     uses: list[Use]
-    numbers: list[bytes]
-    finish: Callable[[list[Any]], Any]  # redoes the writes, and returns the result
 
 
 class Captured:
@@ -56,6 +61,7 @@ class Captured:
         self._layouts = [given.layout for given in inputs]
         self._keys = [given.key for given in inputs]
         self._seen: dict[tuple[int, Memory], int] = {}  # how often, of the arrays that it copies
+        self._last: list[Any] = []  # where the latest call's arrays are, while they all live
 
         touched = dict(capture.touched)
         self._footprints = []
@@ -102,6 +108,10 @@ class Captured:
         if type(checked) is int:
             return self._subjects[checked]
         arrays, numbers, finish = checked
+        # Of an array's layout, only its shape can be assigned to.
+        key, last = [*map(id, arrays), *map(_shape, arrays)], self._last[:]
+        if last and last[0] == key:
+            return _new(Match, (arrays, numbers, finish, *last[1]))
         layouts, addresses, blocks = self.backend.describe(arrays)
         if layouts != self._layouts:
             n = next(n for n, layout in enumerate(layouts) if layout != self._layouts[n])
@@ -116,7 +126,10 @@ class Captured:
             if _conflict(copied, uses):
                 return "how its arrays overlap"
             uses += copied
-        return Match(arrays, addresses, blocks, uses, numbers, finish)
+        else:
+            forget = functools.partial(_clear, self._last)
+            self._last[:] = key, (addresses, blocks, uses), [ref(array, forget) for array in arrays]
+        return Match(arrays, numbers, finish, addresses, blocks, uses)
 
     def repeated(self, match: Match, times: int) -> list[tuple[Key, Memory]]:
         """The arrays that it copies, and that it has been given this often before."""
@@ -147,7 +160,8 @@ class Captured:
             state.end()
 
 
-LAYOUT = "the shape, strides or dtype of "
+def _clear(last: list[Any], dead: object) -> None:
+    last.clear()
 
 
 def _packer(dtype: np.dtype[Any]) -> Callable[[Any], bytes]:

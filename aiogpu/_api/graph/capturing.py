@@ -10,18 +10,18 @@ from aiogpu._api.graph import notes
 from aiogpu._api.graph.captured import Captured, Match
 from aiogpu._api.graph.inputs import History, Inputs, StandIns
 from aiogpu._api.graph.kernels import Kernels
-from aiogpu._api.graph.problems import Problem, Target, describe
+from aiogpu._api.graph.problems import Problem, Target
 from aiogpu._api.graph.reads import Reads
 from aiogpu._api.graph.watcher import Watcher
 from aiogpu._api.graph.writes import Writes
 from aiogpu._asyncio.at_once import run_at_once
 from aiogpu._asyncio.tasks import TaskState
-from aiogpu._errors import Unreplayable
+from aiogpu._errors import NotYet, Unreplayable
 from aiogpu._runtime.capture import Capture
 from aiogpu._runtime.script import Script
 
 _turn = threading.RLock()  # a capture changes globals and patches CuPy, which threads share
-_REPEATS = 4  # of an attempt that was interrupted, as by a new FFT plan, or that froze a number
+_REPEATS = 8  # of an attempt that was interrupted, as by a new FFT plan, or that froze a number
 # Something may tell a stand-in from the real thing, so after a failure there are fewer.
 _CHOICES = (StandIns.NUMBERS | StandIns.ARRAYS, StandIns.ARRAYS, StandIns.NUMBERS, StandIns(0))
 
@@ -44,7 +44,8 @@ def capture(
             if type(match := made.match(args, kwargs)) is Match:
                 return made, match
             made = target.problem(f"{match} changed during the capture")
-        if not attempt.inputs.used:
+        assert isinstance(made, Problem)
+        if not attempt.inputs.used or made.kind is NotYet:
             break
         failed.append(attempt.inputs.used)
     assert isinstance(made, Problem)
@@ -79,7 +80,9 @@ class _Attempt:
         try:
             return self._finish(self._rehearse(args, kwargs))
         except (Unreplayable, Exception, BaseExceptionGroup) as error:
-            return self._watcher.note(describe(error))
+            if not self.is_worth_repeating():
+                self.inputs.forbid_tables()  # compiled code may have refused one
+            return self._watcher.note(error)
         finally:
             self._script.close()
             self._restore()
@@ -112,6 +115,8 @@ class _Attempt:
         writes = Writes(reads, capture)
         for holder in list(reads.holders.values()):
             writes.redo(holder)
+        for table in inputs.tables:
+            writes.append(table)
         returned = writes.make(result)
         made = inputs.describe(writes.outputs)[2]
         lines = [notes.redo(*tables, script, inputs, made) for tables in capture.notes.values()]

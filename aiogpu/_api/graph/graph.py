@@ -15,6 +15,7 @@ from aiogpu._api.graph.plain import run_plainly
 from aiogpu._api.graph.problems import Problem, Target
 from aiogpu._asyncio.lookup import current_state
 from aiogpu._asyncio.tasks import TaskState
+from aiogpu._errors import NotYet
 from aiogpu._runtime.capture import CAPTURE
 
 P = ParamSpec("P")
@@ -23,6 +24,7 @@ T = TypeVar("T", covariant=True)
 
 CACHE = 32  # captures of one function
 _WASTE = 8  # captures in a row that were never replayed again, after which it stops making them
+_EXCUSES = 4  # a pause this long means that a reason which should have passed has not
 _WORTHWHILE = 64  # replays, which pay for a capture
 
 
@@ -91,6 +93,13 @@ class Graph:
                 return captured, match
             if captured.used_at > latest:
                 differs, latest = cast(str, match), captured.used_at
+        captured = match = None  # type: ignore[assignment]  # their memory may be needed
+        return self._capture_if_worthwhile(state, args, kwargs, differs, latest)
+
+    def _capture_if_worthwhile(
+        self, state: TaskState, args: tuple[Any, ...], kwargs: Any, differs: str, latest: int
+    ) -> tuple[Captured, Match] | None:
+        """`differs` is why the capture that was used at `latest` does not hold."""
         if self._pause:
             self._pause -= 1
             return None
@@ -100,16 +109,24 @@ class Graph:
             self._give_up(self._target.problem(reason), _WASTE)
             return None
         changing = len(self._history.changing)
-        found = self._capture(state, args, kwargs)
-        if found is not None:
-            is_progress = differs.startswith(LAYOUT) or len(self._history.changing) > changing
-            self._waste += _WASTE / CACHE if is_progress else 1
+        if (found := self._capture(state, args, kwargs)) is None:
+            return None
+        if differs.startswith(LAYOUT):
+            self._waste += _WASTE / CACHE
+        elif len(self._history.changing) > changing:  # it lets more change than the last one did
+            self._waste += _WASTE / CACHE
+            self._captures = [c for c in self._captures if c.used_at != latest or c.replays != 1]
+        else:
+            self._waste += 1
         return found
 
     def _capture(
         self, state: TaskState, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> tuple[Captured, Match] | None:
         made = capture(state, self._target, self._history, args, kwargs)
+        if isinstance(made, Problem) and issubclass(made.kind, MemoryError) and self._captures:
+            self._captures = []
+            return self._capture(state, args, kwargs)
         if isinstance(made, Problem):
             self._give_up(made, 1)
             return None
@@ -127,7 +144,8 @@ class Graph:
 
     def _give_up(self, problem: Problem, least: int) -> None:
         """The reason may pass, as that of a first call does, so try again ever more rarely."""
-        self._problem = problem
+        is_excused = problem.kind is NotYet and self._next_pause < _EXCUSES
+        self._problem = None if is_excused else problem
         self._pause, self._next_pause = self._next_pause, max(4 * self._next_pause, least)
 
 

@@ -127,7 +127,9 @@ class Dict(Holder):
 
 class Class(Holder):
     def entries(self) -> dict[Any, Any]:
-        return dict(vars(self.target))
+        entries = dict(vars(self.target))
+        entries.pop("__slotnames__", None)  # a cache of `copy`'s
+        return entries
 
     def getting(self, key: Any) -> str:
         return f"{self.script.constant(vars(self.target))}[{key!r}]"

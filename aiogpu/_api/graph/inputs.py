@@ -12,18 +12,20 @@ from weakref import ref
 
 import numpy as np
 
+from aiogpu._api.graph.tables import Table
 from aiogpu._errors import Unreplayable
 from aiogpu._runtime.backend import Backend
 from aiogpu._runtime.blocks import Block
 from aiogpu._runtime.recording import Recording
 from aiogpu._runtime.script import Script, same
-from aiogpu._runtime.traced import trace
+from aiogpu._runtime.traced import TRACEABLE, trace
 
 Key = tuple[str, int]
 """Where a value is found: its subject, and how many others had that subject before."""
 Memory = tuple["ref[Block]", int]
 
 _HOST_BYTES = 1 << 20  # that are worth comparing at each call
+_SHORT = 8  # items of a list, for each of which there can be a capture
 _REMEMBERED = 1 << 16  # places
 _ROTATIONS = 4  # captures that are spent on arrays that only change places
 
@@ -81,8 +83,10 @@ class Inputs:
         self.ndarray = backend.xp.ndarray
         self.describe: Callable[[Any], tuple[list[Any], list[Any], list[Any]]] = backend.describe
         self.arrays: list[Input] = []
+        self.tables: list[Table] = []
         self.used = StandIns(0)
         self._allowed = allowed
+        self._makes_tables = True
         self._recording = recording
         self._script = script
         self._history = history
@@ -103,6 +107,33 @@ class Inputs:
             return trace(value, self._script, source, subject, hash(key))
         self._script.require_value(source, value, subject)
         return value
+
+    def table(self, value: Any, source: str, subject: str) -> Table | None:
+        """A stand-in for a list, a host array or a string, if that may spare captures."""
+        history, key = self._history, self._key(subject)
+        summary = _summary(value)
+        if history.numbers.setdefault(key, summary) != summary:
+            history.changing.add(key)
+        history.numbers[key] = summary
+        # One that stays the same may still be indexed with a number that does not.
+        is_numeric = type(value) is np.ndarray or _is_a_list_of_numbers(value)
+        is_large = type(value) is np.ndarray and value.nbytes > _HOST_BYTES
+        is_wanted = key in history.changing or (is_numeric and history.changing) or is_large
+        is_wanted = is_wanted and self._makes_tables
+        if (
+            not is_wanted
+            or StandIns.NUMBERS not in self._allowed
+            or hash(key) in self._script.frozen
+        ):
+            return None
+        self.used |= StandIns.NUMBERS
+        self.tables.append(Table(value, self._script, source, subject, hash(key)))
+        return self.tables[-1]
+
+    def forbid_tables(self) -> None:
+        """The next attempt gets the real thing for each that has been made."""
+        self._makes_tables = False
+        self._script.frozen.update(table._origin for table in self.tables)
 
     def forbid(self, kind: StandIns, reason: str) -> None:
         """The function could tell these stand-ins from the real thing."""
@@ -156,6 +187,18 @@ class Inputs:
     def _key(self, subject: str) -> Key:
         self._subjects[subject] += 1
         return subject, self._subjects[subject]
+
+
+def _summary(value: Any) -> object:
+    if type(value) is np.ndarray:
+        return value.nbytes <= _HOST_BYTES and hash(value.tobytes())
+    if type(value) is list:
+        return hash(tuple(value)) if _is_a_list_of_numbers(value) else len(value)
+    return hash(value)
+
+
+def _is_a_list_of_numbers(value: Any) -> bool:
+    return type(value) is list and len(value) > _SHORT and TRACEABLE.issuperset(map(type, value))
 
 
 def _contents(host: Any) -> tuple[Any, ...]:

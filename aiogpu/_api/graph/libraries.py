@@ -55,10 +55,15 @@ _DESCRIPTORS = (
 _PASSIVE = """
     builtins.object builtins.dict builtins.frozenset builtins.list builtins.mappingproxy
     builtins.set builtins.tuple collections.Counter collections.OrderedDict collections.defaultdict
-    collections.deque abc.ABC argparse.AttributeHolder argparse.Namespace types.SimpleNamespace
+    collections.deque collections.ChainMap collections.UserDict collections.UserList
+    abc.ABC argparse.AttributeHolder argparse.Namespace types.SimpleNamespace
     typing.Generic typing.Protocol contextlib.AbstractContextManager
     contextlib.AbstractAsyncContextManager contextlib.ContextDecorator
 """
+
+NAMESPACES = {"argparse.Namespace", "types.SimpleNamespace"}
+WRAPPERS = {"collections.ChainMap", "collections.UserDict", "collections.UserList"}
+"""Their own code reads their attributes."""
 
 # These reach attributes that no line names.
 _REFLECTIVE = """
@@ -111,6 +116,8 @@ def is_pure(value: Any) -> bool:
 def where_it_wraps(value: Any) -> str:
     """The attribute in which a library's decorator keeps a function of the user's, if it does."""
     if type(value) is types.FunctionType:
+        if "registry" in vars(value):  # of `singledispatch`
+            return "registry"
         wrapped = vars(value).get("__wrapped__")
         module = getattr(getattr(wrapped, "func", wrapped), "__module__", "builtins")
         return "" if wrapped is None or is_library(module) else "__wrapped__"
@@ -126,6 +133,10 @@ def is_python_class(kind: type) -> bool:
         and not isinstance(member, types.MemberDescriptorType)
         and name not in ("__dict__", "__weakref__")
     )
+
+
+def has_base(kind: type, names: set[str]) -> bool:
+    return any(full_name(base) in names for base in kind.__mro__)
 
 
 def is_transparent(kind: type) -> bool:

@@ -35,6 +35,8 @@ class Line:
     imports: list[str] = field(default_factory=list)
     strings: list[str] = field(default_factory=list)  # constants that could name an attribute
     matches_class: bool = False
+    matches_sequence: bool = False
+    compares_or_formats: bool = False  # something that is not a constant
 
 
 def lines_of(code: CodeType) -> dict[int, Line]:
@@ -44,6 +46,7 @@ def lines_of(code: CodeType) -> dict[int, Line]:
     for position, instruction in enumerate(instructions):
         number = (instruction.positions and instruction.positions.lineno) or number
         line, name = lines[number], instruction.argval
+        previous = instructions[position - 1]
         action, _, target = instruction.opname.partition("_")
         if position < chained:
             continue
@@ -61,12 +64,22 @@ def lines_of(code: CodeType) -> dict[int, Line]:
             line.loads.append(Load("attribute", name, (), False))
         elif instruction.opname == "MATCH_CLASS":
             line.matches_class = True
+        elif instruction.opname == "MATCH_SEQUENCE":
+            line.matches_sequence = True
+        elif instruction.opname.startswith("FORMAT_") or _compares(instruction, previous):
+            line.compares_or_formats = True
         elif instruction.opname == "LOAD_CONST":
             constants = name if type(name) is tuple else (name,)
             line.strings += [text for text in constants if type(text) is str]
         elif instruction.opcode in dis.hasname:
             raise Unreplayable(f"this Python's {instruction.opname} is new to aiogpu")
     return lines
+
+
+def _compares(instruction: dis.Instruction, previous: dis.Instruction) -> bool:
+    is_equality = instruction.opname == "COMPARE_OP" and instruction.argval in ("==", "!=")
+    is_constant = previous.opname in ("LOAD_CONST", "LOAD_SMALL_INT")
+    return (is_equality or instruction.opname == "CONTAINS_OP") and not is_constant
 
 
 def _attributes_after(instructions: list[dis.Instruction], position: int) -> tuple[str, ...]:

@@ -16,6 +16,7 @@ class Problem(NamedTuple):
     reason: str
     file: str
     line: int
+    kind: type[BaseException] = Unreplayable
 
 
 class Target:
@@ -63,8 +64,12 @@ class Target:
         raise AiogpuError(message) from cause
 
 
-def describe(error: BaseException) -> str:
+def problem_of(error: BaseException, where: tuple[str, int]) -> Problem:
     error = next(_leaves(error))
+    return Problem(_reason(error), *where, type(error))
+
+
+def _reason(error: BaseException) -> str:
     if isinstance(error, Unreplayable):
         return str(error)
     if isinstance(error, Uncapturable):

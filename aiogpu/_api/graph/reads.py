@@ -8,39 +8,30 @@ not by identity, so one capture serves every instance of a class, and keeps none
 from __future__ import annotations
 
 import enum
-import fractions
 import functools
 import types
+import weakref
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from typing import Any
 
 import numpy as np
 
 from aiogpu._api.graph import libraries
+from aiogpu._api.graph.caches import asking
 from aiogpu._api.graph.holders import ABSENT, Class, Dict, Holder, Items, Slot
 from aiogpu._api.graph.inputs import Inputs, StandIns
+from aiogpu._api.graph.kinds import PARTS, VALUES, codes_of, is_constant, nested_codes
 from aiogpu._api.graph.names import Chain, Names
 from aiogpu._errors import Unreplayable
 from aiogpu._runtime.script import Script
 from aiogpu._runtime.traced import TRACEABLE
 
-VALUES = TRACEABLE | {bool, bytes, str, range, type(None), type(...), type(NotImplemented)}
-VALUES |= {np.bool_, np.str_, np.longdouble, fractions.Fraction}
-PARTS: dict[type, tuple[str, ...]] = {
-    types.MethodType: ("__func__", "__self__"),
-    functools.partial: ("func", "args", "keywords"),
-    functools.partialmethod: ("func", "args", "keywords"),
-    functools.cached_property: ("func",),
-    property: ("fget", "fset", "fdel"),
-    classmethod: ("__func__",),
-    staticmethod: ("__func__",),
-    slice: ("start", "stop", "step"),
-}
-
 _FEW = 64  # values in one container. More are compared at once, and cannot be traced
 _MOST_LINES = 50_000
+# Special methods whose absence a function can depend on, without an error.
+_SPECIAL = {"__bool__", "__eq__", "__getattr__", "__getattribute__", "__len__", "__setattr__"}
 _CONTENTS = vars(types.CellType)["cell_contents"]
 # An object with one of these special methods can be used without naming an attribute.
 _UNNAMED = "call iter next getitem len bool contains enter aenter await aiter index float add"
@@ -60,6 +51,7 @@ class Reads:
         self._closures: dict[int, Names] = {}  # for each code object that may run, by id
         self._opened: set[int] = set()
         self._reflection = Names()  # its one name is used once any attribute may be
+        self._namespaces = Names()  # the same, for namespaces
 
     def arguments(self, values: Sequence[Any], source: str, subjects: Sequence[str]) -> list[Any]:
         """What the function is to be given."""
@@ -82,7 +74,7 @@ class Reads:
         for holder in list(self.holders.values()):
             if type(holder) is Class:  # Python calls special methods without naming them
                 for name, member in holder.before.items():
-                    if any(found is code for found in _codes_of(member)):
+                    if any(found is code for found in codes_of(member)):
                         self._use(holder, name, ())
         if id(code) in self._closures:
             self.use_cell(code, "", ())
@@ -92,6 +84,10 @@ class Reads:
         """The function may use attributes that it does not name."""
         self._reflection.use("", ())
 
+    def look_into_namespaces(self) -> None:
+        """The function may compare or print one, which reads all of its attributes."""
+        self._namespaces.use("", ())
+
     def library_object(self, value: Any, source: str, subject: str) -> None:
         """A function, a class or a constant, which is taken to stay what it is."""
         if libraries.full_name(value) in libraries.REFLECTIVE:
@@ -100,6 +96,8 @@ class Reads:
             self.inputs.forbid(StandIns.NUMBERS, "it looks at the types of numbers")
         elif not libraries.is_pure(value):
             raise Unreplayable(f"it uses {subject}, which a replay could not do again")
+        elif getattr(value, "__name__", "") == "get_array_module":
+            self._open(np, ())
         if name := libraries.where_it_wraps(value):
             inner = self.script.assign(f"{source}.{name}", subject)
             self.visit(getattr(value, name), inner, subject)
@@ -108,7 +106,7 @@ class Reads:
         """Check only which of the objects that were found this is, if any."""
         if id(value) in self.sources:
             self.script.require(f"{source} is {self.sources[id(value)]}", subject)
-        elif not (_is_constant(value) or type(value) in PARTS or isinstance(value, tuple)):
+        elif not (is_constant(value) or type(value) in PARTS or isinstance(value, tuple)):
             self._note(value, value, source)
             self._distinct.append(source)
 
@@ -173,6 +171,8 @@ class Reads:
             raise Unreplayable("it reaches more Python objects than are worth checking")
         if kind in TRACEABLE:
             return self.inputs.number(value, source, subject, replaceable)
+        if replaceable and (stand_in := self._stand_in(value, source, subject)) is not None:
+            return stand_in
         if kind in VALUES or issubclass(kind, np.dtype):
             script.require_value(source, value, subject)
         elif id(value) in self._given:
@@ -180,7 +180,7 @@ class Reads:
             if (given := self._given[id(value)][1]) is not value and not replaceable:
                 raise Unreplayable(f"nothing can stand in for {subject}")
             return given
-        elif _is_constant(value):
+        elif is_constant(value):
             script.require_identity(source, value, subject)
             self._note(value, value, source)
             self._constant(value, source, subject)
@@ -188,6 +188,24 @@ class Reads:
             script.require(f"type({source}) is {script.constant(kind)}", subject)
             return self._object(value, source, subject, replaceable)
         return value
+
+    def _stand_in(self, value: Any, source: str, subject: str) -> Any:
+        """For the kinds of value that are checked only as far as they are used, or else None."""
+        kind = type(value)
+        given: Any = None
+        if id(value) in self._given:
+            return None
+        if kind is functools._lru_cache_wrapper:
+            given = asking(value, source, subject, self.script, self.sources, self.visit)
+        elif kind in (list, np.ndarray, str):
+            given = self.inputs.table(value, source, subject)
+        if given is not None:
+            self.script.require(f"type({source}) is {self.script.constant(kind)}", subject)
+            self.sources[id(given)] = source
+            if kind is not str:  # equal strings may be one object or two
+                self._note(value, given, source)
+                self._distinct.append(source)
+        return given
 
     def _note(self, value: Any, given: Any, source: str) -> None:
         self._given[id(value)] = value, given
@@ -227,6 +245,8 @@ class Reads:
         self._distinct.append(source)
         if kind is np.ndarray:
             self.inputs.host_array(value, source, subject)
+        elif kind is weakref.ref:
+            self.visit(value(), script.assign(f"{source}()", subject), subject)
         elif kind is types.FunctionType:
             self._function(value, source, subject)
         elif is_array or libraries.is_transparent(kind):
@@ -329,7 +349,7 @@ class Reads:
         if libraries.is_library_module(value):
             self._open(value, chain)
             return
-        if _is_constant(value) and libraries.is_pure(value):
+        if is_constant(value) and libraries.is_pure(value):
             self.library_object(value, self.script.constant(value), subject)
         elif value is not None:
             read = self.script.assign(f"{self.script.constant(module)}.{name}", subject)
@@ -352,6 +372,7 @@ class Reads:
                 source = self.script.constant(base)
                 holder = self.holders[id(base)] = Class(base, self.script, source, base.__name__)
                 self.attributes.add(functools.partial(self._use, holder))
+                holder.missed |= _SPECIAL - holder.before.keys()
                 self._reflection.add(functools.partial(self._all_of_class, holder))
                 for member in base if isinstance(base, enum.EnumType) else ():  # type: ignore[var-annotated]
                     self.visit(member, self.script.constant(member), str(member))
@@ -371,6 +392,10 @@ class Reads:
             self.attributes.add(functools.partial(self._use, holder))
             if not isinstance(value, enum.Enum | types.FunctionType):
                 self._reflection.add(lambda *_: self._open_dict(holder))
+            if libraries.has_base(kind, libraries.NAMESPACES):
+                self._namespaces.add(lambda *_: self._open_dict(holder))
+            elif libraries.has_base(kind, libraries.WRAPPERS):
+                self._open_dict(holder)
         for base in filter(libraries.is_python_class, kind.__mro__):
             for name, member in vars(base).items():
                 if type(member) is types.MemberDescriptorType:
@@ -408,24 +433,10 @@ class Reads:
                 if value := getattr(function, defaults):
                     self.visit(value, script.assign(f"{source}.{defaults}", subject), subject)
 
-        for inner in _nested(code):
+        for inner in nested_codes(code):
             self._closures.setdefault(id(inner), Names()).add(use)
         self._closures[id(code)].add(call)
         self._attributes_of(function, source, subject)
-
-
-def _is_constant(value: Any) -> bool:
-    """Whether it is checked by identity."""
-    kind = type(value)
-    if issubclass(kind, type | types.ModuleType | enum.Enum | ContextVar):
-        return True
-    if kind is types.FunctionType:
-        return libraries.is_library(value.__globals__.get("__name__"))
-    if kind is types.BuiltinFunctionType:
-        return isinstance(value.__self__, types.ModuleType | None)
-    if libraries.is_function(value):
-        return True
-    return libraries.is_library(kind.__module__) and libraries.is_pure(value)
 
 
 def _refusing(names: Sequence[str], subject: str) -> Callable[[str, Chain], None]:
@@ -441,18 +452,3 @@ def _value_of(variable: ContextVar[Any]) -> tuple[Any, ...]:
         return (variable.get(),)
     except LookupError:
         return ()
-
-
-def _nested(code: types.CodeType) -> Iterator[types.CodeType]:
-    yield code
-    for constant in code.co_consts:
-        if type(constant) is types.CodeType:
-            yield from _nested(constant)
-
-
-def _codes_of(member: Any) -> Iterator[types.CodeType]:
-    if type(member) is types.FunctionType:
-        yield member.__code__
-        yield from _codes_of(vars(member).get("__wrapped__"))
-    for name in PARTS.get(type(member), ()):
-        yield from _codes_of(getattr(member, name))

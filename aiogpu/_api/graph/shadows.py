@@ -10,7 +10,9 @@ import functools
 import math
 from collections.abc import Callable
 from types import FrameType
-from typing import Any
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from aiogpu._api.graph import libraries
 from aiogpu._api.graph.holders import ABSENT
@@ -18,6 +20,7 @@ from aiogpu._api.graph.inputs import StandIns
 from aiogpu._api.graph.lines import Line, Load
 from aiogpu._api.graph.names import Chain
 from aiogpu._api.graph.reads import Reads
+from aiogpu._api.graph.tables import Table, as_a_number
 from aiogpu._runtime.traced import TRACEABLE, Traced, follow
 
 _ACCESSORS: dict[str, tuple[Chain, ...]] = {
@@ -28,7 +31,10 @@ _ACCESSORS: dict[str, tuple[Chain, ...]] = {
 }
 _OF_NUMBERS = {
     id(function)
-    for function in (*vars(math).values(), *vars(cmath).values(), *TRACEABLE)
+    for function in (
+        *(*vars(math).values(), *vars(cmath).values(), *TRACEABLE),
+        *(min, max, np.clip, np.isclose, np.round),
+    )
     if callable(function)
 }
 
@@ -101,14 +107,32 @@ def _module(module: Any, uses: list[Load]) -> _Module | None:
     return _Module(module, functions) if functions else None
 
 
+class _WithOptions(NamedTuple):
+    """As a partial, but equal to its like in the next attempt."""
+
+    function: Callable[..., Any]
+    options: tuple[tuple[str, Any], ...]
+
+    def __call__(self, *args: Any) -> Any:
+        return self.function(*args, **dict(self.options))
+
+
 def _following(function: Any) -> Callable[..., Any] | None:
     def call(*args: Any, **kwargs: Any) -> Any:
-        return function(*args, **kwargs) if kwargs else follow(function, *args)
+        numbers = tuple(map(as_a_number, args)) if function in (float, int) else args
+        if not TRACEABLE.issuperset(map(type, kwargs.values())) or not all(
+            type(arg) is Traced or type(arg) in TRACEABLE for arg in numbers
+        ):
+            return function(*args, **kwargs)
+        whole: Any = _WithOptions(function, tuple(kwargs.items())) if kwargs else function
+        return follow(whole, *numbers)
 
     return call if id(function) in _OF_NUMBERS else None
 
 
 def _type(*args: Any, **kwargs: Any) -> Any:
     return (
-        args[0].__class__ if len(args) == 1 and type(args[0]) is Traced else type(*args, **kwargs)
+        args[0].__class__
+        if len(args) == 1 and type(args[0]) in (Table, Traced)
+        else type(*args, **kwargs)
     )

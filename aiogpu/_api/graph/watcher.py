@@ -6,8 +6,10 @@ drawn or read from a clock when the call starts again without a graph.
 
 from __future__ import annotations
 
+import asyncio
 import contextlib
 import importlib.util
+import signal
 import sys
 import sysconfig
 from collections.abc import Callable, Iterator
@@ -16,11 +18,12 @@ from typing import Any
 
 from aiogpu._api.graph import libraries
 from aiogpu._api.graph.inputs import StandIns
+from aiogpu._api.graph.kinds import codes_of
 from aiogpu._api.graph.lines import Line, lines_of
-from aiogpu._api.graph.problems import Problem, describe
+from aiogpu._api.graph.problems import Problem, problem_of
 from aiogpu._api.graph.reads import Reads
 from aiogpu._api.graph.shadows import Shadows
-from aiogpu._errors import Unreplayable
+from aiogpu._errors import NotYet, Unreplayable
 from aiogpu._runtime.frames import is_from
 
 Tracer = Callable[..., Any]
@@ -28,10 +31,12 @@ Tracer = Callable[..., Any]
 _INSTALLED = tuple(sysconfig.get_path(name) for name in ("purelib", "platlib"))
 # Errors that may be the capture's own doing, so that catching one could take another branch.
 _OURS = (RuntimeError, TypeError, MemoryError, Unreplayable)
-_OURS_WHILE_TRACING = (*_OURS, AttributeError, IndexError, ValueError)
+_OURS_WHILE_TRACING = (*_OURS, IndexError, ValueError)
+_RUN_OTHERS_CODE = ("importlib.", "_frozen_importlib.", "aiogpu._compiler.")
 _REFLECTIVE = {"__dict__", "__getstate__", "__reduce__", "__reduce_ex__", "__slots__"}
 _ACCESSORS = {"__getattribute__": (), "__setattr__": None, "__delattr__": None}
-_INTROSPECTIVE = {"__closure__", "__globals__", "f_globals", "f_locals"}
+_INTROSPECTIVE = {"__closure__", "__globals__", "__subclasses__", "f_globals", "f_locals"}
+_ABOUT_MEMORY = {"base", "may_share_memory", "owndata", "ptr", "shares_memory"}
 
 
 class Watcher:
@@ -53,12 +58,12 @@ class Watcher:
             yield
         finally:
             if sys.gettrace() != self._call:
-                self.note("something else began to trace it")
+                self.note(Unreplayable("something else began to trace it"))
             sys.settrace(self._outer)
             self._shadows.lift()
 
-    def note(self, reason: str) -> Problem:
-        self.problem = self.problem or Problem(reason, *self.where)
+    def note(self, error: BaseException) -> Problem:
+        self.problem = self.problem or problem_of(error, self.where)
         return self.problem
 
     def _call(self, frame: FrameType, event: str, arg: Any) -> Any:
@@ -103,12 +108,12 @@ class Watcher:
                 tracing = StandIns.NUMBERS in self._reads.inputs.used
                 ours = _OURS_WHILE_TRACING if tracing else _OURS
                 if event == "exception" and issubclass(arg[0], ours):
-                    self.note(describe(arg[1]))
+                    self.note(arg[1])
                 self._resume(frame)
         except (Unreplayable, Exception) as error:
-            self.note(describe(error))
+            reason = self.note(error).reason
             frame.f_trace = _Restart(frame, self._call, trace)  # type: ignore[assignment]
-            raise Unreplayable(describe(error)) from None
+            raise Unreplayable(reason) from None
 
     def _resume(self, frame: FrameType | None) -> None:
         """Cast the shadows of the user's line that runs next."""
@@ -171,16 +176,25 @@ class Watcher:
         reads = self._reads
         if found := attributes & _INTROSPECTIVE:
             raise Unreplayable(f"it uses {found.pop()}")
-        if "base" in attributes:
-            reads.inputs.forbid(StandIns.ARRAYS, "it looks at an array's base")
-        formats = "format" in attributes and any("." in text for text in line.strings)
-        if attributes & _REFLECTIVE or formats:
+        names = attributes | {load.name for load in line.loads}
+        if found := names & _ABOUT_MEMORY:
+            reads.inputs.forbid(StandIns.ARRAYS, f"it uses {found.pop()}")
+        for scope, name in line.stores:
+            if scope == "attribute" and name.startswith("__") and name.endswith("__"):
+                raise Unreplayable(f"it assigns to {name}")
+        # A format string can name attributes, unless the line shows that it does not.
+        is_harmless = line.strings and not any("." in text for text in line.strings)
+        if attributes & _REFLECTIVE or ("format" in attributes and not is_harmless):
             reads.reflect()
+        if line.compares_or_formats or names & {"repr", "str"}:
+            reads.look_into_namespaces()
         for accessor in attributes & _ACCESSORS.keys():
             for name in line.strings:
                 reads.attributes.use(name, _ACCESSORS[accessor])
             if not line.strings and function != accessor:  # else its caller has named it
                 reads.reflect()
+        if line.matches_sequence:
+            reads.inputs.forbid_tables()
         if line.matches_class:
             named = [holder.before.get("__match_args__", ()) for holder in reads.holders.values()]
             for name in sum(named, tuple(line.strings)):
@@ -190,7 +204,7 @@ class Watcher:
         relative = importlib.util.resolve_name(f".{name}", package) if package else name
         found = [full for full in (name, relative) if full in sys.modules]
         if not found:
-            raise Unreplayable(f"it imports {name}")
+            raise NotYet(f"it imports {name}")
         for full in {*found, found[0].partition(".")[0]}:
             module = sys.modules[full]
             self._reads.visit(module, self._reads.script.constant(module), full)
@@ -215,14 +229,20 @@ def _key(frame: FrameType) -> tuple[int, int, int]:
 
 
 def _is_a_librarys_helper(frame: FrameType) -> bool:
-    """A package that CuPy calls, say, a module that it imports, or what a kernel reads."""
+    """As a package that CuPy uses, what a kernel reads, or a signal's handler."""
     caller, names = frame.f_back, frame.f_globals
     if frame.f_code.co_filename.startswith(_INSTALLED) or "_tuple_new" in names:  # namedtuple's
         return True
     if "__name__" not in names and caller is not None:  # generated code
         return libraries.is_library(caller.f_globals.get("__name__", "builtins"))
+    hooks = [
+        *map(signal.getsignal, signal.valid_signals()),
+        asyncio.get_running_loop().get_task_factory(),
+    ]
+    codes = {id(code) for hook in hooks for code in codes_of(hook)}
+    caller = frame
     while caller is not None and caller.f_globals.get("__name__") != "aiogpu._asyncio.at_once":
-        if is_from(caller, ("importlib.", "_frozen_importlib.", "aiogpu._compiler.")):
+        if id(caller.f_code) in codes or is_from(caller, _RUN_OTHERS_CODE):
             return True
         caller = caller.f_back
     return False

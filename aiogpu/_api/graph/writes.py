@@ -9,7 +9,9 @@ import numpy as np
 from aiogpu._api.graph import libraries
 from aiogpu._api.graph.holders import ABSENT, CONTAINERS, Dict, Holder, Items
 from aiogpu._api.graph.inputs import Input
-from aiogpu._api.graph.reads import VALUES, Reads
+from aiogpu._api.graph.kinds import VALUES
+from aiogpu._api.graph.reads import Reads
+from aiogpu._api.graph.tables import Table
 from aiogpu._errors import Unreplayable
 from aiogpu._runtime.blocks import Block
 from aiogpu._runtime.capture import Capture
@@ -57,6 +59,10 @@ class Writes:
                 self.lines.append(f"{target}[{name}] = {self.make(value)}")
             else:
                 self._call(holder.put, target, name, self.make(value))
+
+    def append(self, table: Table) -> None:
+        if table._appended:
+            self.lines.append(f"{table._source}.extend({self._all(table._appended)})")
 
     def make(self, value: Any) -> str:
         """The source of an expression for a value that the function has left somewhere."""

@@ -18,6 +18,7 @@ from aiogpu._errors import Unreplayable
 from aiogpu._patches import Function, Patches
 from aiogpu._runtime.traced import Traced, is_traced
 
+_GROUP = 8
 _ELEMENTS = NUMBERS | {Traced}
 
 
@@ -48,6 +49,19 @@ def install(patches: Patches, context: Context) -> None:
 
         return call
 
+    def in_groups(concatenate: Function) -> Function:
+        """For many arrays of one dtype, CuPy would upload a table of their addresses."""
+
+        def concatenate_method(tup: Any, axis: int, *args: Any, **kwargs: Any) -> Any:
+            arrays = list(tup)
+            if running().capture and len({getattr(a, "dtype", None) for a in arrays}) == 1:
+                while len(arrays) > _GROUP:
+                    starts = range(0, len(arrays), _GROUP)
+                    arrays = [concatenate(arrays[n : n + _GROUP], axis) for n in starts]
+            return concatenate(arrays, axis, *args, **kwargs)
+
+        return concatenate_method
+
     def refusing(get: Function) -> Function:
         def get_(*args: Any, **kwargs: Any) -> Any:
             if captured_stream() is not None:
@@ -57,6 +71,7 @@ def install(patches: Patches, context: Context) -> None:
         return get_
 
     patches.wrap(cupy._core, "array", uploading)
+    patches.wrap(cupy._core, "concatenate_method", in_groups)
     patches.wrap(cupy.ndarray, "__getitem__", with_host_indices)
     patches.wrap(cupy.ndarray, "__setitem__", with_host_indices)
     patches.wrap(cupy.ndarray, "get", refusing)

@@ -4,6 +4,8 @@ import asyncio
 import cProfile
 import gc
 import pstats
+import signal
+import sys
 import weakref
 
 import numpy as np
@@ -13,7 +15,8 @@ import aiogpu
 from aiogpu import lang
 from aiogpu._api.graph import graph as graphs
 from aiogpu.testing import Latch
-from tests.helpers import fill_slowly, old_array, promptly, read, small_job, turns
+from tests import softgpu
+from tests.helpers import cancel, fill_slowly, old_array, promptly, read, small_job, turns
 
 pytestmark = pytest.mark.usefixtures("installed")
 
@@ -388,3 +391,84 @@ async def test_capturing_takes_calls_in_proportion_to_the_tasks(xp):
 
     await calls_to_capture(2)
     assert await calls_to_capture(400) < 4.2 * await calls_to_capture(100)
+
+
+@pytest.mark.softgpu
+@pytest.mark.backends("cuda")
+async def test_older_captures_give_way_when_memory_is_full(xp):
+    @aiogpu.graph
+    async def total(n):
+        return xp.empty((8 << 20) + n, np.int8)[:4].fill(n)
+
+    with softgpu.free_memory(30 << 20):
+        for n in range(6):
+            await total(n)
+    assert not total.stats.plain_runs
+
+
+async def test_the_memory_of_a_loop_does_not_grow_with_its_length(xp):
+    @aiogpu.graph
+    async def relax(x):
+        for _ in range(30):
+            x = x * 2.0 + 1.0
+        return x
+
+    x = xp.zeros(1024)
+    before = aiogpu.memory().in_use
+    await relax(x)
+    assert aiogpu.memory().in_use - before <= 4 * x.nbytes
+
+
+async def test_a_cancelled_call_leaves_the_function_usable(xp):
+    @aiogpu.graph
+    async def bump(x):
+        x += 1.0
+
+    await bump(x := await old_array())
+    with Latch():
+        task = asyncio.create_task(bump(x))
+        await turns()
+        await promptly(cancel(task))
+    await bump(x)
+    assert task.cancelled() and await read(x) == 3
+
+
+async def test_a_debuggers_trace_function_sees_the_capture_and_stays(xp):
+    @aiogpu.graph
+    async def scale(x, factors):
+        y = x * factors[0]
+        return y + factors[1]
+
+    def trace(frame, event, arg):
+        if event == "line" and frame.f_code is scale.__wrapped__.__code__:
+            lines.add(frame.f_lineno)
+        return trace
+
+    lines, before = set(), sys.gettrace()
+    sys.settrace(trace)
+    try:
+        results = [await scale(xp.ones(2), [n, 1.0]) for n in (2.0, 3.0, 4.0)]
+        assert sys.gettrace() is trace
+    finally:
+        sys.settrace(before)
+    assert [await read(y) for y in results] == [3, 4, 5] and len(lines) == 2 and captured(scale, 2)
+
+
+async def test_a_task_factory_and_a_signals_handler_are_not_the_functions(xp):
+    def factory(loop, coro, **options):
+        signal.raise_signal(signal.SIGINT)
+        return asyncio.Task(coro, loop=loop, **options)
+
+    @aiogpu.graph
+    async def tree(x):
+        return await asyncio.gather(chain(x), chain(x))
+
+    signals, loop = [], asyncio.get_running_loop()
+    before = signal.signal(signal.SIGINT, lambda *_: signals.append(1))
+    loop.set_task_factory(factory)
+    try:
+        results = await tree(xp.zeros(2))
+    finally:
+        loop.set_task_factory(None)
+        signal.signal(signal.SIGINT, before)
+    assert [await read(y) for y in results] == [31, 31] and signals and captured(tree, 1)

@@ -149,7 +149,7 @@ async def test_cupys_own_kinds_of_kernel(graph, xp):
 
 
 @pytest.mark.backends("cuda")
-@replayed(captures=3)
+@replayed(captures=4)
 async def test_a_raw_kernel_has_a_capture_for_each_value(graph, xp):
     code = 'extern "C" __global__ void add(float* x, float a) { x[threadIdx.x] += a; }'
     add = xp.RawKernel(code, "add")

@@ -1,7 +1,6 @@
 """What a replay could not do again runs as plain code, exactly once a call, and warns once."""
 
 import asyncio
-import functools
 import io
 import itertools
 import logging
@@ -96,17 +95,22 @@ async def test_logging(graph, xp):
     yield await step(xp.zeros(1))
 
 
-@plain("ramp")
-async def test_a_cache_is_never_left_with_an_array_that_was_not_computed(graph, xp):
-    @functools.cache
-    def ramp(n):
-        return xp.arange(float(n))
+@plain("assigns to __class__")
+async def test_changing_an_objects_class(graph, xp):
+    class Even:
+        k = 2.0
+
+    class Odd:
+        k = 3.0
 
     @graph
-    async def step(x):
-        return x + ramp(3)  # here
+    async def step(x, phase):
+        phase.__class__ = Odd if type(phase) is Even else Even  # here
+        return x * phase.k
 
-    yield await step(xp.zeros(3)), ramp(3)
+    phase = Even()
+    for _ in range(3):
+        yield await step(xp.ones(1), phase), phase.k
 
 
 @plain("a keeps changing")

@@ -209,6 +209,6 @@ async def test_random_programs(installed):
 )
 async def test_they_differ_without_any_one_rule(installed, monkeypatch, owner, name):
     monkeypatch.setattr(owner, name, lambda *args: None)
-    with pytest.raises(AssertionError):
+    with pytest.raises((AssertionError, TypeError)):
         for seed in SEEDS:
             await run(seed)

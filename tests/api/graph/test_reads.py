@@ -239,7 +239,7 @@ async def test_special_methods(graph, xp):
         yield await step(x, vector, vector.weight + 1)
 
 
-@replayed(captures=5)
+@replayed(captures=6)
 async def test_context_variables_and_managers(graph, xp):
     state = types.SimpleNamespace(factor=1.0, doubling=2.0)
 
@@ -257,7 +257,7 @@ async def test_context_variables_and_managers(graph, xp):
             return x * state.factor + SCALE.get()
 
     x = xp.arange(4.0)
-    for state.doubling in VALUES:
+    for state.doubling in VALUES * 2:
         token = SCALE.set(state.doubling * 3)
         yield await step(x), state.factor
         SCALE.reset(token)

@@ -1,0 +1,111 @@
+"""A stand-in for what is too large or changeable to check whole. Only what is used is checked."""
+
+import operator
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+import numpy as np
+
+from aiogpu._errors import Unreplayable
+from aiogpu._runtime.script import Script
+from aiogpu._runtime.traced import TRACEABLE, Traced, frozen, is_traced, trace
+
+_OPERATORS = "add sub mul matmul truediv floordiv mod divmod pow lshift rshift and or xor"
+_OTHERS = """
+    setitem delitem iter reversed contains bool hash eq ne lt le gt ge neg pos abs invert
+    int float complex index str repr format bytes fspath array_ufunc array_function reduce_ex
+"""
+
+
+class Table:
+    """Stands for a list, a host array or a string.
+
+    A number that is looked up in it is traced, and what is appended is noted. Any other use ends
+    the attempt, and the next one gets the real thing.
+    """
+
+    __slots__ = ("_value", "_script", "_source", "_subject", "_origin", "_appended")
+
+    def __init__(self, value: Any, script: Script, source: str, subject: str, origin: int) -> None:
+        self._value = value
+        self._script = script
+        self._source = source
+        self._subject = subject
+        self._origin = origin
+        self._appended: list[Any] = []
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return type(self._value)
+
+    def __getitem__(self, key: Any) -> Any:
+        if not self._script.is_being_written():
+            return self._value[key]
+        parts = key if type(key) is tuple else (key,)
+        if self._appended or not all(type(part) in (int, Traced) for part in parts):
+            self._give_up()
+        values = tuple(part.value if type(part) is Traced else part for part in parts)
+        sources = "".join(f"{part.source if is_traced(part) else frozen(part)}, " for part in parts)
+        try:
+            value = self._value[values if type(key) is tuple else values[0]]
+        except Exception:
+            self._give_up()
+        index = f"({sources})" if type(key) is tuple else sources[:-2]
+        return self._traced(value, f"{self._source}[{index}]")
+
+    def __len__(self) -> int:
+        return self._checked(len)  # type: ignore[no-any-return]
+
+    def __getattr__(self, name: str) -> Any:
+        if not (self._script.is_being_written() and hasattr(self._value, name)):
+            return getattr(self._value, name)
+        if name == "append":
+            return self._appended.append
+        if name in ("dtype", "ndim", "shape", "size"):
+            return self._checked(operator.attrgetter(name))
+        self._give_up()
+
+    def _traced(self, value: Any, source: str) -> Any:
+        if type(value) not in TRACEABLE:
+            self._give_up()
+        name = self._script.assign(source, self._subject)
+        return trace(value, self._script, name, self._subject, self._origin + 1)
+
+    def _checked(self, read: Callable[[Any], Any]) -> Any:
+        script = self._script
+        if not script.is_being_written():
+            return read(self._value)
+        if self._appended or type(self._value) is list:  # whose length may keep changing
+            self._give_up()
+        source = script.assign(f"{script.constant(read)}({self._source})", self._subject)
+        script.require_value(source, value := read(self._value), self._subject)
+        return value
+
+    def _give_up(self) -> NoReturn:
+        self._script.frozen.add(self._origin)
+        raise Unreplayable(f"it uses all of {self._subject}")
+
+
+def _any_other_use(name: str) -> Callable[..., Any]:
+    def method(table: Table, *args: Any, **kwargs: Any) -> Any:
+        if table._script.is_being_written():
+            table._give_up()
+        if name == "__bool__":
+            return bool(table._value)
+        use = getattr(table._value, name, None)  # another thread has come across it
+        return NotImplemented if use is None else use(*args, **kwargs)
+
+    return method
+
+
+for _name in (
+    *(side + name for name in _OPERATORS.split() for side in ("", "r", "i")),
+    *_OTHERS.split(),
+):
+    setattr(Table, f"__{_name}__", _any_other_use(f"__{_name}__"))
+
+
+def as_a_number(value: Any) -> Any:
+    """A stand-in for a 0-d host array, as the number in it. Anything else as it is."""
+    is_0d = type(value) is Table and isinstance(value, np.ndarray) and not value.ndim
+    return value[()] if is_0d else value
