@@ -32,7 +32,7 @@ _OFTEN = 3  # launches of a plan, or new plans in a row, after which there is a 
 class _OpenLaunch(Launch[None]):
     """A shortcut's launch. It has the event of its segment, which may not be recorded yet."""
 
-    __slots__ = ()
+    __slots__ = ("run",)  # what the backend keeps for all the launches of that segment
 
     @property
     def event(self) -> Event:  # type: ignore[override]

@@ -66,13 +66,13 @@ class _Writer:
     def _array(self, n: int, layout: ir.Layout) -> None:
         dtype = self.name(layout.dtype)
         self.lines += [
-            f"data{n} = data_of(a{n}); address{n} = data{n}.ptr",
+            f"data{n} = data_of(a{n})",
             f"if type(block{n} := data{n}.mem) is not {self.name(Allocation)}:",
             f"    block{n} = {self.name(block_under)}(data{n})",
         ]
         self.require(f"a{n}.dtype is {dtype} or a{n}.dtype == {dtype}")
         self.require(f"data{n}.device_id == {layout.device}")
-        self.fields.append(f"address{n}")
+        self.fields.append(f"data{n}.ptr")
 
     def name(self, value: Any) -> str:
         self.names[name := f"value{len(self.names)}"] = value
@@ -125,7 +125,7 @@ def for_one_shape(entry: Entry, args: tuple[Any, ...]) -> Matcher:
         w.use(
             f.position,
             w.name(f.nbytes),
-            f"address{f.position} + {w.name(f.offset)}, *{w.name(f.layout)}",
+            f"data{f.position}.ptr + {w.name(f.offset)}, *{w.name(f.layout)}",
             f.write,
         )
         for f in entry.footprints
@@ -162,7 +162,7 @@ def for_any_shape(entry: Entry, args: tuple[Any, ...]) -> Matcher:
         shape = "".join(f"len({axis})," for axis, _ in axes)
         steps = "".join(f"{axis}.step * {stride}," for axis, stride in axes)
         first = "".join(f" + {axis}.start * {stride}" for axis, stride in axes)
-        region = f"address{n}{first}, ({shape}), ({steps}), {itemsize}"
+        region = f"data{n}.ptr{first}, ({shape}), ({steps}), {itemsize}"
         uses.append(w.use(n, f"{shape.replace(',', ' * ')}{itemsize}", region, write))
 
     fields = [name for name, _ in arguments.fields(program)][len(w.fields) :]

@@ -42,8 +42,8 @@ class State(Placement):
         Placement.__init__(self, pools)
         self.failures = Failures()
         self.capture = capture  # if its work goes into a graph
-        # Kernels that end the open segment. More kernels may join it, but nothing else.
-        self.open_launch: Outcome | None = None
+        # The kernel that ends the open segment. More kernels may join it, but nothing else.
+        self.open_launch: Any = None
         self.last: Event | None = None  # the end of its own work, but for open segments
         self.depth = 0  # of operations that have begun and not ended
         self.blocked = False  # whether it is waiting for another thread's operation
@@ -97,6 +97,19 @@ class State(Placement):
                     raise
                 break
         return segment.stream
+
+    def join(self, uses: Sequence[Use]) -> bool:
+        """Begin an operation of the open launch's segment, if it needs no ordering at all."""
+        segment = self.segment
+        self.depth += 1  # before the marks are read, as in `begin`
+        if self.runtime.active is self:
+            for block, _, write in uses:
+                if block.mark is not segment or (write and block.writer is not segment):
+                    break
+            else:
+                return True
+        self.end()
+        return False
 
     def end(self) -> None:
         self.depth -= 1

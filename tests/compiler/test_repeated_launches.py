@@ -31,7 +31,11 @@ def gather(out, x, indices):
     out[i] = x[indices[i]]
 
 
-KERNELS = add, gather
+@pytest.fixture(autouse=True)
+def fresh_kernels(monkeypatch):
+    """A kernel's way of launching depends on its earlier launches."""
+    for name in ("add", "gather"):
+        monkeypatch.setitem(globals(), name, aiogpu.kernel(globals()[name].__wrapped__))
 
 
 async def repeat(kernel, *args, **options):
@@ -107,18 +111,17 @@ async def test_a_failure_names_the_size_of_its_own_launch(xp):
 
 @pytest.mark.softgpu
 @pytest.mark.backends("cuda")
-async def test_brief_kernels_that_nobody_keeps_share_an_event(xp):
+async def test_brief_kernels_share_an_event(xp):
     x, y, indices = await old_array(), await old_array(), xp.zeros(4, int)
-    add, gather = (aiogpu.kernel(kernel.__wrapped__) for kernel in KERNELS)
     await repeat(add, y, y, 0)
     await repeat(gather, y, x, indices)
     before = softgpu.calls("cudaEventRecord")
     for _ in range(20):
         add(x, y, 1)
         add(y, x, 1)
-    for _ in range(20):
-        gather(y, x, indices)
+    kept = [gather(y, x, indices) for _ in range(20)]
     await aiogpu.synchronize()
+    assert len(set(kept)) == 20 and all(launch.done() for launch in kept)
     assert softgpu.calls("cudaEventRecord") - before <= 3
     assert await read(y) == 39
 
@@ -136,6 +139,7 @@ async def test_a_launch_that_is_kept_waits_for_nothing_later(xp):
         await asyncio.sleep(0)
         with latches[0]:
             first = add(x, x, 1)
+            add(x, x, 0)
             later()
             await promptly(first)
         await holder
@@ -166,9 +170,9 @@ async def test_a_failure_reaches_its_own_launch_and_spoils_only_its_own_output(x
     x, good, bad = xp.ones(4), xp.zeros(4, int), xp.full(4, 9)
     fine, spoilt = await old_array(), await old_array()
     await repeat(gather, fine, x, good)
-    launches = [gather(fine, x, indices) for indices in (good, bad, good)]
+    launches = [gather(fine, x, indices) for indices in [good, bad, good] * 50]
     errors = await asyncio.gather(*launches, return_exceptions=True)
-    assert [type(error) for error in errors] == [type(None), KernelError, type(None)]
+    assert [type(error) for error in errors] == [type(None), KernelError, type(None)] * 50
 
     gather(fine, x, good)
     gather(spoilt, x, good)
