@@ -27,28 +27,39 @@ chosen_allocator: ContextVar[Any] = ContextVar("aiogpu.allocator", default=None)
 
 # The wrapped allocator's pointer for each live block. Kept apart, because the collector finalises
 # everything in a dead cycle at once, and would not wait for the block to hand its memory on.
-_wrapped: dict[int, Any] = {}
+_wrapped: set[Any] = set()
 
 
 class Allocation(BaseMemory, Block):  # type: ignore[misc]
     """What an array's `data.mem` is."""
 
     # Each new array makes one, and slots make that quicker. They hide `Block`'s defaults.
-    __slots__ = ("born", "exported", "key", "mark", "parts", "readers", "reclaimer", "writer")
+    __slots__ = (
+        "born",
+        "exported",
+        "key",
+        "mark",
+        "memory",
+        "parts",
+        "readers",
+        "reclaimer",
+        "writer",
+    )
 
-    take_wrapped = _wrapped.pop  # module globals may be gone when the last blocks go
+    let_go = _wrapped.discard  # module globals may be gone when the last blocks go
     reclaimer: Reclaimer
+    memory: Any  # the wrapped allocator's pointer
     key: Key
     born: int
     exported: bool  # whether its address has left CuPy
 
     @property
     def identity(self) -> Any:
-        return _wrapped[id(self)].mem.identity  # how CuPy recognises managed memory
+        return self.memory.mem.identity  # how CuPy recognises managed memory
 
     def __del__(self) -> None:
         reclaimer = self.reclaimer
-        memory = self.take_wrapped(id(self))
+        self.let_go(memory := self.memory)
         if self.born > reclaimer.switched and (stream := reclaimer.active) is not None:
             # No other stream has had work since its birth, and this one keeps its own in order.
             stream.spare[self.key].append(memory)
@@ -65,8 +76,8 @@ def _allocation(
     writer: Segment | None = None,
 ) -> Allocation:
     block = Allocation()
-    _wrapped[id(block)] = memory
-    block.reclaimer, block.key = reclaimer, key
+    _wrapped.add(memory)
+    block.memory, block.reclaimer, block.key = memory, reclaimer, key
     block.writer = block.mark = writer
     block.readers = block.parts = None
     block.exported = False
