@@ -23,6 +23,7 @@ class StepHandle(tuple[Any, ...]):
 
     def _run(self) -> None:
         Context.run(*self)
+        del self  # from Python 3.12, the task's traceback holds this frame
 
     @property
     def _callback(self) -> Any:
