@@ -65,7 +65,7 @@ def send(
         return _finish(aiogpu.synchronize())
     comm = needed(comm)
     _check_rank(dest, comm.size, MPI.PROC_NULL)
-    return messages.send(comm, messages.snapshot(array), dest, tag)
+    return messages.send(comm, *messages.snapshot(array), dest, tag)
 
 
 async def recv(

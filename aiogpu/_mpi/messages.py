@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 import aiogpu
-from aiogpu._mpi import requests
+from aiogpu._mpi import labels, requests
 from aiogpu._mpi.farewells import Watched
 from aiogpu._mpi.requests import Request
 from aiogpu._mpi.world import MPI, TAKES_DEVICE_MEMORY
@@ -18,16 +18,23 @@ _last_in_line: dict[object, asyncio.Future[None]] = {}
 _left: defaultdict[object, deque[Request]] = defaultdict(deque)  # by receives that were cancelled
 
 
-def snapshot(array: Any) -> aiogpu.Launch[Any]:
-    """A contiguous copy where MPI can read it, so that later work may change the array."""
-    return aiogpu.copy(array) if TAKES_DEVICE_MEMORY else aiogpu.download(array)
+def snapshot(array: Any) -> tuple[Any, aiogpu.Launch[Any]]:
+    """A labelled copy where MPI can read it, and the launch that fills it."""
+    empty = aiogpu.xp.empty if TAKES_DEVICE_MEMORY else aiogpu.empty_pinned
+    buffer = empty(array.nbytes + labels.SIZE, np.uint8)
+    data, label = buffer[: array.nbytes].view(array.dtype), labels.label(array.dtype)
+    if TAKES_DEVICE_MEMORY:
+        aiogpu.upload(label, buffer[array.nbytes :])
+        return buffer, aiogpu.copy(array, data.reshape(array.shape))
+    buffer[array.nbytes :] = label
+    return buffer, aiogpu.download(array, data.reshape(array.shape))
 
 
-async def send(comm: Any, copying: aiogpu.Launch[Any], dest: int, tag: int) -> None:
+async def send(comm: Any, buffer: Any, filling: aiogpu.Launch[Any], dest: int, tag: int) -> None:
     async with _in_line((comm.handle, dest, tag)) as earlier:
-        buffer = await copying
+        await filling
         await earlier()
-        request = requests.send(comm, buffer.ravel().view(np.uint8), dest, tag)
+        request = requests.send(comm, buffer, dest, tag)
     await Watched(request, comm, dest, "send()")
 
 
@@ -36,7 +43,10 @@ async def receive(comm: Any, out: Any, dtype: np.dtype[Any], source: int, tag: i
     request = await _post(comm, source, tag)
     try:
         await request
-        arrived = _as_array(request.buffer, out, dtype)
+        data, end = request.buffer, request.buffer[-labels.SIZE :]
+        if labels.check(await aiogpu.download(end) if TAKES_DEVICE_MEMORY else end, dtype.base):
+            data = data[: -labels.SIZE]
+        arrived = _as_array(data, out, dtype)
         return await (aiogpu.copy if TAKES_DEVICE_MEMORY else aiogpu.upload)(arrived, out)
     except asyncio.CancelledError:
         _left[comm.handle, source, tag].append(request)

@@ -120,6 +120,17 @@ async def check_a_waiting_receive_gets_what_a_cancelled_one_left():
     await sending
 
 
+async def check_records_scalars_and_what_mpi4py_sends():
+    for host in (np.ones(3, "f4, (2,)i2"), np.array(2.5)):
+        x = await aiogpu.upload(host)
+        _, got = await asyncio.gather(mpi.send(x, RIGHT), mpi.recv(xp.empty_like(x), LEFT))
+        assert_array_equal(await aiogpu.download(got), host, strict=True)
+    for host in (np.arange(2.0), np.arange(50.0)):
+        request = mpi.MPI.COMM_WORLD.Isend(host, RIGHT)
+        assert_array_equal(await aiogpu.download(await mpi.recv(None, LEFT, dtype=float)), host)
+        request.Wait()
+
+
 async def check_mistakes():
     for size in (3, 5, 50_000):
         sending = asyncio.create_task(mpi.send(xp.zeros(size), RIGHT))
@@ -130,6 +141,13 @@ async def check_mistakes():
     with pytest.raises(ValueError, match="a multiple of 24 bytes"):
         await mpi.recv(None, LEFT, dtype=(float, 3))
     await sending
+    pair, other = np.dtype("f4, i4"), np.dtype("i4, f4")
+    for sent, wanted in ((float, int), (np.int64, np.uint64), (pair, other), (pair, float)):
+        for out, dtype in ((xp.zeros(4, wanted), None), (None, wanted)):
+            sending = asyncio.create_task(mpi.send(xp.zeros(4, sent), RIGHT))
+            with pytest.raises(ValueError, match=r"expected .*(int|float).*, and .*\d.* arrived"):
+                await mpi.recv(out, LEFT, dtype=dtype)
+            await sending
     with pytest.raises(ValueError, match="no rank 99"):
         await mpi.send(xp.zeros(1), 99)
     with pytest.raises(TypeError, match="an array or a dtype"):
