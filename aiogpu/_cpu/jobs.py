@@ -101,7 +101,10 @@ def is_quiet(state: State, block: Block, write: bool) -> bool:
     others = list(parts.writers.values()) if parts else []
     if write:
         others += block.readers.values() if block.readers else ()
-        others += parts.readers.values() if parts else ()
+        if parts:
+            if parts.watcher is not None:
+                return False
+            others += parts.readers.values()
     for other in others:
         if not other.is_over() and (other.owner is not state or other.failure is not None):
             return False

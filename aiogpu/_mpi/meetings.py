@@ -68,6 +68,11 @@ class Meeting(Polled):
         self._lookout = team.lookout(name)
         team.queues.setdefault(self._key, deque()).append(self)
 
+    @property
+    def tag(self) -> int:
+        """For messages on `team.comm` that only those who met here expect."""
+        return int(self.number % MPI.COMM_WORLD.Get_attr(MPI.TAG_UB))
+
     def advance(self) -> bool:
         if self._requests is None and self.error is None:
             self._team.advance(self._key)

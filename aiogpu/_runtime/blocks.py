@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import bisect
 import threading
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from operator import itemgetter
 from typing import Protocol, TypeAlias
 
@@ -86,9 +86,21 @@ class Block(Usage):
 class Parts:
     """The uses of a block's regions, since it was last written as a whole."""
 
-    __slots__ = ("writers", "readers", "_usages", "_sorted", "_unsorted", "_longest", "_prune_at")
+    __slots__ = (
+        "writers",
+        "readers",
+        "watcher",
+        "_usages",
+        "_sorted",
+        "_unsorted",
+        "_longest",
+        "_prune_at",
+    )
 
-    def __init__(self) -> None:
+    def __init__(self, watcher: Callable[[Region | None], None] | None = None) -> None:
+        # Is told of each write, until one of the whole block has marked it. A block that has a
+        # watcher keeps its parts, so that other blocks pay nothing for this.
+        self.watcher = watcher
         self.writers: Latest = {}  # of any region
         self.readers: Latest = {}
         self._usages: dict[Region, Usage] = {}

@@ -59,7 +59,8 @@ def order(segment: Segment, uses: Iterable[Use], waits: list[Event]) -> None:
         if region is None:
             mark = segment
             if write and block.parts is not None:
-                block.parts = None
+                watcher = block.parts.watcher
+                block.parts = None if watcher is None else Parts(watcher)
         else:
             parts = block.parts = block.parts or Parts()
             usage = parts.usage(region)
@@ -115,6 +116,8 @@ def _follow_parts(
     segment: Segment,
     waits: list[Event],
 ) -> None:
+    if write and parts.watcher is not None:
+        parts.watcher(region)
     stream, writers = segment.stream, parts.writers
     others = len(writers) > (stream in writers)
     others = others or (write and len(parts.readers) > (stream in parts.readers))
@@ -128,7 +131,7 @@ def _follow_parts(
         _follow_all(writers, stream, waits)
         if write:
             _follow_all(parts.readers, stream, waits)
-        if not writers and not parts.readers:
+        if not writers and not parts.readers and parts.watcher is None:
             block.parts = None
         return
     for usage in usages:

@@ -12,7 +12,7 @@ from aiogpu._mpi.datatypes import message
 from aiogpu._mpi.meetings import Meeting, Team
 from aiogpu._mpi.requests import Messages, Protocol, Trade
 from aiogpu._mpi.shared import WINDOW, on_this_node
-from aiogpu._mpi.world import MPI, TAKES_DEVICE_MEMORY
+from aiogpu._mpi.world import TAKES_DEVICE_MEMORY
 from aiogpu._runtime.failures import Outcome
 from aiogpu._runtime.state import State
 from aiogpu._runtime.streams import Event, Events
@@ -58,7 +58,7 @@ class Channel:
         places = {rank: self._incoming.messages.get(rank, slice(0, 0)) for rank in near}
         meeting = Meeting(team, "a halo exchange", taken and (taken[0], size, places))
         await meeting
-        self._tag = meeting.number % MPI.COMM_WORLD.Get_attr(MPI.TAG_UB)
+        self._tag = meeting.tag
         if self._on_device:
             self._turns = [self._turn(self._arrived, self._packed, set(), {})]
             return

@@ -4,21 +4,24 @@ import asyncio
 import dataclasses
 import functools
 import math
+import operator
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import aiogpu
 from aiogpu._asyncio.lookup import current_state
-from aiogpu._mpi.meetings import Team
+from aiogpu._mpi.meetings import Meeting, Team
+from aiogpu._mpi.votes import Vote
 from aiogpu._runtime.capture import CAPTURE, refuse_in_a_graph
 from aiogpu.halo import _walls
 from aiogpu.halo._channel import Channel
 from aiogpu.halo._fields import kind_of, plain, plain_kind
+from aiogpu.halo._halos import RIM, WRAP, WRAP_ALONE
 from aiogpu.halo._packing import Packing
 from aiogpu.halo._partition import Part, Ranges
 from aiogpu.halo._whole import agreement
-from aiogpu.halo._work import Work, Workshop
+from aiogpu.halo._work import UNSENT, Work, Workshop
 
 SHORTCUT_TO_SELF = True  # whether a rank that is its own neighbour skips the host and MPI
 WORTH_HIDING = {"cuda": 1 << 20, "cpu": 1 << 16}  # cells. Fewer are done before slabs are queued
@@ -46,6 +49,7 @@ class _Session:
 
     def __init__(self) -> None:
         self.agreed: set[object] = set()
+        self.votes: dict[object, Vote] = {}  # for each function that reads halos on some rank
         self.channels: dict[_FieldSet, Channel] = {}
 
 
@@ -66,11 +70,9 @@ class Stepper:
         self._unwrapped: Stepper | None = None
 
     def adopt(self, field: Any) -> None:
-        """Note a new field, whose cells may be set with no update before a step reads them."""
-        if self._team.size > 1:
-            unfilled = self._workshop.unfilled
-            unfilled.add(id(field))
-            weakref.finalize(field, unfilled.discard, id(field))
+        """Note a field of zeros, whose halo is up to date."""
+        if CAPTURE.get() is None:
+            self._workshop.halos.clear(field)
 
     async def run(
         self,
@@ -95,10 +97,16 @@ class Stepper:
             known = known or self._learn(fields)
             conditions = _walls.parse(self._part, walls, fields)
             work = self._workshop.prepare(fn, identity, args, group, fields)
-            if work and (work.stale or work.unfilled):
-                await self._refresh(work)
+            if work and in_a_graph:
+                await self._refresh({n: f & UNSENT for n, (_, f) in work.inputs.items()}, work)
+            elif work:
+                is_behind = any(flags & (RIM | UNSENT) for _, flags in work.inputs.values())
+                vote = session.votes.get(identity)
+                if await vote.any(is_behind) if vote else is_behind:
+                    await self._compare_halos(session, identity, work)
         else:
-            known, conditions = await self._first(fields, walls, fn, identity, args, group)
+            first = self._first(session, fields, walls, fn, identity, args, group)
+            known, conditions = await first
             session.agreed.add(key)
             work = None
 
@@ -112,6 +120,8 @@ class Stepper:
         self._workshop.note(work, fields)
         if fields:
             self._edges.fill(fields, conditions)
+        if capture is None or not capture.recording:
+            self._note_fresh((*fields, *work.grown) if work else fields)
         if in_a_graph:
             return
         if current_state().failures.unseen:
@@ -138,6 +148,7 @@ class Stepper:
 
     async def _first(
         self,
+        session: _Session,
         fields: Sequence[Any],
         walls: _walls.Walls,
         fn: Any,
@@ -146,15 +157,21 @@ class Stepper:
         group: Any,
     ) -> tuple[_FieldSet, dict[tuple[int, int], Any]]:
         """Compute in one piece, wait for the device, and raise any rank's error on all."""
-        kinds, checked, problem = [], None, None
+        kinds, checked, work, problem = [], None, None, None
         try:
             checked = self._learn(fields), _walls.parse(self._part, walls, fields)
             kinds = checked[0].kinds
-            if work := self._workshop.prepare(fn, identity, args, group, fields):
-                await self._refresh(work)
+            work = self._workshop.prepare(fn, identity, args, group, fields)
+        except Exception as error:
+            problem = error
+        if fn is not None:
+            await self._compare_halos(session, identity, work, problem)
+        try:
+            if work:
                 work.compute(work.box)
                 self._workshop.note(work, ())
                 await _synchronize()
+                self._note_fresh(work.grown)
         except Exception as error:
             problem = error
             if isinstance(error, aiogpu.KernelError) and "out of bounds" in str(error):
@@ -169,12 +186,47 @@ class Stepper:
         assert checked
         return checked
 
-    async def _refresh(self, work: Work) -> None:
-        if work.stale:
-            await self.run(work.stale, None)
-        if work.unfilled:
-            await self._seams().run(work.unfilled, None)
-            self._workshop.unfilled.difference_update(map(id, work.unfilled))
+    async def _compare_halos(
+        self, session: _Session, identity: object, work: Work | None, problem: Any = None
+    ) -> None:
+        """Tell the other ranks which inputs this one has written, and update those that any has."""
+        ours = {name: flags for name, (_, flags) in work.inputs.items()} if work else {}
+        if work and self._team.size == 1:
+            return await self._refresh(ours, work)
+        detail = ours, bool(work and work.may_read_halos)
+        await (meeting := Meeting(self._team, "step()", detail, problem=problem))
+        assert work
+        if any(reads for _, reads in meeting.details):
+            session.votes[identity] = session.votes.get(identity) or Vote(self._team, meeting)
+        everybodys = [theirs for theirs, _ in meeting.details]
+        joined = {
+            name: functools.reduce(operator.or_, [theirs[name] for theirs in everybodys])
+            for name in everybodys[0]
+            if all(name in theirs for theirs in everybodys)
+        }
+        await self._refresh(joined, work)
+
+    async def _refresh(self, written: dict[object, int], work: Work) -> None:
+        """Where the user has written the halo behind a periodic edge, that stays as it is."""
+        whole: list[Any] = []
+        seams: list[Any] = []
+        for name, flags in written.items():
+            if flags & (RIM | UNSENT):
+                is_the_users = flags & (WRAP_ALONE if flags & UNSENT else WRAP)
+                (seams if is_the_users else whole).append(work.inputs[name][0])
+        if whole:
+            await self.run(whole, None)
+        if seams:
+            halos = [self._workshop.halos.of(field) for field in seams]
+            wraps = [halo.written & (WRAP | WRAP_ALONE) for halo in halos]
+            await self._seams().run(seams, None)
+            self._workshop.note(None, seams)
+            for halo, wrap in zip(halos, wraps, strict=True):
+                halo.written = wrap
+
+    def _note_fresh(self, fields: Sequence[Any]) -> None:
+        for field in fields:
+            self._workshop.halos.clear(field)
 
     def _seams(self) -> "Stepper":
         """Fills only the halos that one rank would not have: a periodic edge's are the user's."""

@@ -11,10 +11,15 @@ import aiogpu
 from aiogpu._runtime.layouts import Region, overlap
 from aiogpu._runtime.observers import KERNEL_OBSERVER
 from aiogpu._startup import runtime
-from aiogpu.halo._fields import kind_of
+from aiogpu.halo._fields import kind_of, stagger_of
 from aiogpu.halo._footprints import Footprints, Sequel, Use
+from aiogpu.halo._halos import GHOST, OWNED, RIM, Halos
 from aiogpu.halo._launches import Planned
+from aiogpu.halo._naming import named_arrays
 from aiogpu.halo._partition import Part, Ranges, as_box
+
+UNSENT = 32
+"""Beside a halo's flags: an earlier step wrote the field, and did not exchange it."""
 
 
 class Workshop:
@@ -28,7 +33,10 @@ class Workshop:
         self.in_one_piece: set[object] = set()  # the functions that cannot be run box by box
         # For each block of memory, what steps have written there since its last exchange.
         self.unsent: WeakKeyDictionary[Any, set[Region]] = WeakKeyDictionary()
-        self.unfilled: set[int] = set()  # the ids of the new fields that have had no exchange
+        self.halos = Halos(part)
+        self._shapes: set[tuple[int, ...]] = set()  # of fields
+        # For each function, the names of the arrays in which its kernels have read neighbours.
+        self.stencils: dict[object, set[object]] = {}
 
     def prepare(
         self, fn: Any, identity: object, args: Sequence[Any], group: Any, fields: Sequence[Any]
@@ -44,19 +52,31 @@ class Workshop:
             raise TypeError("step() passes group= to a kernel: in a function, give it to each one")
         return None if fn is None else _FunctionWork(self, fn, identity, args, fields)
 
+    def is_field(self, array: Any) -> bool:
+        if (shape := array.shape) not in self._shapes:
+            if stagger_of(self.part, shape, self.part.shape(self.part.centred)) is None:
+                return False
+            self._shapes.add(shape)
+        return 0 not in array.strides
+
     def is_stale(self, use: Use) -> bool:
         """Whether it reads a halo that lacks what a step has written."""
         if not self.unsent or use.access.write or not any(use.access.reach):
             return False
         return any(overlap(use.region(), region) for region in self.unsent.get(use.block, ()))
 
+    def is_unsent(self, field: Any) -> bool:
+        """The same for any part of a field."""
+        if not self.unsent:
+            return False
+        (block,), view = runtime().backend.describe((field,))[2], self.halos.of(field).view
+        return any(overlap(view, region) for region in self.unsent.get(block, ()))
+
     def note(self, work: "Work | None", fields: Sequence[Any]) -> None:
         """Call this when a step has computed, and has exchanged `fields`."""
         for use in work.written if work else ():
             if id(use.field) not in map(id, fields):
                 self.unsent.setdefault(use.block, set()).add(use.region())
-        if self.unfilled:
-            self.unfilled.difference_update(map(id, fields))
         if self.unsent and fields:
             described = runtime().backend.describe(tuple(fields))
             for (dtype, shape, strides, _), address, block in zip(*described, strict=True):
@@ -72,10 +92,11 @@ class Work:
     box: Ranges
     written: list[Use]
     can_be_cut = True
-    stale: Sequence[Any] = ()
-    """Fields whose halos must be updated first."""
-    unfilled: Sequence[Any] = ()
-    """New fields whose halos must first get the other ranks' cells."""
+    inputs: dict[object, tuple[Any, int]]
+    """The fields whose halos it may read, by names that all ranks share, each with its flags."""
+    grown: Sequence[Any] = ()
+    """Fields that it has computed over a larger box, which brings their halos along."""
+    may_read_halos = True
 
     def compute(self, *boxes: Ranges) -> None:
         raise NotImplementedError
@@ -95,14 +116,14 @@ class _KernelWork(Work):
             self.box = shop.boxes[kernel] = box
             launch = Planned(kernel, args, box, group, kwargs)
         self._launch = launch
-        if shop.unsent:
-            self.stale = [use.field for use in uses if shop.is_stale(use)]
-        if shop.unfilled:
-            self.unfilled = [
-                use.field
-                for use in uses
-                if id(use.field) in shop.unfilled and any(use.access.reach) and not use.access.write
-            ]
+        self.inputs = {}
+        for use in uses:
+            if _reads_the_halo(use):
+                flags = shop.halos.of(use.field).written
+                self.inputs[use.access.position] = use.field, flags | UNSENT * shop.is_stale(use)
+            elif shop.is_stale(use):
+                self.inputs[use.access.position] = use.field, UNSENT
+        self.may_read_halos = bool(self.inputs)
 
     def compute(self, *boxes: Ranges) -> None:
         if boxes[0] is self.box:
@@ -117,10 +138,23 @@ class _FunctionWork(Work):
     ) -> None:
         self._shop, self._fn, self._identity, self._args = shop, fn, identity, args
         self.written = []
+        self.grown: list[Any] = []
         self._sequel: Sequel
         part = shop.part
         self.box = shop.owned(kind_of(part, fields[0]).stagger) if fields else part.cells
         self.can_be_cut = identity not in shop.in_one_piece
+        self._seen: set[object] = set()  # the blocks that its kernels have used
+        self._named = named_arrays(fn, args)
+        self.inputs = {}
+        # Until it has launched a kernel, it may read the neighbours in any field that it names.
+        learnt = shop.stencils.get(identity)
+        self._stencils = set(filter(self._may_be_read, self._named) if learnt is None else learnt)
+        for name, array in self._named.items():
+            if name in self._stencils and shop.is_field(array):
+                flags = shop.halos.of(array).written | UNSENT * shop.is_unsent(array)
+                self.inputs[name] = array, flags
+            elif shop.is_field(array):  # other ranks may read it
+                self.inputs[name] = array, shop.halos.peek(array) & ~RIM
 
     def compute(self, *boxes: Ranges) -> None:
         for box in boxes:
@@ -137,20 +171,49 @@ class _FunctionWork(Work):
                 self._shop.in_one_piece.add(self._identity)
                 if box != self.box:
                     raise ValueError(_CHANGED)
-            # What is computed over a larger box brings its halo along.
-            self.written += [u for u in sequel.uses if u.access.write and not any(sequel.growth(u))]
+            for use in sequel.uses:
+                if use.access.write and any(sequel.growth(use)):
+                    self.grown.append(use.field)
+                elif use.access.write:
+                    self.written.append(use)
 
     def _look(self, *launch: Any) -> None:
-        uses = self._shop.footprints.uses(*launch)
+        shop = self._shop
+        uses = shop.footprints.uses(*launch)
         self._sequel.add(uses)
+        stencils = shop.stencils.setdefault(self._identity, set())
         for use in uses:
-            if use.access.is_near and self._shop.is_stale(use):
+            if use.access.is_near and shop.is_stale(use):
                 raise ValueError(_STALE.format(use.kernel))
+            if use.block not in self._seen and _reads_the_halo(use):
+                names = self._names_of(use)
+                stencils.update(names)
+                is_behind = shop.halos.of(use.field).written & (OWNED | GHOST) == OWNED
+                if is_behind and use.access.is_near and self._stencils.isdisjoint(names):
+                    raise ValueError(_STALE.format(use.kernel))
+        self._seen.update([use.block for use in uses if use.access.write or any(use.access.reach)])
+
+    def _names_of(self, use: Use) -> list[object]:
+        if names := [name for name, array in self._named.items() if array is use.field]:
+            return names
+        blocks = runtime().backend.describe(tuple(self._named.values()))[2]  # it may be a view
+        return [name for name, block in zip(self._named, blocks, strict=True) if block is use.block]
+
+    def _may_be_read(self, name: object) -> bool:
+        """In one dimension, a table may happen to be as long as a field."""
+        return len(self.box) > 1 or self._shop.halos.knows(self._named[name])
+
+
+def _reads_the_halo(use: Use) -> bool:
+    access = use.access
+    # In one dimension, a table that is indexed by data may happen to be as long as a field.
+    is_field = (access.is_near or len(access.stagger) > 1) and 0 not in access.layout[1]
+    return not access.write and any(access.reach) and is_field
 
 
 _STALE = (
     "kernel {} reads the neighbours in a field whose halo is older than its cells: add the field "
-    "to exchange= of the step that writes it, or call grid.update(field) first"
+    "to exchange= of the step that writes it, or call grid.update(field) after changing it"
 )
 _CHANGED = (
     "this step's function overwrites a field whose neighbours it has read, which it did not do in "

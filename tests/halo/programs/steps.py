@@ -2,6 +2,7 @@
 
 import asyncio
 import functools
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 from unittest import mock
 
@@ -12,6 +13,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 import aiogpu
 from aiogpu import lang, mpi, xp
 from aiogpu.halo import Grid, _walls
+from aiogpu.halo._channel import Channel
 from aiogpu.testing import Latch, delay
 from tests.halo.programs import RANK, SIZE, assert_part_of, padded, whole_of
 from tests.helpers import promptly, read
@@ -199,20 +201,83 @@ async def check_a_forgotten_exchange():
     await grid.step(blur, new, old)
     await grid.step(blur, old, new)
     assert_array_equal(await whole_of(grid, old), blurred(blurred(HOST, grid), grid))
-    with pytest.raises(ValueError, match="halo is older than its cells"):
-        await grid.step(lambda box: blur(new, old, ndrange=box))
-    await grid.update(old[...])
     await grid.step(lambda box: blur(new, old, ndrange=box))
+    assert_array_equal(await whole_of(grid, new), blurred(blurred(blurred(HOST, grid), grid), grid))
+    listed = [old, new]
+    with pytest.raises(ValueError, match="halo is older than its cells"):
+        await grid.step(lambda box: blur(*listed, ndrange=box))
+    await grid.update(new[...])
+    await grid.step(lambda box: blur(*listed, ndrange=box))
 
 
-async def check_a_new_field_that_was_never_updated():
+async def check_cells_that_change_between_steps():
     for periodic in (False, True):
         grid = Grid(HOST.shape, periodic=periodic)
-        for _ in range(2):  # in a task's first step, and in a later one
-            old, new = grid.zeros(), grid.zeros()
-            grid.interior(old)[...] = xp.asarray(HOST)[grid.indices()]
-            await grid.step(blur, new, old)
-            assert_array_equal(await whole_of(grid, new), blurred(HOST, Grid(HOST.shape)))
+        host, i_j = HOST.copy(), grid.indices()
+        now, new, one = SimpleNamespace(u=grid.zeros()), grid.zeros(), grid.zeros() + 1
+
+        def add_in_place(view):
+            view += 1
+
+        def upload(view):
+            aiogpu.upload(view.get() + 1, out=view)
+
+        def in_a_function(box, now=now, new=new):
+            blur(new, now.u, ndrange=box)
+
+        def in_array_code(box, now=now, new=new):
+            at = [[slice(s.start + d, s.stop + d) for d in (0, 1, -1)] for s in box]
+            new[box] = now.u[box] / 2 + now.u[at[0][1], at[1][2]] / 4
+            new[box] += now.u[at[0][2], at[1][1]] / 8
+
+        for fn in (None, in_a_function, in_array_code):
+            grid.interior(now.u)[...] = xp.asarray(host)[i_j]
+            for change in (
+                None,
+                lambda box, u=now.u: add_in_place(u[box]),
+                lambda box, u=now.u: upload(u[box]),
+                lambda box, u=now.u, one=one: add(u, one, ndrange=box),
+            ):
+                # All of it, and then single cells, which lie on one rank.
+                for ranges in (..., (19, 9), (0, 0), (5, 5)) if change else (...,):
+                    if change:
+                        host[ranges] += 1
+                        if now.u[box := grid.region(ranges)].size:
+                            change(box)
+                    await (grid.step(fn) if fn else grid.step(blur, new, now.u))
+                    expected = blurred(host, grid)[tuple(index.get() for index in i_j)]
+                    assert_array_equal(await aiogpu.download(grid.interior(new)), expected)
+
+
+async def check_whole_arrays_and_new_ones():
+    grid = Grid(HOST.shape)
+    u, change, host = await grid.scatter(HOST), grid.zeros(), HOST
+    for in_place in (True, False, False, True):
+        await grid.step(blur, change, u)
+        u = xp.add(u, change, out=u if in_place else None)
+        host = host + blurred(host, grid)
+    assert_array_equal(await whole_of(grid, u), host)
+    listed = [change, grid.zeros()]
+    grid.interior(listed[1])[...] = 1
+    with pytest.raises(ValueError, match="halo is older than its cells"):
+        await grid.step(lambda box: blur(*listed, ndrange=box))
+
+
+async def check_ghost_cells_that_the_user_sets():
+    grid, jump = Grid(HOST.shape, periodic=(True, False)), np.zeros((42, 22))
+    u, new = await grid.scatter(HOST), grid.zeros()
+    jump[:, 0], jump[0, 1:-1] = 2, 5
+    await grid.step(blur, new, u)
+    u[grid.boundary(1, 0)] = 2
+    if grid.coords[0] == 0:
+        u[0, 1 - (grid.coords[1] > 0) : -1 if grid.neighbour(1, 1) is None else None] += 5
+    for source, exchanges in (((5, 5), False), ((19, 9), True)):
+        u[grid.region(source)] += 1
+        jump[1:, 1:][source] += 1
+        with mock.patch.object(Channel, "send", autospec=True, side_effect=Channel.send) as send:
+            await grid.step(blur, new, u)
+        assert send.called == (exchanges and SIZE > 1)
+        await assert_part_of(grid, u, padded(HOST, grid) + jump)
 
 
 async def check_kernels_as_methods_and_partials():
