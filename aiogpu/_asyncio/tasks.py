@@ -70,7 +70,7 @@ class TaskState(State):
 
         This is how a task whose coroutine we could not wrap finishes its work.
         """
-        if hasattr(task, "_aiogpu_coro"):
+        if hasattr(task, "_aiogpu_coro") or self.capture is not None:
             return None
         if not (self.finished or self.verdict or task.cancelled() or task._exception):
             event = self.own_work() or (self.everything() if self.failures.unseen else None)

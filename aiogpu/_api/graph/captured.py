@@ -11,7 +11,7 @@ from weakref import ref
 
 import numpy as np
 
-from aiogpu._api.graph.inputs import Input, Key, Memory, memory_of
+from aiogpu._api.graph.inputs import ALIASES, Input, Key, Memory, memory_of
 from aiogpu._api.launch import Launch
 from aiogpu._runtime.backend import Backend
 from aiogpu._runtime.blocks import Block, Use, any_overlap
@@ -112,6 +112,8 @@ class Captured:
         key, last = [*map(id, arrays), *map(_shape, arrays)], self._last[:]
         if last and last[0] == key:
             return _new(Match, (arrays, numbers, finish, *last[1]))
+        if len(set(key[: len(arrays)])) < len(arrays):
+            return ALIASES
         layouts, addresses, blocks = self.backend.describe(arrays)
         if layouts != self._layouts:
             n = next(n for n, layout in enumerate(layouts) if layout != self._layouts[n])

@@ -13,10 +13,10 @@ from aiogpu._api.graph.capturing import capture
 from aiogpu._api.graph.inputs import History
 from aiogpu._api.graph.plain import run_plainly
 from aiogpu._api.graph.problems import Problem, Target
+from aiogpu._api.launch import Launch
 from aiogpu._asyncio.lookup import current_state
 from aiogpu._asyncio.tasks import TaskState
 from aiogpu._errors import NotYet
-from aiogpu._runtime.capture import CAPTURE
 
 P = ParamSpec("P")
 Q = ParamSpec("Q")
@@ -49,17 +49,21 @@ class Graph:
         self._problem: Problem | None = None  # the latest
         self._warned = False
 
-    async def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if (outer := CAPTURE.get()) is not None and outer.recording is not None:
-            return await self._target.function(*args, **kwargs)
+    def replay(self, args: tuple[Any, ...], kwargs: Any) -> tuple[Launch[Any], Any] | None:
+        """Queue a replay, capturing first if need be. Returns its launch and the call's result."""
         state = current_state()
-        if state.backend.has_graphs and (found := self._find(state, args, kwargs)):
-            captured, match = found
-            self.stats.replays = captured.used_at = self.stats.replays + 1
-            queued, result = captured.replay(state, self._target.name, match)
-            del found, captured, match
-            await queued
-            return result
+        if state.capture is not None or not state.backend.has_graphs:
+            return None
+        if (found := self._find(state, args, kwargs)) is None:
+            return None
+        captured, match = found
+        self.stats.replays = captured.used_at = self.stats.replays + 1
+        return captured.replay(state, self._target.name, match)
+
+    async def run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Without a replay: as part of another function's capture, or as plain code."""
+        if (state := current_state()).capture is not None:
+            return await self._target.function(*args, **kwargs)
         self.stats.plain_runs += 1
         problem = self._problem
         try:
@@ -187,7 +191,10 @@ def graph(function: Callable[P, Coroutine[Any, Any, T]]) -> GraphFunction[P, T]:
 
     @functools.wraps(function)
     async def call(*args: Any, **kwargs: Any) -> Any:
-        return await cache.call(args, kwargs)
+        if (replayed := cache.replay(args, kwargs)) is None:
+            return await cache.run(args, kwargs)
+        await replayed[0]
+        return replayed[1]
 
     call.stats = cache.stats  # type: ignore[attr-defined]
     return cast(GraphFunction[P, T], call)

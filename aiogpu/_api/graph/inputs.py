@@ -24,6 +24,8 @@ Key = tuple[str, int]
 """Where a value is found: its subject, and how many others had that subject before."""
 Memory = tuple["ref[Block]", int]
 
+ALIASES = "which of its objects are the same"
+
 _HOST_BYTES = 1 << 20  # that are worth comparing at each call
 _SHORT = 8  # items of a list, for each of which there can be a capture
 _REMEMBERED = 1 << 16  # places

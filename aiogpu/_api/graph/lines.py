@@ -34,6 +34,8 @@ class Line:
     stores: list[tuple[Scope, str]] = field(default_factory=list)
     imports: list[str] = field(default_factory=list)
     strings: list[str] = field(default_factory=list)  # constants that could name an attribute
+    identities: list[tuple[str, ...]] = field(default_factory=list)
+    """What follows each `is`, as a name and its attributes. Empty if it is anything else."""
     matches_class: bool = False
     matches_sequence: bool = False
     compares_or_formats: bool = False  # something that is not a constant
@@ -64,6 +66,9 @@ def lines_of(code: CodeType) -> dict[int, Line]:
             line.loads.append(Load("attribute", name, (), False))
         elif instruction.opname == "MATCH_CLASS":
             line.matches_class = True
+        elif instruction.opname == "IS_OP":
+            if not _is_a_singleton(previous):
+                line.identities.append(_name_before(instructions, position))
         elif instruction.opname == "MATCH_SEQUENCE":
             line.matches_sequence = True
         elif instruction.opname.startswith("FORMAT_") or _compares(instruction, previous):
@@ -80,6 +85,22 @@ def _compares(instruction: dis.Instruction, previous: dis.Instruction) -> bool:
     is_equality = instruction.opname == "COMPARE_OP" and instruction.argval in ("==", "!=")
     is_constant = previous.opname in ("LOAD_CONST", "LOAD_SMALL_INT")
     return (is_equality or instruction.opname == "CONTAINS_OP") and not is_constant
+
+
+def _is_a_singleton(load: dis.Instruction) -> bool:
+    is_constant = load.opname in ("LOAD_CONST", "LOAD_COMMON_CONSTANT")
+    return is_constant and type(load.argval) not in (int, float, complex, str)
+
+
+def _name_before(instructions: list[dis.Instruction], position: int) -> tuple[str, ...]:
+    start = position - 1
+    while instructions[start].opname in _ATTRIBUTES:
+        start -= 1
+    first = instructions[start]
+    if not any(f"LOAD_{scope}" in first.opname for scope in ("FAST", "GLOBAL", "DEREF")):
+        return ()
+    name = first.argval[-1] if type(first.argval) is tuple else first.argval  # two loads in one
+    return name, *(instruction.argval for instruction in instructions[start + 1 : position])
 
 
 def _attributes_after(instructions: list[dis.Instruction], position: int) -> tuple[str, ...]:

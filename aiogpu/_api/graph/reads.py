@@ -21,7 +21,7 @@ import numpy as np
 from aiogpu._api.graph import libraries
 from aiogpu._api.graph.caches import asking
 from aiogpu._api.graph.holders import ABSENT, Class, Dict, Holder, Items, Slot
-from aiogpu._api.graph.inputs import Inputs, StandIns
+from aiogpu._api.graph.inputs import ALIASES, Inputs, StandIns
 from aiogpu._api.graph.kinds import PARTS, VALUES, codes_of, is_constant, nested_codes
 from aiogpu._api.graph.names import Chain, Names
 from aiogpu._errors import Unreplayable
@@ -47,7 +47,7 @@ class Reads:
         self.holders: dict[object, Holder] = {}
         self.sources: dict[int, str] = {}  # of the objects that were there before, by id
         self._given: dict[int, tuple[Any, Any]] = {}  # each object, and what stands in for it
-        self._distinct: list[str] = []
+        self._distinct: dict[object, list[str]] = defaultdict(list)  # those that could be one
         self._closures: dict[int, Names] = {}  # for each code object that may run, by id
         self._opened: set[int] = set()
         self._reflection = Names()  # its one name is used once any attribute may be
@@ -108,7 +108,7 @@ class Reads:
             self.script.require(f"{source} is {self.sources[id(value)]}", subject)
         elif not (is_constant(value) or type(value) in PARTS or isinstance(value, tuple)):
             self._note(value, value, source)
-            self._distinct.append(source)
+            self._distinct[type(value)].append(source)
 
     def finish(self) -> None:
         """The function has returned."""
@@ -128,11 +128,10 @@ class Reads:
                 self.script.require(holder.missing(), holder.subject or "a global")
 
     def require_distinct(self) -> None:
-        if len(self._distinct) > 1:
-            ids = ", ".join(f"id({source})" for source in self._distinct)
-            self.script.require(
-                f"len({{{ids}}}) == {len(self._distinct)}", "which of its objects are the same"
-            )
+        for sources in self._distinct.values():
+            if len(sources) > 1:
+                ids = ", ".join(f"id({source})" for source in sources)
+                self.script.require(f"len({{{ids}}}) == {len(sources)}", ALIASES)
 
     def close(self) -> None:
         """Its callbacks refer back to it, which would leave what it has found to the collector."""
@@ -204,7 +203,7 @@ class Reads:
             self.sources[id(given)] = source
             if kind is not str:  # equal strings may be one object or two
                 self._note(value, given, source)
-                self._distinct.append(source)
+                self._distinct[kind].append(source)
         return given
 
     def _note(self, value: Any, given: Any, source: str) -> None:
@@ -242,7 +241,8 @@ class Reads:
         is_array = issubclass(kind, self.inputs.ndarray)
         given = self.inputs.array(value, source, subject, replaceable) if is_array else value
         self._note(value, given, source)
-        self._distinct.append(source)
+        if not is_array:  # those are told apart where their addresses are checked
+            self._distinct[value.__code__ if kind is types.FunctionType else kind].append(source)
         if kind is np.ndarray:
             self.inputs.host_array(value, source, subject)
         elif kind is weakref.ref:
@@ -385,7 +385,9 @@ class Reads:
     def _attributes_of(self, value: Any, source: str, subject: str) -> None:
         self._class(kind := type(value))
         if kind.__dictoffset__:
-            read, names = self.script.assign(f"{source}.__dict__", subject), vars(value)
+            read, names = f"{source}.__dict__", vars(value)
+            if kind is not types.FunctionType:  # whose attributes are seldom used
+                read = self.script.assign(read, subject)
             if id(names) in self.sources:
                 self.script.require(f"{read} is {self.sources[id(names)]}", subject)
             holder = self._dict(names, read, subject)
@@ -425,7 +427,7 @@ class Reads:
                     script.require(f"{read} is {self.holders[id(cell)].source}", name)
                 else:
                     self.holders[id(cell)] = Slot(cell, script, read, name, _CONTENTS)
-                    self._distinct.append(read)
+                    self._distinct[types.CellType].append(read)
                 self._use(self.holders[id(cell)], _CONTENTS, chain)
 
         def call(name: str, chain: Chain) -> None:

@@ -7,8 +7,11 @@ drawn or read from a clock when the call starts again without a graph.
 from __future__ import annotations
 
 import asyncio
+import collections
 import contextlib
+import enum
 import importlib.util
+import inspect
 import signal
 import sys
 import sysconfig
@@ -23,8 +26,10 @@ from aiogpu._api.graph.lines import Line, lines_of
 from aiogpu._api.graph.problems import Problem, problem_of
 from aiogpu._api.graph.reads import Reads
 from aiogpu._api.graph.shadows import Shadows
+from aiogpu._api.graph.tables import Table
 from aiogpu._errors import NotYet, Unreplayable
 from aiogpu._runtime.frames import is_from
+from aiogpu._runtime.traced import TRACEABLE, Traced
 
 Tracer = Callable[..., Any]
 
@@ -103,6 +108,8 @@ class Watcher:
                 self.where = frame.f_code.co_filename, frame.f_lineno
                 if (key := _key(frame)) not in self._seen:
                     self._seen[key] = self._read(frame, lines[frame.f_lineno])
+                if any(_may_be_a_value(frame, path) for path in lines[frame.f_lineno].identities):
+                    self._reads.inputs.forbid(StandIns.NUMBERS, "it compares values with `is`")
                 self._resume(frame)
             else:
                 tracing = StandIns.NUMBERS in self._reads.inputs.used
@@ -222,6 +229,18 @@ class _Restart:
     def __del__(self) -> None:
         sys.settrace(self._call)
         self._frame.f_trace = self._trace
+
+
+def _may_be_a_value(frame: FrameType, path: tuple[str, ...]) -> bool:
+    """Whether a name leads to a number or a string, which `is` tells from its stand-in."""
+    if not path:
+        return True
+    scopes = collections.ChainMap(dict(frame.f_locals), frame.f_globals, frame.f_builtins)
+    value = scopes.get(path[0], 0)
+    for name in path[1:]:
+        value = inspect.getattr_static(value, name, 0)
+    is_computed = inspect.isdatadescriptor(value) and not isinstance(value, enum.property)
+    return is_computed or type(value) in (*TRACEABLE, Traced, str, Table)
 
 
 def _key(frame: FrameType) -> tuple[int, int, int]:

@@ -89,8 +89,6 @@ def after_its_scale(execute: Function) -> Function:
     """An nvmath plan may scale by a number on the device, which the planning stream wrote."""
 
     def execute_(plan: Any, *args: Any, **kwargs: Any) -> Any:
-        if (stream := running_stream()) is not None and stream.captured:
-            stream.hold(plan)  # the cache may drop it
         uses: list[Use] = []
         add_uses(uses, (plan._cupy_normalization_scalar,), False)
         return run(uses, execute, (plan, *args), kwargs)

@@ -239,5 +239,4 @@ def table(
     # Planning waits for the whole device.
     yield Hook(_PLANS, "__init__", between_captures)
     yield Hook("cupy.cuda.cufft:Plan1d PlanNd", "_create", between_captures, _NEW)
-    yield Hook(_NVMATH, "_get_scaling_epilog", between_captures, _NEW)  # the plan keeps its result
     yield Hook(f"{_NVMATH}:CachedFFT", "plan", between_captures, _NEW)

@@ -31,6 +31,7 @@ _waiting_calls: list[int] = []  # the thread of each call that may be waiting fo
 _changed = threading.Condition()  # of those two
 _FINISHED = Captured()  # for streams that the tracker still names, and that must not keep a graph
 _FINISHED.open.clear()
+_HELD = 256 << 10  # bytes of results that are kept for the next replay to free, at no cost
 _SPARSE = 1 << 20  # bytes between its elements, past which a stand-in is too wasteful
 
 
@@ -74,7 +75,7 @@ class CudaRecording(Recording, Captured):
         self._stand_ins: dict[int, Any] = {}
         self._slots: dict[object, Any] = {}
         self._slot_blocks: set[Block] = set()
-        self._filled: Sequence[bytes] = ()  # what the slots hold
+        self._filled: Sequence[bytes] = []  # what the slots hold
         self._copy_kernel = copies.function()
 
     @contextlib.contextmanager
@@ -162,6 +163,7 @@ class CudaRecording(Recording, Captured):
             blocks.setdefault(block_of(array) if array.size else n, []).append(n)
         self._results = [memory.Results(ns, [outputs[n] for n in ns]) for ns in blocks.values()]
         self._output_count = len(outputs)
+        self._holds_results = sum(group.nbytes for group in self._results) <= _HELD
 
     def replay(
         self,
@@ -186,12 +188,16 @@ class CudaRecording(Recording, Captured):
 
         graphLaunch(self._graph.graphExec, stream.ptr)
 
-        # The results are allocated while the device works.
+        # While the device works, the last results are freed and the new ones allocated.
         moves, results = [], [None] * self._output_count
+        latest: list[Any] = []
+        self._latest_results = latest
         for group in self._results:
             made = cupy.ndarray(group.shape, group.dtype)
             if group.nbytes:
-                moves += (data_of(made).ptr, group.address, group.nbytes)
+                moves += ((data := data_of(made)).ptr, group.address, group.nbytes)
+                if self._holds_results:
+                    latest.append(data)
             if group.is_plain:
                 results[group.positions[0]] = made
             else:

@@ -78,6 +78,8 @@ async def test_copies_launches_and_map(graph, xp):
     @graph
     async def step(x):
         y = await aiogpu.copy(x)
+        y, _ = await asyncio.gather(aiogpu.launch(xp.add, y, 1.0), aiogpu.launch(xp.add, y, x))
+        await asyncio.wait([aiogpu.launch(xp.add, y, 1.0, y), aiogpu.launch(xp.add, x, x)])
         await aiogpu.synchronize()
         return [z async for z in aiogpu.map(double, [x, y, y + 1])]
 

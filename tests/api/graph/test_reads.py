@@ -156,6 +156,34 @@ async def test_flags_matches_types_and_enums(graph, xp):
         yield await choose(x, k), await choose(x, k)
 
 
+@replayed(captures=4)
+async def test_numbers_and_strings_that_are_told_by_identity(graph, xp):
+    modes = types.SimpleNamespace(fast=1, name="fast")
+
+    @graph
+    async def choose(x, k, name):
+        return x * (2.0 if k is modes.fast else 3.0) + (name is modes.name)
+
+    x = xp.ones(2)
+    for k, name in [(1, "fast"), (2, "slow"), (7, "other")] * 2:
+        yield await choose(x, k, name)
+
+
+@replayed
+async def test_other_uses_of_is_leave_numbers_free_to_change(graph, xp):
+    class Mode(enum.Enum):
+        FAST = 1
+
+    @graph
+    async def choose(x, y, k, mode):
+        is_usual = mode is Mode.FAST and type(k) is float and x is not y and k is not True
+        return x * k + is_usual, k is None
+
+    x, y = xp.ones(2), xp.ones(2)
+    for k in VALUES:
+        yield await choose(x, y, k, Mode.FAST)
+
+
 @replayed
 async def test_closures_defaults_and_partials(graph, xp):
     def scaled(x, factors=[1.0], *, shift={"by": 0.0}):  # noqa: B006
