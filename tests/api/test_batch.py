@@ -3,6 +3,7 @@
 import asyncio
 import contextvars
 import gc
+import inspect
 import random
 import threading
 import weakref
@@ -68,7 +69,7 @@ async def test_each_object_has_its_own_batches_and_is_not_kept():
     two, three = Scale(2), Scale(3)
     results = await asyncio.gather(two.apply(1), three.apply(1), two.apply(5))
     assert results == [(2, 2), (3, 1), (10, 2)]
-    assert two.apply.__doc__ == "Scales." and asyncio.iscoroutinefunction(two.apply)
+    assert two.apply.__doc__ == "Scales." and inspect.iscoroutinefunction(two.apply)
     kept = weakref.ref(two)
     del two
     await turns()

@@ -151,6 +151,7 @@ async def test_other_tasks_and_threads_follow_an_open_launch():
     await repeat(add, x, x, 0)
 
     async def copy():
+        await asyncio.sleep(0)  # an eager task would come first
         add(y, x, 0)
 
     other = asyncio.create_task(copy())

@@ -180,6 +180,8 @@ async def test_a_long_kernel_holds_back_only_blocks_that_it_could_have_seen(xp):
 @only_cuda
 async def test_out_of_memory_first_waits_for_dropped_blocks(xp):
     pool = xp.get_default_memory_pool()
+    gc.collect()  # an earlier test's arrays would make room
+    memory()
     pool.free_all_blocks()
     box = [await old_array(SIZE)]
 

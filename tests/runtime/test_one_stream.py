@@ -147,10 +147,12 @@ async def test_a_launched_function_sees_the_values_of_its_call():
 
 async def test_a_callback_is_in_order_both_ways():
     x, loop = await old_array(), asyncio.get_running_loop()
-    loop.call_later(0, lambda: (fill_slowly(x, 2.0), add_to(x)))
+    ran = []
     loop.call_soon(add_to, x)
+    loop.call_soon(loop.call_later, 0, lambda: ran.append((fill_slowly(x, 2.0), add_to(x))))
     fill_slowly(x)
-    await asyncio.sleep(0.002)
+    while not ran:
+        await turns(1)
     assert await read(x) == 3
 
 
