@@ -190,6 +190,7 @@ def chains(count, length, by_hand):
 
 
 case("Graph of 8 x 25", "eager CuPy", 1 / 25, 5)(chains(8, 25, by_hand=False))
+case("Graph of 8 x 25, again", "a one-stream graph by hand", 1 / 3, 5)(chains(8, 25, by_hand=True))
 case("Graph of 3 x 7", "a one-stream graph by hand", 1.0, 30)(chains(3, 7, by_hand=True))
 
 

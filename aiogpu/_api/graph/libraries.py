@@ -5,12 +5,12 @@ A library's function is pure only if this file says so. Any other makes the call
 
 import enum
 import functools
+import os
 import sys
 import types
 from typing import Any
 
 _OTHERS = "aiogpu anyio cuda cupy cupy_backends cupyx jax numba numpy nvmath scipy torch uvloop"
-_LIBRARIES = frozenset({*sys.stdlib_module_names, *_OTHERS.split()})
 
 # The longest prefix of a function's or a class's full name decides.
 _PURE = """
@@ -76,7 +76,7 @@ REFLECTIVE = frozenset(_REFLECTIVE.split())
 
 def is_library(module: object) -> bool:
     """From a module's name."""
-    return isinstance(module, str) and module.partition(".")[0] in _LIBRARIES
+    return isinstance(module, str) and _is_a_package_of_theirs(module.partition(".")[0])
 
 
 def is_library_module(value: Any) -> bool:
@@ -147,6 +147,15 @@ def is_transparent(kind: type) -> bool:
         or base.__module__ == "collections.abc"
         for base in kind.__mro__
     )
+
+
+@functools.cache
+def _is_a_package_of_theirs(name: str) -> bool:
+    if name not in sys.stdlib_module_names:
+        return name in _OTHERS.split()
+    # A solver's own `wave.py` hides Python's.
+    file = getattr(sys.modules.get(name), "__file__", None) or ""
+    return not file.endswith(".py") or file.startswith(os.path.dirname(os.__file__))
 
 
 @functools.cache

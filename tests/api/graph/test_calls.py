@@ -3,6 +3,7 @@
 import asyncio
 import cProfile
 import gc
+import importlib
 import pstats
 import signal
 import sys
@@ -472,3 +473,14 @@ async def test_a_task_factory_and_a_signals_handler_are_not_the_functions(xp):
         loop.set_task_factory(None)
         signal.signal(signal.SIGINT, before)
     assert [await read(y) for y in results] == [31, 31] and signals and captured(tree, 1)
+
+
+async def test_a_module_that_has_the_name_of_one_of_pythons(xp, tmp_path, monkeypatch):
+    (tmp_path / "wave.py").write_text("SPEED = 1.0\nasync def step(u):\n    return u * SPEED\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setitem(sys.modules, "wave", None)  # so that ours is taken out again
+    del sys.modules["wave"]
+    wave = importlib.import_module("wave")
+    step = aiogpu.graph(wave.step)
+    assert [await read(await step(xp.ones(2))) for wave.SPEED in (1.0, 2.0, 3.0)] == [1, 2, 3]
+    assert captured(step, 2)
