@@ -14,10 +14,11 @@ from collections import deque
 from collections.abc import Callable, Sized
 from functools import partial
 from heapq import heapify, heappop, heappush
+from math import inf
 from time import perf_counter
 
 from aiogpu._asyncio.alarm import CoarseAlarm, TimerfdAlarm, make_alarm
-from aiogpu._runtime.streams import Event, Stream, backoff
+from aiogpu._runtime.streams import Event, Stream
 
 _TURN = 400e-6  # seconds that a task may keep the loop with awaits that never suspend
 _EAGER = 250e-6  # seconds of polling on every turn, after the last sign of life
@@ -174,12 +175,13 @@ class Poller:
             self._stirred_at = now
         if self._scheduled:
             return
-        eager = now - self._stirred_at < _EAGER and not all(
-            heap[0][2].event.needs_the_gil() for heap in self._watches.values() if heap
-        )
-        if eager or self._due:
+        waited = now - self._stirred_at
+        oldest = (heap[0][2].event for heap in self._watches.values() if heap)
+        if self._due or (waited < _EAGER and not all(event.needs_the_gil() for event in oldest)):
             self._scheduled = True
             self._soon(self._tick)
-        else:
+            return
+        pauses = (heap[0][2].event.pause(waited) for heap in self._watches.values() if heap)
+        if (pause := min(pauses, default=inf)) < inf:
             self._alarm = self._alarm or make_alarm(self._loop, self._ring)
-            self._alarm.set(backoff(now - self._stirred_at))
+            self._alarm.set(pause)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import heapq
 import itertools
+import math
 import os
 import threading
 from collections import deque
@@ -32,6 +33,9 @@ class CpuEvent(Event):
 
     def pending(self) -> bool:
         return self.seq > self.stream.reached
+
+    def pause(self, waited: float) -> float:
+        return math.inf
 
     def needs_the_gil(self) -> bool:
         return True

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import atexit
-from collections.abc import Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from typing import Any, TypeAlias
 
 from aiogpu._asyncio.lookup import current_state
@@ -17,6 +17,7 @@ from aiogpu._runtime.streams import Event
 
 Messages: TypeAlias = list[tuple[int, list[Any]]]
 
+_RARER = 8  # times fewer polls while the CPU computes
 _unfinished: set[Request | Trade] = set()  # MPI has their buffers, whatever became of their tasks
 
 
@@ -34,6 +35,8 @@ class Polled(Event):
     """
 
     outlives_its_awaiter = True
+    # The end of its awaiter's work on the CPU, whose core each poll would take for a while.
+    _computing: Event | None = None
 
     def __init__(self) -> None:
         self.stream = _Own()  # type: ignore[assignment]
@@ -42,14 +45,28 @@ class Polled(Event):
 
     def __await__(self) -> Generator[Any, None, None]:
         if self.pending():
+            state = current_state()
+            if state.backend.name == "cpu":
+                self._computing = state.last
             try:
-                yield Waiter(current_state(), self)
+                yield Waiter(state, self)
             except asyncio.CancelledError:
                 if self.outlives_its_awaiter:
                     self.detach()
                 raise
         if self.error is not None:
             raise self.error
+
+    def notify(self, callback: Callable[[], object]) -> bool:
+        if self._computing is not None and self._computing.pending():
+            self._computing.notify(callback)
+        return False
+
+    def needs_the_gil(self) -> bool:
+        return self._computing is not None and self._computing.pending()
+
+    def pause(self, waited: float) -> float:
+        return super().pause(waited) * (_RARER if self.needs_the_gil() else 1)
 
     def detach(self) -> None:
         """Have the loop see it through, though no task waits."""

@@ -39,6 +39,10 @@ class Event(ABC):
         """Arrange a call, on any thread, when the event may be reached. False if it needs polls."""
         return False
 
+    def pause(self, waited: float) -> float:
+        """Seconds until the next poll. Infinite if `notify` makes that needless."""
+        return backoff(waited)
+
     def needs_the_gil(self) -> bool:
         """Whether a thread has work to do first, which constant polling would starve."""
         return False
