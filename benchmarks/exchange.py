@@ -1,12 +1,13 @@
 """How much of a halo exchange is hidden: mpiexec -n 2 python benchmarks/exchange.py
 
 Each rank has a periodic cube. A single rank sends all its faces, edges and corners to itself,
-as it would to a neighbour on its node. The steps of 8³ show the host's part, and with `--host` they
-are all that runs.
+as it would to a neighbour on its node. The smallest steps show the host's part, in one piece and
+cut into slabs as large grids are. With `--host` they are all that runs.
 """
 
 import statistics
 import sys
+from unittest import mock
 
 from harness import now, row, us
 from kernels import diffuse
@@ -44,7 +45,7 @@ async def seconds(step, count):
     return (now() - start) / count
 
 
-async def measure(n, count, fields=1, with_latency=False):
+async def measure(n, count, fields=1, with_latency=False, note=""):
     ranks = mpi.size()
     grid = Grid(((n - 2) * ranks, n - 2, n - 2), periodic=True, parts=(ranks, 1, 1))
     args = grid.zeros() + 1, grid.zeros() + 1, grid.zeros() + 1, 0.1
@@ -70,7 +71,7 @@ async def measure(n, count, fields=1, with_latency=False):
     _channel.Trade = Trade
     if mpi.rank() == 0:
         row(
-            f"Step of {n}³{f', {fields} fields' * (fields > 1)}{', slow link' * with_latency}",
+            f"Step of {n}³{f', {fields} fields' * (fields > 1)}{note}",
             us(overlapped),
             f"{alone / overlapped:.0%} of the speed of computation alone ({us(alone)})",
             f"{serial / overlapped:.2f}x in turn",
@@ -80,12 +81,14 @@ async def measure(n, count, fields=1, with_latency=False):
 async def main():
     for fields in (1, 8):
         await measure(8, 50, fields)
+        with mock.patch.dict(_stepping.WORTH_HIDING, cpu=0, cuda=0):
+            await measure(10, 50, fields, note=", cut")
     if "--host" in sys.argv:
         return
     for n in (256, 384, 512, 768, 1024) if GPU else (256,):
         await measure(n, 20 if GPU else 8)
     if not GPU:
-        await measure(256, 8, with_latency=True)
+        await measure(256, 8, with_latency=True, note=", slow link")
 
 
 aiogpu.run(main())

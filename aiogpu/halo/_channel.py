@@ -1,5 +1,6 @@
 """Carries one task's packed halos to its neighbours, one message each."""
 
+import functools
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -16,7 +17,7 @@ from aiogpu._mpi.world import TAKES_DEVICE_MEMORY
 from aiogpu._runtime.failures import Outcome
 from aiogpu._runtime.state import State
 from aiogpu._runtime.streams import Event, Events
-from aiogpu.halo._launches import launch
+from aiogpu.halo._launches import Queue, launch
 from aiogpu.halo._packing import Packing
 from aiogpu.halo._transfers import Beside, Transfer
 
@@ -79,19 +80,33 @@ class Channel:
         if self._carrying is not None:
             await self._carrying
 
-    def send(self, fields: Sequence[Any], *, beside: bool) -> None:
-        """Queue the packing, and the copies to the host: `beside` any work that follows."""
+    def send(self, fields: Sequence[Any]) -> None:
+        """Queue the packing, and the copies to the host."""
+        turn = self._next_turn(beside=False)
+        if turn.download is None:
+            self._start(turn, self._pack(fields))
+        else:
+            self._start(turn, launch("send_halos", "launch", self._send, fields, turn.download))
+
+    def packer(self, fields: Sequence[Any]) -> Queue:
+        return functools.partial(self._pack.queue, fields=fields)
+
+    def send_beside(self) -> None:
+        """After a launch that ends with the `packer`: copy beside the work that follows."""
+        turn = self._next_turn(beside=True)
+        packed = current_state().last
+        assert packed is not None
+        # The copy may not wait for the slabs' reports, which the step must have before it ends.
+        self._start(turn, turn.download.on(self._beside) if turn.download else packed, packed)
+
+    def _next_turn(self, beside: bool) -> "_Turn":
         self._is_beside = beside
         self._turns.reverse()
-        turn = self._turns[0]
-        if turn.download is None:
-            self._ready = self._pack(fields)
-        elif beside:
-            self._pack(fields)
-            self._ready = turn.download.on(self._beside)
-        else:
-            self._ready = launch("send_halos", "launch", self._send, fields, turn.download)
-        self._carrying = Protocol(self._carry(turn, (*self._emptying, self._ready)))
+        return self._turns[0]
+
+    def _start(self, turn: "_Turn", ready: Event, *others: Event) -> None:
+        self._ready = ready
+        self._carrying = Protocol(self._carry(turn, (*self._emptying, ready, *others)))
 
     async def receive(self, fields: Sequence[Any]) -> None:
         """Trade the messages, and queue the unpacking. A cancel does not keep others waiting."""

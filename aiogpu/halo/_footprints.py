@@ -28,6 +28,7 @@ class Access(NamedTuple):
     reach: Reach  # past the launch's range
     is_near: bool  # false if an index depends on data, so that the reach is only a bound
     is_certain: bool  # whether every item makes it
+    reads_halo: bool
     offset: int  # of the components that it uses, which have the following layout
     layout: tuple[tuple[int, ...], tuple[int, ...], int]
 
@@ -95,9 +96,8 @@ class Footprints:
                     layout.dtype.itemsize,
                 )
                 is_certain = not chooses or (write and _always_stores(plan, position))
-                yield Access(
-                    position, write, stagger, reach, is_near, is_certain, offset, components
-                )
+                facts = is_near, is_certain, not write and any(reach) and 0 not in layout.strides
+                yield Access(position, write, stagger, reach, *facts, offset, components)
 
     def _reach(self, ranges: Ranges, box: tuple[slice, ...]) -> tuple[Reach, bool]:
         reach, is_near = [0] * (2 * len(self._cells)), True

@@ -8,23 +8,27 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import aiogpu
 from aiogpu._asyncio.lookup import current_state
 from aiogpu._compiler.ir import Plan
 from aiogpu._runtime.blocks import Use
 from aiogpu._runtime.failures import Outcome
-from aiogpu._runtime.footprints import uses_of, uses_of_arrays
+from aiogpu._runtime.footprints import Footprint, uses_of, whole
 from aiogpu._runtime.observers import Kind
 from aiogpu._runtime.state import State
 from aiogpu._runtime.streams import Event
-from aiogpu.halo._partition import Ranges
+from aiogpu.halo._partition import Ranges, paired
+
+Queue: TypeAlias = Callable[[State, Outcome], None]
+"""Adds work to a launch that is under way."""
+_Pieces: TypeAlias = tuple[list[Plan], list[Footprint]]
 
 _BATCH = 16
 
 # For the plan of a whole box, those of its pieces.
-_pieces: weakref.WeakKeyDictionary[Plan, dict[Ranges, Any]] = weakref.WeakKeyDictionary()
+_pieces: weakref.WeakKeyDictionary[Plan, dict[object, _Pieces]] = weakref.WeakKeyDictionary()
 
 
 class Planned:
@@ -40,34 +44,42 @@ class Planned:
         entry, self.leaves, self.addresses, self.blocks = planned
         assert entry.plan is not None
         self.plan: Plan = entry.plan
-        self.uses = uses_of(entry.footprints, self.addresses, self.blocks)
+        self._footprints = entry.footprints
+
+    def uses(self) -> list[Use]:
+        return uses_of(self._footprints, self.addresses, self.blocks)
 
     def queue(self) -> None:
-        run, call = self._backend.run, (self.uses, self.plan, self.leaves, self.addresses)
+        run, call = self._backend.run, (self.uses(), self.plan, self.leaves, self.addresses)
         launch(self._kernel.__name__, "launch", run, *call)
 
-    def queue_pieces(self, boxes: Sequence[Ranges]) -> None:
-        """Queue some pieces of the box as one launch, which is ordered as the whole would be."""
-        plans = _pieces.get(self.plan) or _pieces.setdefault(self.plan, {})
-        for box in boxes:
-            if box not in plans:
-                plans[box] = Planned(self._kernel, self._args, box, *self._options).plan
+    def queue_pieces(self, boxes: tuple[Ranges, ...], then: Queue | None = None) -> Event:
+        """Queue some pieces of the box as one launch, which is ordered as its whole arrays are."""
+        known = _pieces.get(self.plan) or _pieces.setdefault(self.plan, {})
+        plans, footprints = known.get(boxes) or known.setdefault(boxes, self._plan_pieces(boxes))
         # The tracker passes over whole arrays that the same launch has used already.
-        uses = self.uses if len(boxes) == 1 else self._whole_arrays()
+        leaves, addresses = self.leaves, self.addresses
+        uses = uses_of(footprints, addresses, self.blocks)
 
         def queue(state: State, outcome: Outcome) -> None:
-            for box in boxes:
-                state.backend.run(state, outcome, uses, plans[box], self.leaves, self.addresses)
+            for plan in plans:
+                state.backend.run(state, outcome, uses, plan, leaves, addresses)
+            if then is not None:
+                then(state, outcome)
 
-        launch(self._kernel.__name__, "launch", queue)
+        return launch(self._kernel.__name__, "launch", queue)
 
-    def _whole_arrays(self) -> list[Use]:
-        uses = []
-        for write in (False, True):
-            used = zip(self.leaves, self.plan.boxes, strict=True)
-            arrays = [leaf for leaf, boxes in used if boxes and boxes[-1][1] == write]
-            uses += uses_of_arrays(self._backend, arrays, write)
-        return uses
+    def _plan_pieces(self, boxes: Sequence[Ranges]) -> _Pieces:
+        if self.plan.program.group is None:  # or its items may count on lying side by side
+            boxes = paired(boxes)
+        plans = [Planned(self._kernel, self._args, box, *self._options).plan for box in boxes]
+        used = enumerate(zip(self.plan.layouts, self.plan.boxes, strict=True))
+        footprints = [
+            whole(position, layout, write)
+            for position, (layout, parts) in used
+            for write in sorted({write for _, write in parts})
+        ]
+        return plans, footprints
 
 
 def batches(count: int) -> list[range]:
@@ -109,7 +121,7 @@ class Repeated:
         positions = {id(fields[n]): n for n in batch}
         places = [(n, positions[id(x)]) for n, x in enumerate(planned.leaves) if id(x) in positions]
         others = [None if id(leaf) in positions else leaf for leaf in planned.leaves]
-        return _Call(planned.uses, planned.plan, others, places, planned.addresses)
+        return _Call(planned.uses(), planned.plan, others, places, planned.addresses)
 
 
 class _Call(NamedTuple):

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias, TypeVar
 
@@ -161,10 +161,13 @@ class Part:
             if owner == self.rank
         ]
 
-    def slabs(self, box: Ranges, sent: tuple[bool, ...], row: int) -> list[Ranges] | None:
-        """Cut `box` into slabs that hold all that is sent, and last the rest. None if it is thin.
+    def slabs(
+        self, box: Ranges, sent: tuple[bool, ...], row: int, stagger: Stagger
+    ) -> tuple[tuple[Ranges, ...], Ranges] | None:
+        """Cut `box` into slabs that hold all that is sent, and the rest. None if it is thin.
 
-        On the last axis they end at multiples of `row` cells, where there is room.
+        On the last axis they end at multiples of `row` cells, where there is room. `stagger` has
+        the axes along which any field that is sent is staggered.
         """
         rest, slabs = box, []
         for n, axis in enumerate(self.axes):
@@ -173,7 +176,7 @@ class Part:
             if len(box[n]) < 4 * (axis.width + 1):
                 return None
             for side in (0, 1):
-                thick = axis.width + (not side and not axis.periodic)  # for a staggered field
+                thick = axis.width + (not side and stagger[n])
                 if n and n == len(box) - 1 and len(box[n]) >= 16 * row:
                     thick = max(thick, row - axis.width % row)
                 if thick and self.neighbour(n, side) is not None:
@@ -181,7 +184,21 @@ class Part:
                     ends = rest[n][:cut], rest[n][cut:]
                     slabs.append(replaced(rest, n, ends[side]))
                     rest = replaced(rest, n, ends[not side])
-        return [*slabs, rest]
+        return tuple(slabs), rest
+
+
+def paired(boxes: Sequence[Ranges]) -> list[Ranges]:
+    """The same points in fewer boxes: two opposite faces are one range with a long step."""
+    joined = [boxes[0]]
+    for box in boxes[1:]:
+        last = joined[-1]
+        n, *others = (n for n in range(len(box)) if box[n] != last[n])
+        if not others and len(box[n]) == len(last[n]) == 1:
+            ends = range(last[n].start, box[n].stop, box[n].start - last[n].start)
+            joined[-1] = replaced(box, n, ends)
+        else:
+            joined.append(box)
+    return joined
 
 
 def replaced(items: tuple[T, ...], position: int, item: T) -> tuple[T, ...]:

@@ -37,6 +37,16 @@ class _FieldSet:
         self.dtypes = _dtypes(fields)
         self.has_records = any(kind.dtype.kind == "V" for kind in self.kinds)
         self._plain_kinds = [plain_kind(kind) for kind in self.kinds]
+        self.cut = functools.cache(self._cut)
+
+    def _cut(self, box: Ranges) -> tuple[tuple[Ranges, ...], Ranges] | None:
+        """The slabs and the interior, if that is worth it."""
+        backend = aiogpu.backend()
+        if math.prod(map(len, box)) < WORTH_HIDING[backend]:
+            return None
+        stagger = tuple(map(max, zip(*(kind.stagger for kind in self.kinds), strict=True)))
+        cut = self._part.slabs(box, self._sent, _ROWS[backend], stagger)
+        return cut if cut and cut[0] else None
 
     @functools.cached_property
     def packings(self) -> tuple[Packing, Packing]:
@@ -65,7 +75,6 @@ class Stepper:
         self._edges = _walls.Edges(part, [wraps and shortcut for wraps in wrapped])
         self._workshop = Workshop(part)
         self._sessions: weakref.WeakKeyDictionary[object, _Session] = weakref.WeakKeyDictionary()
-        self._cuts: dict[Ranges, list[Ranges] | None] = {}
         self._field_sets: dict[object, _FieldSet] = {}
         self._unwrapped: Stepper | None = None
 
@@ -114,7 +123,7 @@ class Stepper:
             plains = list(map(plain, fields)) if known.has_records else fields
             channel = session.channels.get(known) or await self._open(session, known)
             await channel.settle()
-            await self._exchange(channel, plains, work)
+            await self._exchange(channel, known, plains, work)
         elif work:
             work.compute(work.box)
         self._workshop.note(work, fields)
@@ -129,21 +138,23 @@ class Stepper:
         if not sends:
             await asyncio.sleep(0)
 
-    async def _exchange(self, channel: Channel, fields: Sequence[Any], work: Work | None) -> None:
-        boxes = self._cut(work.box) if work and work.can_be_cut else None
-        if work and boxes:
+    async def _exchange(
+        self, channel: Channel, known: _FieldSet, fields: Sequence[Any], work: Work | None
+    ) -> None:
+        if work and work.can_be_cut and (cut := known.cut(work.box)):
             # The slabs go first, which costs little on a device that either part would fill.
             # The exchange then needs no kernel, so the interior cannot hold it up.
-            work.compute(*boxes[:-1])
-            channel.send(fields, beside=True)
+            slabs, interior = cut
+            work.compute_slabs(slabs, channel.packer(fields))
+            channel.send_beside()
             try:
-                work.compute(boxes[-1])
+                work.compute(interior)
             finally:  # also after an error, or the other ranks would hang, not raise
                 await channel.receive(fields)
         else:
             if work:
                 work.compute(work.box)
-            channel.send(fields, beside=False)
+            channel.send(fields)
             await channel.receive(fields)
 
     async def _first(
@@ -248,15 +259,6 @@ class Stepper:
         await channel.open()
         session.channels[field_set] = channel
         return channel
-
-    def _cut(self, box: Ranges) -> list[Ranges] | None:
-        if box not in self._cuts:
-            backend = aiogpu.backend()
-            worth_it = math.prod(map(len, box)) >= WORTH_HIDING[backend]
-            self._cuts[box] = (
-                self._part.slabs(box, self._sent, _ROWS[backend]) if worth_it else None
-            )
-        return self._cuts[box]
 
 
 async def _synchronize() -> None:

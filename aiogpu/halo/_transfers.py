@@ -1,5 +1,6 @@
 """A channel's copies between device and host, on the task's stream or beside it."""
 
+import asyncio
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,7 +10,7 @@ from aiogpu._asyncio.tasks import TaskState
 from aiogpu._runtime.failures import Outcome
 from aiogpu._runtime.footprints import uses_of_arrays
 from aiogpu._runtime.state import State
-from aiogpu._runtime.streams import Event
+from aiogpu._runtime.streams import Event, Stream
 
 
 class Beside(State):
@@ -26,9 +27,16 @@ class Beside(State):
         super().__init__(task.pools)
         self.place = task.place._replace(priority="high")
         self.failures = task.failures
+        if (running := asyncio.current_task()) is not None:
+            running.add_done_callback(lambda _: self.vacate())
 
-    def locate(self) -> None:
-        """The task's scopes do not move it."""
+    def enter(self) -> None:
+        """The task stays entered, which costs far less than leaving it for each copy."""
+
+    def claim(self) -> Stream:
+        if self.stream is None:
+            self.stream = self._lease().stream
+        return self.stream
 
 
 class Transfer:
@@ -46,12 +54,14 @@ class Transfer:
         """Launch it on the task's second stream."""
         task = current_state()
         queued: aiogpu.Launch[Any] = aiogpu.Launch(self._name, task)
+        task.enter()  # for its device
+        (stream := beside.claim()).enter()
         try:
             beside.launch(queued, "transfer", self.queue)
         finally:
-            task.enter()
+            stream.leave()
+        if beside.sharing:
             beside.vacate()
-            task.resume()
         return queued.event
 
     def queue(self, state: State, outcome: Outcome) -> None:

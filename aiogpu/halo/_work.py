@@ -14,7 +14,7 @@ from aiogpu._startup import runtime
 from aiogpu.halo._fields import kind_of, stagger_of
 from aiogpu.halo._footprints import Footprints, Sequel, Use
 from aiogpu.halo._halos import GHOST, OWNED, RIM, Halos
-from aiogpu.halo._launches import Planned
+from aiogpu.halo._launches import Planned, Queue, launch
 from aiogpu.halo._naming import named_arrays
 from aiogpu.halo._partition import Part, Ranges, as_box
 
@@ -59,11 +59,15 @@ class Workshop:
             self._shapes.add(shape)
         return 0 not in array.strides
 
+    def is_no_table(self, array: Any) -> bool:
+        """In one dimension, a table may happen to be as long as a field."""
+        return len(self.part.axes) > 1 or self.halos.knows(array)
+
     def is_stale(self, use: Use) -> bool:
         """Whether it reads a halo that lacks what a step has written."""
-        if not self.unsent or use.access.write or not any(use.access.reach):
+        if not use.access.reads_halo or use.block not in self.unsent:
             return False
-        return any(overlap(use.region(), region) for region in self.unsent.get(use.block, ()))
+        return any(overlap(use.region(), region) for region in self.unsent[use.block])
 
     def is_unsent(self, field: Any) -> bool:
         """The same for any part of a field."""
@@ -98,8 +102,13 @@ class Work:
     """Fields that it has computed over a larger box, which brings their halos along."""
     may_read_halos = True
 
-    def compute(self, *boxes: Ranges) -> None:
+    def compute(self, box: Ranges) -> None:
         raise NotImplementedError
+
+    def compute_slabs(self, slabs: tuple[Ranges, ...], pack: Queue) -> None:
+        for box in slabs:
+            self.compute(box)
+        launch("pack_halos", "launch", pack)
 
 
 class _KernelWork(Work):
@@ -107,29 +116,30 @@ class _KernelWork(Work):
         self, shop: Workshop, kernel: aiogpu.Kernel, args: Any, kwargs: Any, group: Any
     ) -> None:
         self.box = shop.boxes.get(kernel, shop.part.cells)
-        launch = Planned(kernel, args, self.box, group, kwargs)
-        described = launch.leaves, launch.addresses, launch.blocks
-        uses = shop.footprints.uses(kernel.__name__, launch.plan, *described)
+        planned = Planned(kernel, args, self.box, group, kwargs)
+        described = planned.leaves, planned.addresses, planned.blocks
+        uses = shop.footprints.uses(kernel.__name__, planned.plan, *described)
         self.written = [use for use in uses if use.access.write]
         box = shop.owned(self.written[0].access.stagger) if self.written else shop.part.cells
         if box != self.box:
             self.box = shop.boxes[kernel] = box
-            launch = Planned(kernel, args, box, group, kwargs)
-        self._launch = launch
+            planned = Planned(kernel, args, box, group, kwargs)
+        self._launch = planned
         self.inputs = {}
         for use in uses:
-            if _reads_the_halo(use):
-                flags = shop.halos.of(use.field).written
-                self.inputs[use.access.position] = use.field, flags | UNSENT * shop.is_stale(use)
-            elif shop.is_stale(use):
-                self.inputs[use.access.position] = use.field, UNSENT
+            if use.access.reads_halo and (use.access.is_near or shop.is_no_table(use.field)):
+                flags = shop.halos.of(use.field).written | UNSENT * shop.is_stale(use)
+                self.inputs[use.access.position] = use.field, flags
         self.may_read_halos = bool(self.inputs)
 
-    def compute(self, *boxes: Ranges) -> None:
-        if boxes[0] is self.box:
+    def compute(self, box: Ranges) -> None:
+        if box is self.box:
             self._launch.queue()
         else:
-            self._launch.queue_pieces(boxes)
+            self._launch.queue_pieces((box,))
+
+    def compute_slabs(self, slabs: tuple[Ranges, ...], pack: Queue) -> None:
+        self._launch.queue_pieces(slabs, pack)
 
 
 class _FunctionWork(Work):
@@ -147,8 +157,9 @@ class _FunctionWork(Work):
         self._named = named_arrays(fn, args)
         self.inputs = {}
         # Until it has launched a kernel, it may read the neighbours in any field that it names.
-        learnt = shop.stencils.get(identity)
-        self._stencils = set(filter(self._may_be_read, self._named) if learnt is None else learnt)
+        if (stencils := shop.stencils.get(identity)) is None:
+            stencils = {name for name, array in self._named.items() if shop.is_no_table(array)}
+        self._stencils = set(stencils)
         for name, array in self._named.items():
             if name in self._stencils and shop.is_field(array):
                 flags = shop.halos.of(array).written | UNSENT * shop.is_unsent(array)
@@ -156,26 +167,25 @@ class _FunctionWork(Work):
             elif shop.is_field(array):  # other ranks may read it
                 self.inputs[name] = array, shop.halos.peek(array) & ~RIM
 
-    def compute(self, *boxes: Ranges) -> None:
-        for box in boxes:
-            self._sequel = sequel = Sequel(self._shop.part, box)
-            token = KERNEL_OBSERVER.set(self._look)
-            try:
-                result = self._fn(as_box(box), *self._args)
-            finally:
-                KERNEL_OBSERVER.reset(token)
-            if asyncio.iscoroutine(result):
-                result.close()
-                raise TypeError("step() takes a kernel or a plain function that launches kernels")
-            if not sequel.can_be_cut:
-                self._shop.in_one_piece.add(self._identity)
-                if box != self.box:
-                    raise ValueError(_CHANGED)
-            for use in sequel.uses:
-                if use.access.write and any(sequel.growth(use)):
-                    self.grown.append(use.field)
-                elif use.access.write:
-                    self.written.append(use)
+    def compute(self, box: Ranges) -> None:
+        self._sequel = sequel = Sequel(self._shop.part, box)
+        token = KERNEL_OBSERVER.set(self._look)
+        try:
+            result = self._fn(as_box(box), *self._args)
+        finally:
+            KERNEL_OBSERVER.reset(token)
+        if asyncio.iscoroutine(result):
+            result.close()
+            raise TypeError("step() takes a kernel or a plain function that launches kernels")
+        if not sequel.can_be_cut:
+            self._shop.in_one_piece.add(self._identity)
+            if box != self.box:
+                raise ValueError(_CHANGED)
+        for use in sequel.uses:
+            if use.access.write and any(sequel.growth(use)):
+                self.grown.append(use.field)
+            elif use.access.write:
+                self.written.append(use)
 
     def _look(self, *launch: Any) -> None:
         shop = self._shop
@@ -185,10 +195,11 @@ class _FunctionWork(Work):
         for use in uses:
             if use.access.is_near and shop.is_stale(use):
                 raise ValueError(_STALE.format(use.kernel))
-            if use.block not in self._seen and _reads_the_halo(use):
+            is_field = use.access.is_near or shop.is_no_table(use.field)
+            if use.access.reads_halo and is_field and use.block not in self._seen:
                 names = self._names_of(use)
                 stencils.update(names)
-                is_behind = shop.halos.of(use.field).written & (OWNED | GHOST) == OWNED
+                is_behind = shop.halos.peek(use.field) & (OWNED | GHOST) == OWNED
                 if is_behind and use.access.is_near and self._stencils.isdisjoint(names):
                     raise ValueError(_STALE.format(use.kernel))
         self._seen.update([use.block for use in uses if use.access.write or any(use.access.reach)])
@@ -198,17 +209,6 @@ class _FunctionWork(Work):
             return names
         blocks = runtime().backend.describe(tuple(self._named.values()))[2]  # it may be a view
         return [name for name, block in zip(self._named, blocks, strict=True) if block is use.block]
-
-    def _may_be_read(self, name: object) -> bool:
-        """In one dimension, a table may happen to be as long as a field."""
-        return len(self.box) > 1 or self._shop.halos.knows(self._named[name])
-
-
-def _reads_the_halo(use: Use) -> bool:
-    access = use.access
-    # In one dimension, a table that is indexed by data may happen to be as long as a field.
-    is_field = (access.is_near or len(access.stagger) > 1) and 0 not in access.layout[1]
-    return not access.write and any(access.reach) and is_field
 
 
 _STALE = (
