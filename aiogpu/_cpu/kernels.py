@@ -1,6 +1,7 @@
 """Runs the kernel language's programs, and spreads their groups over the cores."""
 
 import ctypes
+import itertools
 import math
 import os
 import threading
@@ -22,7 +23,17 @@ _SHARES = 16 * CORES  # several for each thread, since a core may be busy with a
 _WORTH_A_THREAD = 80e-6  # seconds of work: waking one takes about half of that
 _FEW = 1 << 14  # items
 
-_helpers = ThreadPoolExecutor(CORES, "aiogpu-kernel")
+
+class _Thread(threading.local):
+    home = 0  # the part of a launch that it starts with
+
+
+def _settle() -> None:
+    _thread.home = next(_homes)
+
+
+_thread, _homes = _Thread(), itertools.cycle(range(1, max(CORES, 2)))
+_helpers = ThreadPoolExecutor(CORES, "aiogpu-kernel", _settle)
 _building = threading.Lock()
 
 
@@ -60,7 +71,8 @@ def run(plan: ir.Plan, args: tuple[Any, ...]) -> None:
         function, tallies = _function(plan.program, ())[0], ()
     if plan.log_words:
         values.append(np.zeros(plan.log_words, np.int64))
-    taken, times, copies = ctypes.c_int64(), [], []
+    threads = int(min(CORES, prepared.groups, prepared.seconds / _WORTH_A_THREAD + 1))
+    taken, times, copies = (ctypes.c_char * (64 * threads))(), [], []
 
     def work() -> None:
         start, own = perf_counter(), values
@@ -71,13 +83,12 @@ def run(plan: ir.Plan, args: tuple[Any, ...]) -> None:
             copies.append(own)
         workspace = ctypes.create_string_buffer(prepared.workspace) if prepared.workspace else None
         fields = prepared.pack(*_fields(own), prepared.fixed)
-        function(fields, workspace, ctypes.byref(taken), prepared.groups // _SHARES + 1)
+        function(fields, workspace, taken, prepared.groups // _SHARES + 1, _thread.home, threads)
         times.append(perf_counter() - start)
 
-    if prepared.seconds < _WORTH_A_THREAD:
+    if threads == 1:
         work()
     else:
-        threads = int(min(CORES, prepared.groups, prepared.seconds / _WORTH_A_THREAD + 1))
         with_helpers(_helpers, threads - 1, work)
     prepared.seconds = sum(times)
     for own in copies:

@@ -6,7 +6,7 @@ from typing import Any
 
 from aiogpu._compiler import cache
 
-_SIGNATURE = ctypes.CFUNCTYPE(None, ctypes.c_char_p, *[ctypes.c_void_p] * 2, ctypes.c_int64)
+_SIGNATURE = ctypes.CFUNCTYPE(None, ctypes.c_char_p, *[ctypes.c_void_p] * 2, *[ctypes.c_int64] * 3)
 
 
 @functools.lru_cache(32)

@@ -22,14 +22,18 @@ _READ_MODIFY_WRITE = {  # for signed, unsigned and floating elements
     "exchange": ("xchg", "xchg", "xchg"),
 }
 _ITEM, _ALIVE = Var("item", INT), Var("alive", BOOL)
+_TURN, _PART = Var("turn", INT), Var("part", INT)
 _BYTE = np.dtype("u1")
 
 
 def source(program: ir.Program, tallies: frozenset[str]) -> tuple[str, int]:
-    """Defines `kernel(arguments, workspace, taken, share)`, and says how large a workspace is.
+    """Defines `kernel(arguments, workspace, taken, share, home, parts)`, and sizes the workspace.
 
-    Each thread calls it once, and takes `share` groups at a time by counting up `taken`. It adds to
-    the arguments named in `tallies` without atomics, so it needs its own copy of those.
+    Each thread calls it once. The groups are cut into `parts`, each with a counter in `taken`, 64
+    bytes from the next. A thread takes `share` groups at a time, from its `home` part and then from
+    the others, so it mostly works on what is still in its core's cache from the last launch.
+
+    It adds to the arguments named in `tallies` without atomics, so it needs its own copy of those.
     """
     printer = _Printer(program, tallies)
     return "\n".join([*printer.declarations, *printer.lines, ""]), printer.workspace
@@ -52,10 +56,12 @@ class _Printer(Values):
         self._stop = ""  # where an item goes when it stops
         self._items: str | None = None  # marks the accesses in a loop over items
         self._marks = 0
-        parameters = "ptr noalias %arguments, ptr noalias %workspace, ptr %taken, i64 %share"
+        parameters = "ptr noalias %arguments, ptr noalias %workspace, ptr %taken"
+        parameters += ", i64 %share, i64 %home, i64 %parts"
         self.lines.append(f"define void @kernel({parameters}) nounwind {{")
         self._declare()
-        self._each_group()
+        with self._counting(_PART, Var("%parts", INT)):
+            self._each_group()
         self.lines += ["ret void", "}"]
 
     def _declare(self) -> None:
@@ -65,7 +71,7 @@ class _Printer(Values):
             for what in ("index", "local", "group", "count")
             for n in self.axes
         ]
-        for variable in (*ir.variables(program.body), *own, _ITEM, _ALIVE, Var("turn", INT)):
+        for variable in (*ir.variables(program.body), *own, _ITEM, _ALIVE, _TURN, _PART):
             if variable.name not in given:
                 self.lines.append(f"%{variable.name} = alloca {type_of(variable.dtype)}")
                 self._set(variable, Const(0, variable.dtype))
@@ -106,11 +112,19 @@ class _Printer(Values):
         groups: Expr = integer(1)
         for count in counts:
             groups = _op("multiply", groups, count)
+        parts = Var("%parts", INT)
+        part = self.hold(_op("rest", _op("add", Var("%home", INT), _PART), parts))
+        start, stop = (
+            self.hold(_op("divide", _op("multiply", groups, n), parts))
+            for n in (part, _op("add", part, integer(1)))
+        )
+        counter = self.emit(f"getelementptr [64 x i8], ptr %taken, {self.typed(part)}")
         self._place("take")
-        first = Var(self.emit("atomicrmw add ptr %taken, i64 %share monotonic"), INT)
-        trips = self.hold(_op("minimum", _op("subtract", groups, first), Var("%share", INT)))
-        with self._counting(Var("turn", INT), trips):
-            rest = _op("add", first, Var("turn", INT))
+        taken = Var(self.emit(f"atomicrmw add ptr {counter}, i64 %share monotonic"), INT)
+        first = self.hold(_op("add", start, taken))
+        trips = self.hold(_op("minimum", _op("subtract", stop, first), Var("%share", INT)))
+        with self._counting(_TURN, trips):
+            rest = _op("add", first, _TURN)
             for axis in reversed(self.axes):
                 group, width = Query("group", axis), Var(f"width{axis}", INT)
                 self._set(group, _op("rest", rest, counts[axis]))
