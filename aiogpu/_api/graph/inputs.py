@@ -5,6 +5,7 @@ replay. One that has been seen to change gets a stand-in, which each replay fill
 """
 
 import enum
+import os
 from collections import Counter
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -98,6 +99,7 @@ class Inputs:
         self._rotating = set(history.arrays.values()) if history.captures < _ROTATIONS else set()
         self._subjects: Counter[str] = Counter()
         self._hosts: list[tuple[Any, Any, str]] = []
+        self._environment: dict[str, str] | None = None
 
     def number(self, value: Any, source: str, subject: str, replaceable: bool) -> Any:
         history, key = self._history, self._key(subject)
@@ -167,8 +169,17 @@ class Inputs:
         self._script.require(f"{read}({source}) == {contents}", subject)
         self._hosts.append((value, value.copy(), subject))
 
+    def environment(self) -> None:
+        if self._environment is None:
+            self._environment = dict(os.environ)
+            encoded = vars(os.environ)["_data"]  # to decode it all would take longer than a replay
+            now, before = map(self._script.constant, (encoded, dict(encoded)))
+            self._script.require(f"{now} == {before}", "os.environ")
+
     def check_unchanged(self) -> None:
         """Refuse the changes that only the host could make again."""
+        if self._environment not in (None, os.environ):
+            raise Unreplayable("it changes os.environ")
         for array, before, subject in self._hosts:
             if (array.shape, array.tobytes()) != (before.shape, before.tobytes()):
                 raise Unreplayable(f"it changes the host array {subject}")
@@ -177,6 +188,10 @@ class Inputs:
                 raise Unreplayable(f"it assigns to the shape of {given.key[0]}")
 
     def restore(self) -> None:
+        if self._environment is not None:
+            for name in os.environ.keys() - self._environment.keys():
+                del os.environ[name]
+            os.environ.update(self._environment.items() - os.environ.items())
         for array, before, _ in reversed(self._hosts):
             if array.shape != before.shape:
                 array.resize(before.shape)

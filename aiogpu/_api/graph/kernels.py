@@ -44,8 +44,9 @@ class Kernels:
             elif kind is functools.partial:
                 pending += value.func, *value.args, *value.keywords.values()
             elif kind is FunctionType and not libraries.is_library(value.__module__):
-                for name in value.__code__.co_freevars if reads.enter(value.__code__) else ():
-                    reads.use_cell(value.__code__, name, ())
+                code = value.__code__
+                for name in code.co_freevars if reads.functions.enter(code) else ():
+                    reads.functions.use_cell(code, name, ())
                 pending += (cell.cell_contents for cell in value.__closure__ or ())
                 pending += *(value.__defaults__ or ()), *(value.__kwdefaults__ or {}).values()
 

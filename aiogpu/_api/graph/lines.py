@@ -71,7 +71,7 @@ def lines_of(code: CodeType) -> dict[int, Line]:
                 line.identities.append(_name_before(instructions, position))
         elif instruction.opname == "MATCH_SEQUENCE":
             line.matches_sequence = True
-        elif instruction.opname.startswith("FORMAT_") or _compares(instruction, previous):
+        elif _formats(instruction, line) or _compares(instruction, previous):
             line.compares_or_formats = True
         elif instruction.opname == "LOAD_CONST":
             constants = name if type(name) is tuple else (name,)
@@ -79,6 +79,11 @@ def lines_of(code: CodeType) -> dict[int, Line]:
         elif instruction.opcode in dis.hasname:
             raise Unreplayable(f"this Python's {instruction.opname} is new to aiogpu")
     return lines
+
+
+def _formats(instruction: dis.Instruction, line: Line) -> bool:
+    is_percent = instruction.opname == "BINARY_OP" and instruction.argrepr == "%"
+    return instruction.opname.startswith("FORMAT_") or (is_percent and bool(line.strings))
 
 
 def _compares(instruction: dis.Instruction, previous: dis.Instruction) -> bool:

@@ -33,7 +33,7 @@ _OF_NUMBERS = {
     id(function)
     for function in (
         *(*vars(math).values(), *vars(cmath).values(), *TRACEABLE),
-        *(min, max, np.clip, np.isclose, np.round),
+        *(min, max, np.clip, np.isclose, np.ndim, np.round, np.sinc),
     )
     if callable(function)
 }
@@ -61,7 +61,8 @@ class Shadows:
 
     def cast(self, names: dict[str, Any], shadows: dict[str, Any]) -> None:
         for name, shadow in shadows.items():
-            if StandIns.NUMBERS in self._reads.inputs.used or name in _ACCESSORS or shadow is _type:
+            is_needed = name in _ACCESSORS or shadow in (_type, _isinstance)
+            if is_needed or StandIns.NUMBERS in self._reads.inputs.used:
                 self._cast.append((names, name, names.get(name, ABSENT), shadow))
                 names[name] = shadow
 
@@ -77,6 +78,8 @@ class Shadows:
     def _function(self, value: Any) -> Any:
         if value is type:
             return _type
+        if value is isinstance:
+            return _isinstance
         for name, chains in _ACCESSORS.items():
             if value is getattr(builtins, name):
                 return functools.partial(self._access, value, chains)
@@ -86,6 +89,8 @@ class Shadows:
         if self._reads.script.is_being_written():
             for chain in chains:
                 self._reads.attributes.use(args[1], chain)
+        if type(args[0]) in (Table, Traced) and not hasattr(real := _real(args[0]), args[1]):
+            return function(real, *args[1:])  # a stand-in has the special methods of many types
         return function(*args)
 
 
@@ -128,6 +133,17 @@ def _following(function: Any) -> Callable[..., Any] | None:
         return follow(whole, *numbers)
 
     return call if id(function) in _OF_NUMBERS else None
+
+
+def _real(value: Any) -> Any:
+    """For questions about its type, which is checked."""
+    if type(value) is Table:
+        return value._value
+    return value.value if type(value) is Traced else value
+
+
+def _isinstance(value: Any, kinds: Any) -> bool:
+    return isinstance(_real(value), kinds)
 
 
 def _type(*args: Any, **kwargs: Any) -> Any:

@@ -51,7 +51,13 @@ class Table:
         except Exception:
             self._give_up()
         index = f"({sources})" if type(key) is tuple else sources[:-2]
-        return self._traced(value, f"{self._source}[{index}]")
+        source = f"{self._source}[{index}]"
+        if type(value) is type(self._value) is np.ndarray:  # a row, as in `a[i][j]`
+            script = self._script
+            row = script.assign(source, self._subject)
+            script.require(f"type({row}) is {script.constant(np.ndarray)}", self._subject)
+            return Table(value, script, row, self._subject, self._origin)
+        return self._traced(value, source)
 
     def __len__(self) -> int:
         return self._checked(len)  # type: ignore[no-any-return]

@@ -41,6 +41,7 @@ _RUN_OTHERS_CODE = ("importlib.", "_frozen_importlib.", "aiogpu._compiler.")
 _REFLECTIVE = {"__dict__", "__getstate__", "__reduce__", "__reduce_ex__", "__slots__"}
 _ACCESSORS = {"__getattribute__": (), "__setattr__": None, "__delattr__": None}
 _INTROSPECTIVE = {"__closure__", "__globals__", "__subclasses__", "f_globals", "f_locals"}
+_COMPARE_OR_FORMAT = {"count", "eq", "format", "index", "ne", "remove"}
 _ABOUT_MEMORY = {"base", "may_share_memory", "owndata", "ptr", "shares_memory"}
 
 
@@ -136,7 +137,7 @@ class Watcher:
         if id(code) not in self._codes:
             if libraries.is_library(frame.f_globals.get("__name__")):
                 self._codes[id(code)] = code, None
-            elif self._reads.enter(code):
+            elif self._reads.functions.enter(code):
                 self._codes[id(code)] = code, lines_of(code)
                 self.catches_kernel_errors |= "KernelError" in code.co_names
             elif _is_a_librarys_helper(frame):
@@ -157,9 +158,9 @@ class Watcher:
                     continue
                 builtin = None if name in names or name in shadows else frame.f_builtins.get(name)
                 if callable(builtin):
-                    reads.library_object(builtin, reads.script.constant(builtin), name)
+                    reads.modules.add(builtin, reads.script.constant(builtin), name)
             elif scope == "cell":
-                reads.use_cell(code, name, chain)
+                reads.functions.use_cell(code, name, chain)
             else:
                 chain = (name, *chain)
             attributes.update(chain)
@@ -169,7 +170,7 @@ class Watcher:
             if scope == "global":
                 reads.use_global(names, name, None)
             elif scope == "cell":
-                reads.use_cell(code, name, None)
+                reads.functions.use_cell(code, name, None)
             else:
                 reads.attributes.use(name, None)
         for name in line.imports:
@@ -181,7 +182,7 @@ class Watcher:
 
     def _read_unnamed(self, function: str, line: Line, attributes: set[str]) -> None:
         reads = self._reads
-        if found := attributes & _INTROSPECTIVE:
+        if found := attributes & {*_INTROSPECTIVE, "tofile"}:
             raise Unreplayable(f"it uses {found.pop()}")
         names = attributes | {load.name for load in line.loads}
         if found := names & _ABOUT_MEMORY:
@@ -192,14 +193,16 @@ class Watcher:
         # A format string can name attributes, unless the line shows that it does not.
         is_harmless = line.strings and not any("." in text for text in line.strings)
         if attributes & _REFLECTIVE or ("format" in attributes and not is_harmless):
-            reads.reflect()
-        if line.compares_or_formats or names & {"repr", "str"}:
-            reads.look_into_namespaces()
+            reads.objects.reflect()
+        called = {(load.name, *load.attributes)[-1] for load in line.loads if load.called}
+        called |= names & {"repr", "str"}  # which may be passed to `map`
+        if line.compares_or_formats or called & _COMPARE_OR_FORMAT:
+            reads.objects.look_into_namespaces()
         for accessor in attributes & _ACCESSORS.keys():
             for name in line.strings:
                 reads.attributes.use(name, _ACCESSORS[accessor])
             if not line.strings and function != accessor:  # else its caller has named it
-                reads.reflect()
+                reads.objects.reflect()
         if line.matches_sequence:
             reads.inputs.forbid_tables()
         if line.matches_class:
@@ -235,6 +238,8 @@ def _may_be_a_value(frame: FrameType, path: tuple[str, ...]) -> bool:
     """Whether a name leads to a number or a string, which `is` tells from its stand-in."""
     if not path:
         return True
+    if path[-1] == "__class__":  # as in the `==` of a dataclass
+        return False
     scopes = collections.ChainMap(dict(frame.f_locals), frame.f_globals, frame.f_builtins)
     value = scopes.get(path[0], 0)
     for name in path[1:]:

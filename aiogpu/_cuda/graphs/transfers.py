@@ -1,9 +1,11 @@
 """What a capture makes of copies from and to the host, which CuPy refuses to capture.
 
 A host value that the function uploads is the same in every replay, since all that it was made
-from has been checked. So it is uploaded once, beside the capture.
+from has been checked. So it is uploaded once, beside the capture. A traced number in it is assigned
+afterwards.
 """
 
+from collections.abc import Iterator
 from typing import Any
 
 import cupy
@@ -19,6 +21,7 @@ from aiogpu._patches import Function, Patches
 from aiogpu._runtime.traced import Traced, is_traced
 
 _GROUP = 8
+_TRACED = 64  # elements of one array, each of which is a node of the graph
 _ELEMENTS = NUMBERS | {Traced}
 
 
@@ -29,6 +32,11 @@ def install(patches: Patches, context: Context) -> None:
                 return create(cupy.full((), obj, dtype), dtype, *args, **kwargs)
             if not _is_on_the_host(obj) or (stream := captured_stream()) is None:
                 return create(obj, dtype, *args, **kwargs)
+            traced = dict(_traced_in(obj))
+            if 0 < len(traced) <= _TRACED:
+                obj = _with_values(obj)
+            else:
+                traced = {}
             push_stream(home := context.home(stream.place.device))
             try:
                 with outside_any_task():
@@ -36,7 +44,10 @@ def install(patches: Patches, context: Context) -> None:
                     home.synchronize()
             finally:
                 pop_stream(home)
-            return constant.copy("K")  # which the function is free to change
+            made = constant.copy("K")  # which the function is free to change
+            for index, number in traced.items():
+                made[(0,) * (made.ndim - np.ndim(obj)) + index] = number  # `ndmin` adds axes
+            return made
 
         return array
 
@@ -81,6 +92,20 @@ def _is_on_the_host(value: Any) -> bool:
     if isinstance(value, list | tuple | range):
         return all(type(item) in _ELEMENTS or _is_on_the_host(item) for item in value)
     return isinstance(value, np.ndarray)
+
+
+def _traced_in(value: Any, index: tuple[int, ...] = ()) -> Iterator[tuple[tuple[int, ...], Any]]:
+    if is_traced(value):
+        yield index, value
+    elif type(value) in (list, tuple):
+        for n, item in enumerate(value):
+            yield from _traced_in(item, (*index, n))
+
+
+def _with_values(value: Any) -> Any:
+    if type(value) in (list, tuple):
+        return [_with_values(item) for item in value]
+    return value.value if is_traced(value) else value
 
 
 def _is_host_index(part: Any) -> bool:

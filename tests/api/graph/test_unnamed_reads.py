@@ -1,0 +1,184 @@
+"""A replay sees changes to what Python or a library reads, though no line names it."""
+
+import collections.abc
+import dataclasses
+import math
+import os
+import tempfile
+import threading
+from pathlib import Path
+from types import SimpleNamespace
+from unittest import mock
+
+import numpy as np
+
+from tests.api.graph.both_ways import plain, replayed
+
+
+@replayed
+async def test_default_arguments(graph, xp):
+    @graph
+    async def apply(force, x):
+        return force(x)
+
+    arrays = [xp.full(2, n) for n in range(6)]
+    for n, w in enumerate(arrays):
+        yield await apply(lambda x, a=n, *, b=n / 2, w=w: a * x + b * w, xp.ones(2))
+
+
+@replayed(captures=4)
+async def test_the_defaults_of_a_special_method(graph, xp):
+    class Force:
+        def __call__(self, x, *, k=0):
+            return k * x
+
+    @graph
+    async def apply(force, x):
+        return force(x)
+
+    x = xp.ones(2)
+    for n in range(6):
+        Force.__call__.__kwdefaults__["k"] = n % 3
+        yield await apply(Force(), x)
+
+
+@replayed(captures=6)
+async def test_attributes_that_numpy_reads(graph, xp):
+    class Shared:
+        shape = (1,)
+
+    @dataclasses.dataclass(slots=True)
+    class Slotted:
+        dtype: np.dtype
+
+    @graph
+    async def zeros(mesh, shared, slotted):
+        return xp.zeros((np.size(mesh), *np.shape(shared)), np.result_type(slotted))
+
+    for size, length, code in [(1, 1, "f"), (2, 1, "f"), (2, 2, "f"), (2, 2, "d")] * 2:
+        Shared.shape = (length,)
+        yield await zeros(SimpleNamespace(size=size), Shared(), Slotted(np.dtype(code)))
+
+
+@replayed(captures=4)
+async def test_a_namespace_that_is_formatted_or_searched_for(graph, xp):
+    @graph
+    async def formatted(x):
+        return x * len("%s" % a)  # noqa: UP031
+
+    @graph
+    async def searched(x):
+        return x * [a].count(b)
+
+    a, b, x = SimpleNamespace(), SimpleNamespace(k=10), xp.ones(2)
+    for a.k in (1, 10) * 3:
+        yield await formatted(x), await searched(x)
+
+
+@replayed(captures=3)
+async def test_questions_about_special_methods(graph, xp):
+    @graph
+    async def step(x, k, table):
+        answers = hasattr(k, "__index__"), isinstance(table, collections.abc.Hashable)
+        return x * k * table[0], answers
+
+    x = xp.ones(2)
+    for n in range(6):
+        yield await step(x, n / 2, [n] * 20)
+
+
+@plain("local.dt")
+async def test_an_attribute_that_an_unchecked_object_gains(graph, xp):
+    @graph
+    async def step(x):
+        return x * getattr(local, "dt", 1.0)
+
+    local, x = threading.local(), xp.ones(2)
+    yield await step(x)
+    local.dt = 2.0
+    yield await step(x)
+
+
+@replayed(captures=4)
+async def test_the_environment(graph, xp):
+    @graph
+    async def item(x):
+        return x * float(os.environ["SOLVER_DT"])
+
+    @graph
+    async def getenv(x):
+        return x * float(os.getenv("SOLVER_DT", "0"))
+
+    x = xp.ones(2)
+    for text in "121212":
+        with mock.patch.dict(os.environ, SOLVER_DT=text):
+            yield await item(x), await getenv(x)
+
+
+@plain("changes os.environ")
+async def test_a_change_to_the_environment(graph, xp):
+    @graph
+    async def step():
+        os.environ["SOLVER_STEPS"] = os.environ.get("SOLVER_STEPS", "") + "."
+
+    with mock.patch.dict(os.environ):
+        for _ in range(3):
+            await step()
+            yield os.environ["SOLVER_STEPS"]
+
+
+@plain("tofile")
+async def test_a_host_array_that_writes_a_file(graph, xp):
+    @graph
+    async def save(name):
+        np.ones(2).tofile(name)  # here
+
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "ones")
+        for _ in range(3):
+            await save(str(path))
+            yield path.exists()
+            path.unlink()
+
+
+@replayed
+async def test_dataclasses_that_are_made_and_compared(graph, xp):
+    @dataclasses.dataclass(frozen=True)
+    class Step:
+        dt: float
+        notes: list = dataclasses.field(default_factory=list)
+
+        def __post_init__(self):
+            object.__setattr__(self, "half", self.dt / 2)
+
+    @graph
+    async def advance(x, dt):
+        return x if Step(dt) == Step(0.0) else x * Step(dt).half
+
+    x = xp.ones(2)
+    for n in range(1, 7):
+        yield await advance(x, n / 4)
+
+
+@replayed
+async def test_an_array_of_numbers_that_change(graph, xp):
+    @graph
+    async def rotate(x, angle):
+        c, s = math.cos(angle), math.sin(angle)
+        return xp.array([[c, -s], [s, c]]) @ x, xp.array((1, angle), "float32", ndmin=2)
+
+    x = xp.arange(2.0)
+    for n in range(6):
+        yield await rotate(x, n / 4)
+
+
+@replayed
+async def test_an_element_of_a_row(graph, xp):
+    @graph
+    async def step(x):
+        return x * table[1][0]
+
+    table, x = np.zeros((2, 2)), xp.ones(2)
+    for _ in range(6):
+        table += 1
+        yield await step(x)
