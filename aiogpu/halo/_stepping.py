@@ -17,7 +17,7 @@ from aiogpu._runtime.capture import CAPTURE, refuse_in_a_graph
 from aiogpu.halo import _walls
 from aiogpu.halo._channel import Channel
 from aiogpu.halo._fields import kind_of, plain, plain_kind
-from aiogpu.halo._halos import RIM, WRAP, WRAP_ALONE
+from aiogpu.halo._halos import GHOST, RIM, WRAP, WRAP_ALONE
 from aiogpu.halo._packing import Packing
 from aiogpu.halo._partition import Part, Ranges
 from aiogpu.halo._whole import agreement
@@ -107,7 +107,7 @@ class Stepper:
             conditions = _walls.parse(self._part, walls, fields)
             work = self._workshop.prepare(fn, identity, args, group, fields)
             if work and in_a_graph:
-                await self._refresh({n: f & UNSENT for n, (_, f) in work.inputs.items()}, work)
+                await self._refresh(self._certainly_behind(work), work)
             elif work:
                 is_behind = any(flags & (RIM | UNSENT) for _, flags in work.inputs.values())
                 vote = session.votes.get(identity)
@@ -204,18 +204,30 @@ class Stepper:
         ours = {name: flags for name, (_, flags) in work.inputs.items()} if work else {}
         if work and self._team.size == 1:
             return await self._refresh(ours, work)
-        detail = ours, bool(work and work.may_read_halos)
+        stencils = self._workshop.stencils
+        detail = ours, bool(work and work.may_read_halos), stencils.get(identity)
         await (meeting := Meeting(self._team, "step()", detail, problem=problem))
         assert work
-        if any(reads for _, reads in meeting.details):
+        everybodys, reads, learnt = zip(*meeting.details, strict=True)
+        if any(reads):
             session.votes[identity] = session.votes.get(identity) or Vote(self._team, meeting)
-        everybodys = [theirs for theirs, _ in meeting.details]
+        for names in learnt:  # a rank that owns none of a source launches nothing to learn from
+            if names is not None:
+                stencils.setdefault(identity, set()).update(names)
         joined = {
             name: functools.reduce(operator.or_, [theirs[name] for theirs in everybodys])
             for name in everybodys[0]
             if all(name in theirs for theirs in everybodys)
         }
         await self._refresh(joined, work)
+
+    def _certainly_behind(self, work: Work) -> dict[object, int]:
+        """For a graph, whose replays see no flags. Updating from other ranks is refused there."""
+        return {
+            name: RIM if self._team.size > 1 and flags & (RIM | GHOST) == RIM else flags & UNSENT
+            for name, (_, flags) in work.inputs.items()
+            if not work.is_a_guess
+        }
 
     async def _refresh(self, written: dict[object, int], work: Work) -> None:
         """Where the user has written the halo behind a periodic edge, that stays as it is."""

@@ -101,6 +101,8 @@ class Work:
     grown: Sequence[Any] = ()
     """Fields that it has computed over a larger box, which brings their halos along."""
     may_read_halos = True
+    is_a_guess = False
+    """Whether it may well read none of `inputs`."""
 
     def compute(self, box: Ranges) -> None:
         raise NotImplementedError
@@ -158,6 +160,7 @@ class _FunctionWork(Work):
         self.inputs = {}
         # Until it has launched a kernel, it may read the neighbours in any field that it names.
         if (stencils := shop.stencils.get(identity)) is None:
+            self.is_a_guess = True
             stencils = {name for name, array in self._named.items() if shop.is_no_table(array)}
         self._stencils = set(stencils)
         for name, array in self._named.items():
@@ -182,10 +185,10 @@ class _FunctionWork(Work):
             if box != self.box:
                 raise ValueError(_CHANGED)
         for use in sequel.uses:
-            if use.access.write and any(sequel.growth(use)):
-                self.grown.append(use.field)
-            elif use.access.write:
+            if use.access.write and not any(sequel.growth(use)):
                 self.written.append(use)
+            elif use.access.write and all(map(_covers, use.ranges, box)):
+                self.grown.append(use.field)
 
     def _look(self, *launch: Any) -> None:
         shop = self._shop
@@ -195,13 +198,14 @@ class _FunctionWork(Work):
         for use in uses:
             if use.access.is_near and shop.is_stale(use):
                 raise ValueError(_STALE.format(use.kernel))
-            is_field = use.access.is_near or shop.is_no_table(use.field)
-            if use.access.reads_halo and is_field and use.block not in self._seen:
-                names = self._names_of(use)
-                stencils.update(names)
-                is_behind = shop.halos.peek(use.field) & (OWNED | GHOST) == OWNED
-                if is_behind and use.access.is_near and self._stencils.isdisjoint(names):
-                    raise ValueError(_STALE.format(use.kernel))
+            if use.access.write or use.block in self._seen or not any(self._sequel.need(use)):
+                continue
+            names = self._names_of(use) if use.access.is_near or shop.is_no_table(use.field) else []
+            stencils.update(names)
+            is_behind = shop.halos.peek(use.field) & (OWNED | GHOST) == OWNED
+            may_differ = is_behind and use.access.is_near and use.access.reads_halo
+            if may_differ and self._stencils.isdisjoint(names):
+                raise ValueError(_STALE.format(use.kernel))
         self._seen.update([use.block for use in uses if use.access.write or any(use.access.reach)])
 
     def _names_of(self, use: Use) -> list[object]:
@@ -209,6 +213,10 @@ class _FunctionWork(Work):
             return names
         blocks = runtime().backend.describe(tuple(self._named.values()))[2]  # it may be a view
         return [name for name, block in zip(self._named, blocks, strict=True) if block is use.block]
+
+
+def _covers(items: range, box: range) -> bool:
+    return items.step == 1 and items.start <= box.start and items.stop >= box.stop
 
 
 _STALE = (

@@ -78,6 +78,10 @@ def blurred(host, grid, walls=None):
     return wide[1:-1, 1:-1] / 2 + wide[2:, :-2] / 4 + wide[:-2, 2:] / 8
 
 
+def exchanges():
+    return mock.patch.object(Channel, "receive", autospec=True, side_effect=Channel.receive)
+
+
 def grown(box):
     return tuple(slice(axis.start - 1, axis.stop + 1) for axis in box)
 
@@ -271,13 +275,27 @@ async def check_ghost_cells_that_the_user_sets():
     u[grid.boundary(1, 0)] = 2
     if grid.coords[0] == 0:
         u[0, 1 - (grid.coords[1] > 0) : -1 if grid.neighbour(1, 1) is None else None] += 5
-    for source, exchanges in (((5, 5), False), ((19, 9), True)):
+    for source, is_at_a_seam in (((5, 5), False), ((19, 9), True)):
         u[grid.region(source)] += 1
         jump[1:, 1:][source] += 1
-        with mock.patch.object(Channel, "send", autospec=True, side_effect=Channel.send) as send:
+        with exchanges() as spy:
             await grid.step(blur, new, u)
-        assert send.called == (exchanges and SIZE > 1)
+        assert spy.called == (is_at_a_seam and SIZE > 1)
         await assert_part_of(grid, u, padded(HOST, grid) + jump)
+
+
+async def check_a_step_that_reads_no_halo_updates_none():
+    grid = Grid(HOST.shape)
+    old, new, one = await grid.scatter(HOST), grid.zeros(), grid.zeros() + 1
+
+    def source(box):
+        add(new, one, ndrange=grid.region((19, 9), box))
+
+    for count in range(4):
+        with exchanges() as spy:
+            await grid.step(blur, new, old)
+            await grid.step(source, exchange=[new])
+        assert count < 2 or spy.call_count == (SIZE > 1)
 
 
 async def check_kernels_as_methods_and_partials():
@@ -353,9 +371,15 @@ async def check_a_graph():
         await grid.step(lambda box: blur(old, new, ndrange=box))
         await grid.update(old, walls="mirror")
 
+    async def one_step(old, new):
+        await grid.step(blur, new, old)
+
     if SIZE > 1:
         with pytest.raises(aiogpu.AiogpuError, match="halo exchange with other ranks"):
             await two_steps(old, new, 0.0)
+        grid.interior(old)[...] = 1
+        with pytest.raises(aiogpu.AiogpuError, match="halo exchange with other ranks"):
+            await aiogpu.graph(one_step)(old, new)
         return
     for wall in np.arange(6.0).tolist():
         spy = mock.Mock(wraps=_walls.parse)
