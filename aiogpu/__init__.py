@@ -3,7 +3,7 @@
 import importlib as _importlib
 import os as _os
 import sys as _sys
-from typing import TYPE_CHECKING as _TYPE_CHECKING
+import typing as _typing
 
 from aiogpu import lang, scipy, testing
 from aiogpu._api import info as _info
@@ -71,7 +71,7 @@ _pytorch.install()
 if "IPython" in _sys.modules and (_shell := _sys.modules["IPython"].get_ipython()):
     load_ipython_extension(_shell)
 
-if _TYPE_CHECKING:  # which sees no `__getattr__`, and so catches a misspelt name
+if _typing.TYPE_CHECKING:  # which sees no `__getattr__`, and so catches a misspelt name
     from aiogpu import halo as halo
     from aiogpu import mpi as mpi
     from aiogpu._api import xp

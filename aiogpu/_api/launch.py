@@ -22,6 +22,7 @@ from aiogpu._runtime.state import State
 from aiogpu._runtime.streams import Events
 
 T = TypeVar("T")
+T_co = TypeVar("T_co", covariant=True)  # so that unlike launches can share a list
 P = ParamSpec("P")
 _NOTHING = ()
 
@@ -31,7 +32,7 @@ else:
     _Future = Generic
 
 
-class Launch(Outcome, _Future[T]):  # type: ignore[misc]
+class Launch(Outcome, _Future[T_co]):  # type: ignore[misc, type-var]
     """Work that is queued on a stream. Awaiting it gives its value once the device is done.
 
     Any number of tasks may await it, and none has to. Cancelling an awaiter ends that wait
@@ -58,7 +59,7 @@ class Launch(Outcome, _Future[T]):  # type: ignore[misc]
         self.name = name
         self.value = self._error = None
 
-    def __await__(self) -> Generator[Any, None, T]:
+    def __await__(self) -> Generator[Any, None, T_co]:
         state, event = current.state, self.event
         if type(state) is not TaskState:
             state = current_state()
@@ -78,7 +79,7 @@ class Launch(Outcome, _Future[T]):  # type: ignore[misc]
                 raise error
             finally:
                 del self, error  # the traceback holds this frame
-        value: T = self.value
+        value: T_co = self.value
         return value
 
     def __repr__(self) -> str:
@@ -90,7 +91,7 @@ class Launch(Outcome, _Future[T]):  # type: ignore[misc]
         """Whether the device has finished it. Never blocks."""
         return self.event.stream.captured or not self.event.pending()
 
-    def wait(self) -> T:
+    def wait(self) -> T_co:
         """Block until it is done, and return its value. This is for code that has no loop.
 
         ::
@@ -102,14 +103,14 @@ class Launch(Outcome, _Future[T]):  # type: ignore[misc]
         self.event.block()
         return self.result()
 
-    def result(self) -> T:
+    def result(self) -> T_co:
         """Its value, or raise its exception. Raises `InvalidStateError` until it is done."""
         if (error := self.exception()) is not None:
             try:
                 raise error
             finally:
                 del self, error
-        value: T = self.value
+        value: T_co = self.value
         return value
 
     def exception(self) -> BaseException | None:

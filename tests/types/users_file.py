@@ -36,6 +36,7 @@ async def right(unknown: object) -> None:
     second = assert_type(aiogpu.launch(scale, x, after=first), Launch[Array])
     done, _ = await asyncio.wait([first, second], timeout=1)
     assert_type(done.pop().result(), Array)
+    await asyncio.wait([first, aiogpu.download(x), aiogpu.synchronize()])
     await asyncio.gather(first, asyncio.wait_for(second, 1))
     assert_type(await aiogpu.download(xp.fft.fft(x).real), NDArray[Any])
     assert_type(await aiogpu.to_thread(scale, xp.zeros(4)), Array)
@@ -56,6 +57,7 @@ async def wrong(x: Array) -> None:
     aiogpu.launch(scale, x, factr=2.0)  # type: ignore
     aiogpu.launch(scale)  # type: ignore
     aiogpu.uplaod([1.0])  # type: ignore
+    print(aiogpu.uplaod)  # type: ignore
     x.reshap(4)  # type: ignore
     aiogpu.device("fastest")  # type: ignore
     await aiogpu.to_thread(scale, 1)  # type: ignore
