@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import asyncio
-import contextlib
 import threading
 from collections import OrderedDict
-from collections.abc import AsyncIterator, Callable
+from collections.abc import Callable
 from concurrent.futures import Future
+from contextlib import AbstractAsyncContextManager
+from typing import NoReturn
 
-from aiogpu._asyncio.abandoned import LISTENERS, Work
+from aiogpu._asyncio.abandoned import Work, listen
 from aiogpu._asyncio.driver import Driver
 from aiogpu._asyncio.lookup import current_state, running_driver
 from aiogpu._asyncio.poller import Call
+from aiogpu._errors import AiogpuError
 from aiogpu._runtime.capture import refuse_in_a_graph
 
 _FEW = 64  # pieces of work that are never worth pruning
@@ -28,11 +30,10 @@ class _Reservation:
         self._prune_at = _FEW
 
     def note(self, work: Work) -> None:
-        if self.open:
-            self.work.append(work)
-            if len(self.work) > self._prune_at:
-                self.work = list(filter(None, map(_left_of, self.work)))
-                self._prune_at = _FEW + 2 * len(self.work)
+        self.work.append(work)
+        if len(self.work) > self._prune_at:
+            self.work = list(filter(None, map(_left_of, self.work)))
+            self._prune_at = _FEW + 2 * len(self.work)
 
     def unfinished(self) -> Work | None:
         """Some work of the block that has yet to end."""
@@ -82,8 +83,7 @@ class Budget:
                 self._settle(reservation)
             return self._free
 
-    @contextlib.asynccontextmanager
-    async def reserve(self, nbytes: float) -> AsyncIterator[None]:
+    def reserve(self, nbytes: float) -> AbstractAsyncContextManager[None, None]:
         """Wait for `nbytes`, behind all who asked earlier, and hold them for the block.
 
         Leaving the block does not wait. The bytes come back once its device work is finished, also
@@ -95,20 +95,7 @@ class Budget:
                 f"{nbytes:,} bytes would never fit in a budget of {self.nbytes:,}: "
                 "split the work, or make the budget larger"
             )
-        refuse_in_a_graph("a Budget")
-        reservation = _Reservation(nbytes, running_driver())
-        await self._acquire(reservation)
-        LISTENERS.set((*LISTENERS.get(), reservation.note))
-        try:
-            yield
-        finally:
-            LISTENERS.set(tuple(note for note in LISTENERS.get() if note != reservation.note))
-            reservation.open = False
-            try:
-                if asyncio._get_running_loop():  # or the collector is closing the coroutine
-                    reservation.work += current_state().frontier()
-            finally:
-                self._release(reservation)
+        return _Block(self, nbytes)
 
     async def _acquire(self, reservation: _Reservation) -> None:
         with self._lock:
@@ -169,6 +156,36 @@ class Budget:
             if watcher is not None:
                 for other in [each for each in self._draining if each.driver is not watcher]:
                     _soon(watcher, self._watch, other, watcher)
+
+
+class _Block:
+    """What `reserve` returns."""
+
+    def __init__(self, budget: Budget, nbytes: int) -> None:
+        self._budget, self._nbytes = budget, nbytes
+
+    async def __aenter__(self) -> None:
+        refuse_in_a_graph("a Budget")
+        if hasattr(self, "_reservation"):
+            raise AiogpuError("a reservation is for one block: call budget.reserve(n) for each")
+        self._reservation = _Reservation(self._nbytes, running_driver())
+        await self._budget._acquire(self._reservation)
+        listen(self._reservation)
+
+    async def __aexit__(self, *exc_info: object) -> None:
+        reservation = self._reservation
+        reservation.open = False
+        try:
+            # On any other loop, the collector is closing the coroutine.
+            if asyncio._get_running_loop() is reservation.driver.loop:
+                reservation.work += current_state().frontier()
+        finally:
+            self._budget._release(reservation)
+
+    def _misused(self, *_: object) -> NoReturn:
+        raise TypeError("a reservation is for a block: write `async with budget.reserve(n):`")
+
+    __await__ = __enter__ = __exit__ = _misused
 
 
 def _grant(granted: asyncio.Future[None]) -> None:

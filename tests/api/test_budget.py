@@ -2,12 +2,14 @@
 
 import asyncio
 import contextlib
+import contextvars
 import threading
 
 import anyio
 import pytest
 
 import aiogpu
+from aiogpu._asyncio.abandoned import LISTENERS
 from aiogpu.testing import Latch
 from tests.helpers import PATIENCE, cancel, promptly, turns
 
@@ -168,3 +170,34 @@ async def test_bad_sizes():
     for nbytes, message in {11: "never fit", -1: "0 or more", 0.5: "whole", "1": "whole"}.items():
         with pytest.raises((TypeError, ValueError), match=message):
             await enter(aiogpu.Budget(10), nbytes)
+
+
+@pytest.mark.backends("cpu")
+async def test_a_reservation_is_for_one_async_block():
+    budget = aiogpu.Budget(10)
+    with pytest.raises(TypeError, match="async with"), budget.reserve(1):
+        pass
+    with pytest.raises(TypeError, match="async with"):
+        await budget.reserve(1)
+    async with (once := budget.reserve(1)):
+        with pytest.raises(aiogpu.AiogpuError, match="one block"):
+            await once.__aenter__()
+    assert budget.available == 10
+
+
+@pytest.mark.backends("cpu")
+async def test_a_block_that_the_collector_closes_sets_no_context_variable():
+    """Python 3.11 crashes if it does so while a context is being copied."""
+
+    async def hold():
+        async with budget.reserve(10):
+            await asyncio.sleep(0)
+
+    budget, dropped, elsewhere = aiogpu.Budget(10), hold(), contextvars.Context()
+    dropped.send(None)
+    assert budget.available == 0
+    elsewhere.run(dropped.close)
+    assert budget.available == 10 and not elsewhere
+    for _ in range(3):
+        await enter(budget, 1)
+    assert len(LISTENERS.get()) == 1
