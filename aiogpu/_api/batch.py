@@ -7,6 +7,7 @@ import functools
 import inspect
 import math
 import operator
+from collections import OrderedDict
 from collections.abc import Awaitable, Callable, Coroutine, Hashable, Iterable, Mapping, Set, Sized
 from concurrent.futures import Future
 from contextvars import Context
@@ -69,8 +70,9 @@ class _Batcher:
         self._loop = driver.loop
         self._name = getattr(fn.func, "__qualname__", "the batched function")
         self._open: dict[Hashable, _Batch] = {}  # the batch of each key that still has room
-        self._waiting: dict[_Batch, None] = {}  # oldest first
-        self._full: dict[_Batch, None] = {}
+        # Oldest first. A dict would find its first key more slowly with each one that is removed.
+        self._waiting: OrderedDict[_Batch, None] = OrderedDict()
+        self._full: OrderedDict[_Batch, None] = OrderedDict()
         self._backlog = 0
         self._running = 0
         self._tasks: set[asyncio.Task[Any]] = set()  # the loop holds them only weakly
@@ -158,19 +160,18 @@ class _Batcher:
         batch.items = {reply: item for reply, item in batch.items.items() if not reply.done()}
         if not (count := len(batch.items)):
             return []
-        results = await self._fn(list(batch.items.values()))
-        is_sequence = isinstance(results, Sized) and getattr(results, "ndim", 1) > 0
-        if not is_sequence or isinstance(results, Mapping | Set | str | bytes):
+        returned = await self._fn(list(batch.items.values()))
+        if wrong := _instead_of_a_sequence(returned):
             raise TypeError(
-                f"{self._name} must return a sequence with a result for each item, "
-                f"not a {type(results).__name__}"
+                f"{self._name} must return a sequence with a result for each item, not {wrong}"
             )
+        results = list(returned)
         if len(results) != count:
             raise ValueError(
                 f"{self._name} returned {len(results)} results for {count} items: "
                 "it must return one for each, in order"
             )
-        return list(results)
+        return results
 
     def _finish(self, batch: _Batch, task: asyncio.Task[list[Any]]) -> None:
         self._tasks.discard(task)
@@ -183,7 +184,7 @@ class _Batcher:
                 continue
             if not isinstance(result, BaseException):
                 reply.set_result(result)
-            elif type(result) is StopIteration:  # which a future cannot hold
+            elif isinstance(result, StopIteration):  # which a future cannot hold
                 reply.set_exception(RuntimeError(f"{self._name} returned {result!r}"))
             else:
                 reply.set_exception(result)
@@ -203,6 +204,18 @@ class _Batcher:
                 self._timer.cancel()
                 self._timer = None
             self._idle()
+
+
+def _instead_of_a_sequence(value: object) -> str | None:
+    if inspect.isawaitable(value):
+        return "something to await: write `return await ...`"
+    if getattr(value, "ndim", 1) == 0:
+        return "a single value"
+    if hasattr(type(value), "columns"):  # a data frame, which iterates over those
+        return f"a {type(value).__name__}: return a list of its rows"
+    if not isinstance(value, Sized) or isinstance(value, Mapping | Set | str | bytes):
+        return f"a {type(value).__name__}"
+    return None
 
 
 @overload
@@ -254,11 +267,13 @@ def batch(
             raise TypeError(f"batch() takes a whole number for {name}, not {count!r}")
         if operator.index(count) < 1:
             raise ValueError(f"batch() needs a {name} of at least 1, not {count}")
+    if not hasattr(max_wait, "__float__"):
+        raise TypeError(f"batch() takes a number of seconds for max_wait, not {max_wait!r}")
     if not 0 <= max_wait < math.inf:
         raise ValueError(f"batch() needs a max_wait of 0 or more seconds, not {max_wait}")
     if not (key is None or callable(key)):
         raise TypeError(f"key= takes a function of an item, such as len, not {key!r}")
-    limits = _Limits(max_size, max_wait, concurrency, backlog or math.inf)
+    limits = _Limits(max_size, float(max_wait), concurrency, backlog or math.inf)
     decorate = functools.partial(_batched, limits, key)
     return decorate if fn is None else decorate(fn)
 
@@ -281,7 +296,10 @@ def _batched(limits: _Limits, key: Callable[[Any], Hashable] | None, fn: Any) ->
         refuse_in_a_graph("a batched function")
         driver, item = running_driver(), args[-1]
         its_key = asked_for(driver.pools.place), None if key is None else key(item)
-        hash(its_key)  # before anything is left behind
+        try:
+            hash(its_key)  # before anything is left behind
+        except TypeError as error:
+            raise TypeError(f"key= must give a hashable value, such as a tuple: {error}") from None
         whose = driver, id(args[0]) if len(args) == 2 else 0
         batcher = batchers.get(whose)
         if batcher is None:

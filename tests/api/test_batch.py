@@ -188,6 +188,9 @@ async def test_a_batch_that_everybody_left_never_runs():
 
 
 async def test_errors_reach_only_those_whom_they_concern():
+    class Stop(StopIteration):
+        pass
+
     @aiogpu.batch(max_size=2)
     async def check(items):
         seen.extend(items)
@@ -197,7 +200,7 @@ async def test_errors_reach_only_those_whom_they_concern():
             fail(KeyError())
         if "cancels" in items:
             raise asyncio.CancelledError
-        return [{"bad": OSError(), "stop": StopIteration()}.get(item, item) for item in items]
+        return [{"bad": OSError(), "stop": Stop()}.get(item, item) for item in items]
 
     seen, items = [], ["raises", "a", "launch", "b", "cancels", "c", "bad", "d", "stop", "e"]
     results = await asyncio.gather(*map(check, items), return_exceptions=True)
@@ -219,7 +222,10 @@ async def test_errors_reach_only_those_whom_they_concern():
         (None, "not a NoneType"),
         ({"a": 1, "b": 2}, "not a dict"),
         ("ab", "not a str"),
-        (np.zeros(()), "must return a sequence"),
+        (np.zeros(()), "not a single value"),
+        (type("Frame", (list,), {"columns": "ab"})("ab"), "a list of its rows"),
+        (type("Short", (list,), {"__len__": lambda _: 2})([1]), "returned 1 results for 2"),
+        (type("Pending", (), {"__await__": iter})(), "return await"),
     ],
 )
 async def test_the_wrong_results(results, message):
@@ -228,7 +234,7 @@ async def test_the_wrong_results(results, message):
         items.clear()
         return results
 
-    for error in await asyncio.gather(wrong(1), wrong(2), return_exceptions=True):
+    for error in await promptly(asyncio.gather(wrong(1), wrong(2), return_exceptions=True)):
         assert message in str(error)
 
 
@@ -238,6 +244,10 @@ async def test_bad_arguments():
     for name, value in bad.items():
         with pytest.raises((TypeError, ValueError), match=name):
             aiogpu.batch(**{name: value})
+    with pytest.raises(TypeError, match="seconds for max_wait"):
+        aiogpu.batch(max_wait=None)
+    with pytest.raises(TypeError, match="key= must give a hashable"):
+        await Model(key=list).call("ab")
     with pytest.raises(TypeError, match="async def"):
         aiogpu.batch(lambda items: items)
     with pytest.raises(TypeError, match="max_size=32"):
