@@ -84,5 +84,6 @@ def _import(namespace: Any, value: Any, exported: Any) -> Any:
     except (BufferError, RuntimeError, TypeError) as error:
         raise TypeError(
             f"this {type(value).__name__} of {getattr(value, 'dtype', 'its dtype')} cannot be "
-            f"shared through DLPack: {error}. Make it dense, with a dtype that NumPy has"
+            f"shared through DLPack ({error}). Make it dense, with a dtype that NumPy has: "
+            "for bfloat16, write tensor.float()"
         ) from error

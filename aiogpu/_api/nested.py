@@ -7,6 +7,7 @@ import numpy as np
 
 from aiogpu._api import dlpack, structures
 from aiogpu._api.launch import Launch, launch
+from aiogpu._api.transfer_checks import check_out
 from aiogpu._asyncio.tasks import TaskState
 
 Transfer: TypeAlias = Callable[[Any, Any], Launch[Any]]
@@ -55,7 +56,9 @@ def transfer(
 
     pairs: list[tuple[Any, Any]] = []
     skeleton = structures.mapped(note, is_leaf, value, out)
-    parts = [_transfer_one(name, plain, state, *pair) for pair in pairs]
+    # All of them first, so that one wrong array leaves `out` as it was.
+    prepared = [_prepared(name, plain, state, *pair) for pair in pairs]
+    parts = [queue() for queue in prepared]
     outs = [target for _, target in pairs]
 
     def shape(values: Any) -> Any:
@@ -69,10 +72,11 @@ class _Place:
     """Stands for an array, so that the launch keeps none of the originals."""
 
 
-def _transfer_one(
-    name: str, plain: dict[str, Transfer], state: TaskState, value: Any, out: Any
-) -> Launch[Any]:
-    borrowed = []
+def _prepared(
+    asked: str, plain: dict[str, Transfer], state: TaskState, value: Any, out: Any
+) -> Callable[[], Launch[Any]]:
+    """Check one array's transfer. The result queues it."""
+    name, borrowed, unguarded = asked, [], False
     if dlpack.is_foreign(state, out):
         if name == "download" and state.backend.name == "cuda":
             out = dlpack.host_array(out)
@@ -85,25 +89,30 @@ def _transfer_one(
             name = "download" if name == "download" else "copy"
         else:
             value = dlpack.host_array(value)
-            if name == "download":  # as of a model that was left on the host
-                return launch(_copy_on_the_host, value, out)
-            value = _Unguarded(value)
-            name = "upload"
-    elif name == "download" and isinstance(value, np.ndarray):
-        return launch(_copy_on_the_host, value, out)
+            if name != "download":
+                name, unguarded = "upload", True
+    elif isinstance(value, np.ndarray) and asked == "download" and name == "copy":
+        name = "upload"  # into a tensor on the CPU backend
     elif name == "upload" and isinstance(value, state.backend.xp.ndarray):
         name = "copy"
-    queued = plain[name](value, out)
-    if borrowed:
-        dlpack.lend(state, queued.event, borrowed)
-    return queued
+    arrays = np.ndarray, state.backend.xp.ndarray
+    if isinstance(value, arrays) and isinstance(out, arrays):
+        check_out(value, out, asked)
+
+    def queue() -> Launch[Any]:
+        if name == "download" and isinstance(value, np.ndarray):  # as of a model left on the host
+            return launch(_copy_on_the_host, value, out)
+        queued = plain[name](_Unguarded(value) if unguarded else value, out)
+        if borrowed:
+            dlpack.lend(state, queued.event, borrowed)
+        return queued
+
+    return queue
 
 
 def _copy_on_the_host(array: Any, out: Any) -> Any:
     if out is None:
         return array.copy()
-    if out.shape != array.shape:
-        raise ValueError(f"download(out=) needs shape {array.shape}, and `out` has {out.shape}")
     np.copyto(out, array, "equiv")
     return out
 

@@ -71,10 +71,8 @@ def _like(original: Any, items: dict[Any, Any]) -> Any:
     if isinstance(original, Mapping) and not isinstance(original, MutableMapping):
         return items
     # A copy keeps its type and what else it has, as a tokenizer's output has its encodings.
-    made = copy.copy(original)
+    made = _copy(original)
     if isinstance(made, list | MutableMapping):
-        if not isinstance(made, list | dict):
-            _unshare(made)
         for key, item in items.items():
             made[key] = item
     else:
@@ -83,11 +81,16 @@ def _like(original: Any, items: dict[Any, Any]) -> Any:
     return made
 
 
-def _unshare(mapping: Any) -> None:
-    """The copy of a class that wraps a dict still wraps the original's."""
-    for name, value in getattr(mapping, "__dict__", {}).items():
-        if type(value) is dict:
-            vars(mapping)[name] = value.copy()
+def _copy(original: Any) -> Any:
+    """A plain copy of a mapping that wraps another would still write to the original's."""
+    made = copy.copy(original)
+    if isinstance(made, MutableMapping) and not isinstance(made, dict):
+        state: Any = object.__getstate__(made)
+        attributes, slots = state if type(state) is tuple else (state, {})
+        for name, value in {**(attributes or {}), **slots}.items():
+            if isinstance(value, MutableMapping) and value is not original:
+                object.__setattr__(made, name, _copy(value))
+    return made
 
 
 def _is_dataclass(value: object) -> bool:

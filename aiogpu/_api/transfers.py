@@ -12,6 +12,7 @@ from aiogpu._api import host_arrays, nested
 from aiogpu._api.array import Array
 from aiogpu._api.dlpack import SupportsDLPack
 from aiogpu._api.launch import Launch
+from aiogpu._api.transfer_checks import check_device, check_out, check_supported
 from aiogpu._asyncio.lookup import current_state
 from aiogpu._asyncio.poller import Call
 from aiogpu._asyncio.tasks import TaskState
@@ -23,7 +24,7 @@ from aiogpu._runtime.blocks import Block, Segment, Use
 from aiogpu._runtime.capture import refuse_in_a_graph
 from aiogpu._runtime.failures import Outcome
 from aiogpu._runtime.footprints import uses_of, whole
-from aiogpu._runtime.layouts import is_broadcast, region_of
+from aiogpu._runtime.layouts import region_of
 from aiogpu._runtime.state import State
 from aiogpu._startup import runtime
 
@@ -107,7 +108,7 @@ def upload(host: Any, out: Any = None) -> Launch[Any]:
     if isinstance(host, np.ma.MaskedArray):
         raise TypeError("upload() would lose the mask: write upload(array.filled(fill_value))")
     source = np.asarray(host)
-    _check_supported(source.dtype, "upload")
+    check_supported(source.dtype, "upload")
     if out is not None:
         if not isinstance(out, array_type):
             raise TypeError(
@@ -200,8 +201,8 @@ def copy(array: Any, out: Any = None) -> Launch[Any]:
             )
     kinds, addresses, blocks = state.backend.describe(arrays)
     if out is not None:
-        _check_device(state, Layout(*kinds[1]), "copy")
-        _check_out(Layout(*kinds[0]), Layout(*kinds[1]), "copy")
+        check_device(state, Layout(*kinds[1]), "copy")
+        check_out(Layout(*kinds[0]), Layout(*kinds[1]), "copy")
     footprints = [whole(position, kind, position == 1) for position, kind in enumerate(kinds)]
     queued: Launch[Any] = Launch("copy", state)
     uses = uses_of(footprints, addresses, blocks)
@@ -223,7 +224,7 @@ def empty_pinned(shape: int | Iterable[int], dtype: DTypeLike = float) -> HostAr
     sizes = tuple(map(operator.index, shape if isinstance(shape, Iterable) else [shape]))
     if any(size < 0 for size in sizes):
         raise ValueError(f"empty_pinned() needs sizes of 0 or more, not {sizes}")
-    _check_supported(np.dtype(dtype), "empty_pinned")
+    check_supported(np.dtype(dtype), "empty_pinned")
     return runtime().backend.empty_pinned(sizes, np.dtype(dtype))
 
 
@@ -233,9 +234,9 @@ def _uses(state: TaskState, call: str, array: Any, host: Any) -> list[Use]:
     (kind,), addresses, blocks = state.backend.describe((array,))
     if host is not None or kind[3] != state.place.device:
         layout = Layout(*kind)
-        _check_device(state, layout, call)
+        check_device(state, layout, call)
     if host is not None:
-        _check_out(host if up else layout, layout if up else host, call)
+        check_out(host if up else layout, layout if up else host, call)
     if array.nbytes == blocks[0].size:
         return [(blocks[0], None, up)]
     return uses_of([whole(0, kind, up)], addresses, blocks)
@@ -254,37 +255,9 @@ def _is_due(memory: Block, host: HostArray) -> bool:
     return not all(map(Segment.is_over, writers))
 
 
-def _check_supported(dtype: np.dtype[Any], call: str) -> None:
-    if dtype.kind not in "biufcV" or dtype.char in "gG" or dtype.hasobject or not dtype.itemsize:
-        raise TypeError(
-            f"{call}() cannot put dtype {dtype} on a device. It takes booleans, integers, and "
-            "floats and complex numbers of up to 64 bits a part: convert with array.astype()"
-        )
-
-
 def _holds(dtype: np.dtype[Any], values: HostArray) -> bool:
     integers = values.dtype.kind == "i" and dtype.kind == "u"
     return integers or not values.size or np.can_cast(values.dtype, dtype, "same_kind")
-
-
-def _check_device(state: TaskState, layout: Layout, call: str) -> None:
-    if layout.device != state.place.device and all(layout.shape):
-        raise ValueError(
-            f"the array is on device {layout.device}, and this task on {state.place.device}: "
-            f"call {call}() inside `with aiogpu.device({layout.device}):`"
-        )
-
-
-def _check_out(source: Any, out: Any, call: str) -> None:
-    if out.shape != source.shape:
-        raise ValueError(f"{call}(out=) needs shape {source.shape}, and `out` has {out.shape}")
-    if not np.can_cast(source.dtype, out.dtype, "equiv"):
-        raise TypeError(
-            f"{call}(out=) needs dtype {source.dtype}, and `out` has {out.dtype}: "
-            f"write {call}(array.astype(out.dtype), out=out)"
-        )
-    if is_broadcast(out):
-        raise ValueError(f"{call}(out=) cannot write to a broadcast array: leave out `out`")
 
 
 def _type_name(value: object) -> str:

@@ -86,6 +86,37 @@ async def test_out_has_the_same_structure(xp):
         aiogpu.download({"a": aiogpu.launch(int)})
 
 
+@pytest.mark.parametrize("wrong", [np.zeros(3), np.zeros(2, int), Foreign(np.zeros(2, int))])
+async def test_one_wrong_array_leaves_out_as_it_was(xp, wrong):
+    first = np.zeros(2)
+    with pytest.raises((TypeError, ValueError), match=r"download\(out=\) needs"):
+        aiogpu.download([xp.ones(2), xp.ones(2)], out=[first, wrong])
+    await aiogpu.synchronize()
+    assert not first.any()
+
+
+async def test_a_host_array_is_downloaded_into_another_librarys():
+    out = np.zeros(2)
+    await aiogpu.download([np.ones(2)], out=[Foreign(out)])
+    assert out.all()
+
+
+@pytest.mark.parametrize("inner", [dict, collections.OrderedDict, collections.UserDict])
+async def test_a_mapping_that_wraps_another_is_left_as_it_was(inner):
+    class Wrapper(collections.UserDict):
+        __slots__ = ("data",)
+
+        def __copy__(self):
+            made = Wrapper()
+            made.data = self.data
+            return made
+
+    host = Wrapper()
+    host.data = inner(ids=np.ones(1))
+    assert isinstance((await aiogpu.upload(host))["ids"], aiogpu.Array)
+    assert type(host["ids"]) is np.ndarray
+
+
 async def test_a_structure_is_one_launch(xp):
     def spoil(out):
         raise KeyError
