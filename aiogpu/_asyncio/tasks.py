@@ -102,7 +102,13 @@ async def finishing(
     coro: Coroutine[Any, Any, T], its_state: Callable[[], TaskState | None], is_main: bool
 ) -> T:
     """What a task runs: returning means that its work on the device is done."""
-    result = await coro
+    # The collector may close `coro` first. If that freed the task, this frame would close `coro`
+    # again while it is running, which crashes Python 3.11.
+    task = asyncio.current_task()
+    try:
+        result = await coro
+    finally:
+        del task
     state = its_state()
     if state is not None and state.capture is None:
         event = state.own_work()
@@ -167,5 +173,6 @@ class Disguised(Coroutine[Any, Any, T]):
 
 def _shown(wrapper: Any, users: Any) -> Any:
     # anyio cancels only a task whose coroutine is under way, and draining must be cancellable.
-    draining = getattr(users, "cr_frame", True) is None and getattr(wrapper, "cr_frame", None)
+    has_ended = getattr(users, "cr_frame", True) is None
+    draining = has_ended and getattr(wrapper, "cr_await", None) not in (None, users)
     return wrapper if draining else users

@@ -10,7 +10,7 @@ import pytest
 
 import aiogpu
 from aiogpu.testing import Latch, delay, fail
-from tests.helpers import SLOW, fill_slowly, old_array, promptly, read, small_job, turns
+from tests.helpers import SLOW, fill_slowly, old_array, promptly, python, read, small_job, turns
 
 pytestmark = pytest.mark.usefixtures("backend")
 
@@ -253,3 +253,32 @@ def test_run_refuses_a_function_and_a_running_loop():
         aiogpu.run(nested)
     with pytest.raises(aiogpu.AiogpuError, match=r"await main\(\)"):
         aiogpu.run(nested())
+
+
+@pytest.mark.backends("cpu")
+def test_collecting_a_task_that_a_closed_loop_has_left():
+    program = """
+        import asyncio, gc, aiogpu
+
+        async def wait(future):
+            async with asyncio.timeout(60):  # the last to refer to the task
+                await future
+
+        async def main():
+            aiogpu.install()
+            future = loop.create_future()
+            asyncio.create_task(wait(future))
+            await asyncio.sleep(0)
+            loop.call_soon(future.set_result, None)
+
+        gc.disable()
+        loop = asyncio.new_event_loop()
+        loop.run_until_complete(main())
+        loop.close()
+        del loop
+        aiogpu.run(aiogpu.to_thread(int))
+        gc.collect()
+    """
+    result = python(program, AIOGPU_BACKEND="cpu")
+    assert result.returncode == 0 and "Exception ignored" not in result.stderr
+    assert "destroyed but it is pending" in result.stderr and "coro=<wait()" in result.stderr
