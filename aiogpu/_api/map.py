@@ -7,6 +7,7 @@ import importlib.util
 import inspect
 import math
 import operator
+import sys
 from collections import deque
 from collections.abc import AsyncIterable, Awaitable, Callable, Iterable
 from typing import Any, Generic, NamedTuple, Self, TypeVar, overload
@@ -106,7 +107,8 @@ class _Feeder(Generic[T]):
 
 async def _launched(fn: Callable[[Any], Any], item: Any) -> Any:
     """A lambda may return something to await, which shows only once it has been called."""
-    if hasattr(type(fn), "forward"):  # `launch` must see a PyTorch module itself
+    # `launch` must see a PyTorch module itself, or a method of one.
+    if hasattr(type(getattr(fn, "__self__", fn)), "forward") and "torch" in sys.modules:
         return await launch(fn, item)
 
     def call(item: Any) -> tuple[Any]:

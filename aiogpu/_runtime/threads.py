@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
+from aiogpu._errors import AiogpuError
 from aiogpu._runtime.blocks import Segment, Use
 from aiogpu._runtime.current import current
 from aiogpu._runtime.placement import this_thread
@@ -96,6 +97,12 @@ class Untracked(State):
         return read()
 
     expose = begin
+
+    def enter(self) -> None:
+        raise AiogpuError(
+            "this launch runs in one of aiogpu's threads, where it cannot queue a kernel: "
+            "give its function to aiogpu.to_thread()"
+        )
 
 
 def stop_tracking() -> None:

@@ -120,6 +120,74 @@ async def test_a_closure_sees_the_variables_of_its_launch():
     assert await asyncio.gather(*launches) == [0, 1, 2]
 
 
+@on_the_cpu
+async def test_a_launch_sees_its_containers_as_they_were_and_may_still_fill_them():
+    rows, named, made = [torch.ones(1 << 15)], {"x": torch.ones(1 << 15)}, [torch.ones(1 << 15)]
+    with Latch():
+        stacked = aiogpu.launch(torch.stack, rows)
+        first = aiogpu.launch(lambda named: named["x"][0], named=named)
+        for _ in range(2):
+            aiogpu.launch(lambda made: made.append(made[-1] + 1), made)
+        rows.clear()
+        named["x"] = torch.zeros(1)
+    assert len(await stacked) == await first == 1
+    await aiogpu.synchronize()
+    assert [x[0] for x in made] == [1, 2, 3]
+
+
+@aiogpu.kernel
+def touch(x):
+    x[0] = 1
+
+
+@on_the_cpu
+@pytest.mark.parametrize(
+    "fn",
+    [
+        lambda x: touch(x, ndrange=1),
+        lambda x: aiogpu.copy(x),
+        lambda x, synchronize=aiogpu.synchronize: synchronize(),
+        lambda x: aiogpu.current_stream(),
+        lambda x: aiogpu.testing.delay(0),
+        lambda x: asyncio.get_running_loop(),
+    ],
+)
+async def test_a_function_that_calls_aiogpu_runs_on_the_loop(fn):
+    def call(x):
+        fn(x)
+        return threading.get_ident()
+
+    assert await aiogpu.launch(call, torch.zeros(1 << 15)) == threading.get_ident()
+
+
+@on_the_cpu
+async def test_a_layer_may_call_a_kernel():
+    class Touch(torch.nn.Module):
+        def forward(self, x):
+            touch(x, ndrange=1)
+            return x + 1
+
+    assert await aiogpu.launch(torch.nn.Sequential(Touch()), torch.zeros(1)) == 2
+    hidden = Calling(lambda x: touch(x, ndrange=1))
+    with pytest.raises(aiogpu.AiogpuError, match="to_thread"):
+        await aiogpu.launch(hidden, torch.zeros(1))
+
+
+@on_the_cpu
+async def test_array_code_does_not_keep_a_function_on_the_loop():
+    def call(x):
+        aiogpu.xp.sum(aiogpu.xp.ones(1))
+        return threading.get_ident()
+
+    assert await aiogpu.launch(call, torch.zeros(1 << 15)) != threading.get_ident()
+
+
+@on_the_cpu
+async def test_map_gives_a_modules_method_tensors(xp):
+    results = aiogpu.map(Calling(torch.is_tensor).forward, [xp.ones(1)])
+    assert [result async for result in results] == [True]
+
+
 @dataclass(slots=True)
 class Holder:
     x: object

@@ -19,7 +19,7 @@ from aiogpu._integrations.pytorch.memory import uses_of
 from aiogpu._integrations.pytorch.modes import Modes
 from aiogpu._integrations.pytorch.reach import Reach
 from aiogpu._integrations.pytorch.turns import ASKED, RUNNING, Turn
-from aiogpu._integrations.pytorch.writes import Writes
+from aiogpu._integrations.pytorch.writes import Writes, may_change_containers
 from aiogpu._runtime import hazards
 from aiogpu._runtime.blocks import Use
 from aiogpu._runtime.failures import Outcome
@@ -28,7 +28,8 @@ from aiogpu._runtime.observers import observers
 from aiogpu._runtime.state import State
 
 watch, exported = guard.watch, dlpack.exported
-_NEED_THE_LOOP = {"launch", "upload", "download", "create_task", "ensure_future", "run_in_executor"}
+_NEED_THE_LOOP = {"create_task", "ensure_future", "get_running_loop", "run_in_executor"}
+_NEED_THE_LOOP |= {"launch", "upload", "download"}  # also where they are imported in the function
 _BRIEF = 1 << 14  # elements
 _launching: list[State] = []
 
@@ -131,7 +132,7 @@ def launch(state: TaskState, queued: Outcome, fn: Any, args: Any, kwargs: dict[s
 def _needs_a_thread(call: Call, turn: Turn) -> bool:
     """A plain function runs at once, as on a GPU, unless that would hold up the loop."""
     reach = call.reach
-    if reach.names & _NEED_THE_LOOP:
+    if reach.needs_the_loop or reach.names & _NEED_THE_LOOP:
         return False
     if reach.models or not reach.code or turn.waiting_for():
         return True
@@ -166,6 +167,9 @@ def _launch_in_a_thread(
 ) -> None:
     modes, context = Modes(), copy_context()
     call.fn = as_of_now(call.fn)
+    if not (call.reach.models or may_change_containers(call.reach)):
+        call.args = tuple(map(_as_it_is_now, call.args))
+        call.kwargs = {name: _as_it_is_now(value) for name, value in call.kwargs.items()}
 
     def run() -> Any:
         try:
@@ -185,6 +189,15 @@ def _launch_in_a_thread(
         done.set_result(None)
         raise
     guard.watch(state, queued.event)
+
+
+def _as_it_is_now(value: Any) -> Any:
+    """After `launch(torch.stack, rows)`, the caller may fill `rows` again."""
+    if type(value) is list or type(value) is dict:
+        items = value.values() if type(value) is dict else value
+        if any(issubclass(type(item), torch.Tensor) for item in items):
+            return value.copy()
+    return value
 
 
 async def in_turn(

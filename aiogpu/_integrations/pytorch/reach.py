@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import inspect
 import sys
 from collections import UserDict, deque
 from collections.abc import Iterable, Iterator
@@ -10,11 +11,16 @@ from typing import Any
 
 import torch
 
+from aiogpu._api.graph.graph import Graph
+from aiogpu._api.kernels import Kernel
+
 _HOPS = 5  # through functions and objects. Containers are followed to any depth
 _LONG = 64  # items. A longer container that starts with a number or a string holds only those
 _PLAIN = {type(None), bool, int, float, complex, str, bytes}
 _LIBRARIES = {*sys.stdlib_module_names, "aiogpu", "anyio", "cupy", "cupyx", "numba", "numpy"}
 _LIBRARIES = (_LIBRARIES | {"scipy", "torch"}) - {"__main__", "test"}
+_OUR_MODULES = {"aiogpu", "aiogpu.testing", "aiogpu.mpi"}
+_OUR_API = ("aiogpu._api.", "aiogpu.testing", "aiogpu.mpi")
 _DESCRIPTORS = {property: "fget", staticmethod: "__func__", classmethod: "__func__"}
 _BOOKKEEPING = set(vars(torch.nn.Module()))
 
@@ -31,6 +37,7 @@ class Reach:
         self.code: list[CodeType] = []  # of the user's functions
         self.names: set[str] = set()  # that this code uses, and of the compiled functions
         self.optimizes = False
+        self.needs_the_loop = False  # whether it may call aiogpu
         self._array_type = array_type
         self._seen: dict[int, object] = {}
         self._queue: deque[tuple[Any, int]] = deque()
@@ -69,6 +76,8 @@ class Reach:
         elif issubclass(kind, torch.optim.Optimizer):
             self.optimizes = True
             self._add((value.param_groups, value.state), hops)
+        elif issubclass(kind, Kernel | Graph):
+            self.needs_the_loop = True
         elif issubclass(kind, ModuleType | type):
             if not _is_library(value.__name__ if kind is ModuleType else value.__module__):
                 self._add(self._named(value), hops - 1)
@@ -84,7 +93,9 @@ class Reach:
                 self._add((cell.cell_contents,), hops - 1)
         if _is_library(function.__globals__.get("__name__")):
             self.names.add(function.__name__)
+            self.needs_the_loop |= _is_our_call(function)
         else:
+            self.needs_the_loop |= _names_our_calls(function)
             names = names_in(function.__code__)
             self.code.append(function.__code__)
             self.names |= names
@@ -109,6 +120,8 @@ class Reach:
                     elif not callable(value):
                         self._add((value,), 0)
         self.modules += modules
+        forwards = (getattr(kind, "forward", None) for kind in set(map(type, modules)))
+        self.needs_the_loop |= any(map(_names_our_calls, forwards))
 
     def _named(self, owner: Any, *more: str) -> Iterator[Any]:
         """What a module or a class has under the names that the code uses, without running any."""
@@ -124,6 +137,24 @@ def names_in(code: CodeType) -> frozenset[str]:
     """The globals and attributes that it names, also in its lambdas and comprehensions."""
     inner = (names_in(const) for const in code.co_consts if isinstance(const, CodeType))
     return frozenset(code.co_names).union(*inner)
+
+
+def _is_our_call(value: Any) -> bool:
+    """Whether calling it needs a task."""
+    if type(value) is FunctionType and not inspect.iscoroutinefunction(value):
+        return str(value.__globals__.get("__name__")).startswith(_OUR_API)
+    return issubclass(type(value), Kernel | Graph)
+
+
+def _names_our_calls(function: Any) -> bool:
+    if type(function) is not FunctionType or _is_library(function.__globals__.get("__name__")):
+        return False
+    names = names_in(function.__code__)
+    found = [value for value in map(function.__globals__.get, names) if value is not None]
+    for value in found:
+        if type(value) is ModuleType and value.__name__ in _OUR_MODULES:
+            found += [inner for inner in map(vars(value).get, names) if inner is not None]
+    return any(map(_is_our_call, found))
 
 
 def _is_library(module: object) -> bool:

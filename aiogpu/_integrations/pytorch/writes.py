@@ -17,6 +17,9 @@ from aiogpu._integrations.pytorch.reach import Reach, names_in
 
 _REMEMBERED = 4096  # kinds of call
 _CHANGE_A_MODEL = {"backward", "load_state_dict", "step", "zero_grad"}
+_CHANGE_A_CONTAINER = {"append", "clear", "extend", "insert", "pop", "popitem", "remove", "reverse"}
+_CHANGE_A_CONTAINER |= {"setdefault", "shuffle", "sort", "update", "heappop", "heappush", "insort"}
+_DELETE = dis.opmap["DELETE_SUBSCR"]
 _HIDE_VERSIONS = {"data", "data_ptr", "numpy", "from_dlpack"}
 
 _written: dict[object, set[Literal["state", "others"]]] = {}
@@ -75,6 +78,12 @@ class Writes:
         written.update("others" if n < self._others else "state" for n in changed)
         _written[self._kind] = written
         return [self.tensors[n][0] for n in changed if not self.tensors[n][1]]
+
+
+def may_change_containers(reach: Reach) -> bool:
+    """Whether the call's code shows anything that could change a list or a dict."""
+    deletes = any(_DELETE in code.co_code[::2] for code in reach.code)
+    return deletes or bool(reach.names & _CHANGE_A_CONTAINER) or any(map(_assigns, reach.code))
 
 
 def _changes(name: str) -> bool:
