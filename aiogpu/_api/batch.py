@@ -10,7 +10,7 @@ import operator
 from collections import OrderedDict
 from collections.abc import Awaitable, Callable, Coroutine, Hashable, Iterable, Mapping, Set, Sized
 from concurrent.futures import Future
-from contextvars import Context
+from contextvars import Context, ContextVar
 from typing import Any, NamedTuple, Protocol, TypeAlias, TypeVar, overload
 from weakref import WeakValueDictionary
 
@@ -56,6 +56,9 @@ class _Batch:
         self.ended: Future[Event | None] | None = None  # made if a caller leaves while it runs
 
 
+_INSIDE: ContextVar[_Batch | None] = ContextVar("aiogpu.batch", default=None)
+
+
 class _Batcher:
     """One function's batches, on one loop and for one `self`. It exists only while it has some."""
 
@@ -74,12 +77,17 @@ class _Batcher:
         self._waiting: OrderedDict[_Batch, None] = OrderedDict()
         self._full: OrderedDict[_Batch, None] = OrderedDict()
         self._backlog = 0
-        self._running = 0
+        self._running: set[_Batch] = set()
         self._tasks: set[asyncio.Task[Any]] = set()  # the loop holds them only weakly
         self._timer: asyncio.Handle | None = None
 
     def add(self, key: tuple[Place, Hashable], item: Any, reply: asyncio.Future[Any]) -> _Batch:
         limits = self._limits
+        if _INSIDE.get() in self._running:
+            raise AiogpuError(
+                f"{self._name} calls itself, so its batches could wait for each other for ever: "
+                "move its body to a function without @batch, and call that"
+            )
         if self._backlog >= limits.backlog:
             raise asyncio.QueueFull(
                 f"{self._name} has {self._backlog} items waiting: try again, or raise backlog="
@@ -94,7 +102,7 @@ class _Batcher:
         if len(batch.items) == limits.max_size:
             del self._open[key]
             self._full[batch] = None
-            if self._running < limits.concurrency:
+            if len(self._running) < limits.concurrency:
                 self._take(batch)
                 # Not from this caller's step, or the batch would follow all of its work.
                 self._driver.soon(self._start, batch, context=Context())
@@ -120,10 +128,10 @@ class _Batcher:
     def _take(self, batch: _Batch) -> None:
         self._remove(batch)
         self._backlog -= len(batch.items)
-        self._running += 1
+        self._running.add(batch)
 
     def _set_timer(self) -> None:
-        if self._timer is None and self._waiting and self._running < self._limits.concurrency:
+        if self._timer is None and self._waiting and len(self._running) < self._limits.concurrency:
             oldest = next(iter(self._waiting))
             if self._limits.max_wait:
                 self._timer = self._loop.call_at(oldest.deadline, self._ring, context=Context())
@@ -137,7 +145,7 @@ class _Batcher:
     def _start_what_is_due(self) -> None:
         # uvloop's timers may ring half a millisecond early.
         now = self._loop.time() + 5e-4
-        while self._waiting and self._running < self._limits.concurrency:
+        while self._waiting and len(self._running) < self._limits.concurrency:
             oldest = next(iter(self._waiting))
             due = oldest if oldest.deadline <= now else next(iter(self._full), None)
             if due is None:
@@ -149,6 +157,7 @@ class _Batcher:
     def _start(self, batch: _Batch) -> None:
         # It belongs to none of its callers, and gets only their device and priority.
         context, place = Context(), batch.key[0]
+        context.run(_INSIDE.set, batch)
         if place != self._driver.pools.place:
             context.run(PLACE.set, place)
         task = self._loop.create_task(self._run(batch), name=self._name, context=context)
@@ -175,7 +184,7 @@ class _Batcher:
 
     def _finish(self, batch: _Batch, task: asyncio.Task[list[Any]]) -> None:
         self._tasks.discard(task)
-        self._running -= 1
+        self._running.remove(batch)
         cancelled = task.cancelled()
         error = AiogpuError(f"{self._name} was cancelled") if cancelled else task.exception()
         results = task.result() if error is None else [error] * len(batch.items)

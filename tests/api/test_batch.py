@@ -239,6 +239,21 @@ async def test_the_wrong_results(results, message):
 
 
 @on_the_cpu
+async def test_a_batch_cannot_call_its_own_function():
+    @aiogpu.batch(concurrency=1)
+    async def inner(items):
+        return await asyncio.gather(*(inner(0) for _ in items)) if any(items) else items
+
+    @aiogpu.batch(concurrency=1)
+    async def outer(items):
+        return await asyncio.gather(*map(inner, items))
+
+    assert await outer(0) == 0
+    with pytest.raises(aiogpu.AiogpuError, match="calls itself"):
+        await promptly(inner(1))
+
+
+@on_the_cpu
 async def test_bad_arguments():
     bad = {"max_size": 0, "max_wait": -1, "concurrency": 1.5, "backlog": 0, "key": 3}
     for name, value in bad.items():
