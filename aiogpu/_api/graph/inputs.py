@@ -89,7 +89,7 @@ class Inputs:
         self.tables: list[Table] = []
         self.used = StandIns(0)
         self._allowed = allowed
-        self._makes_tables = True
+        self._no_tables: set[type] = set()
         self._recording = recording
         self._script = script
         self._history = history
@@ -123,7 +123,7 @@ class Inputs:
         is_numeric = type(value) is np.ndarray or _is_a_list_of_numbers(value)
         is_large = type(value) is np.ndarray and value.nbytes > _HOST_BYTES
         is_wanted = key in history.changing or (is_numeric and history.changing) or is_large
-        is_wanted = is_wanted and self._makes_tables
+        is_wanted = is_wanted and type(value) not in self._no_tables
         if (
             not is_wanted
             or StandIns.NUMBERS not in self._allowed
@@ -134,10 +134,12 @@ class Inputs:
         self.tables.append(Table(value, self._script, source, subject, hash(key)))
         return self.tables[-1]
 
-    def forbid_tables(self) -> None:
+    def forbid_tables(self, kinds: tuple[type, ...] = (list, np.ndarray, str)) -> None:
         """The next attempt gets the real thing for each that has been made."""
-        self._makes_tables = False
-        self._script.frozen.update(table._origin for table in self.tables)
+        self._no_tables.update(kinds)
+        self._script.frozen.update(
+            table._origin for table in self.tables if table.__class__ in kinds
+        )
 
     def forbid(self, kind: StandIns, reason: str) -> None:
         """The function could tell these stand-ins from the real thing."""

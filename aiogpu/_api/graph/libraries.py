@@ -31,6 +31,7 @@ _IMPURE = """
     cupy.cuda cupy._io cupy.get_default_memory_pool cupy.random cupyx.profiler
     numpy.fromfile numpy.genfromtxt numpy.load numpy.loadtxt numpy.memmap numpy.random numpy.save
     numpy.savetxt numpy.set_printoptions numpy.seterr numpy.savez numpy.savez_compressed
+    numpy.datetime64
 """
 _VERDICTS = dict.fromkeys(_PURE.split(), True) | dict.fromkeys(_IMPURE.split(), False)
 

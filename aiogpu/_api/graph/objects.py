@@ -9,11 +9,14 @@ from typing import Any
 from aiogpu._api.graph import libraries
 from aiogpu._api.graph.holders import Class, Holder, Slot
 from aiogpu._api.graph.names import Chain, Names
+from aiogpu._api.graph.tables import OPERATORS
 from aiogpu._api.graph.walk import Walk
 from aiogpu._errors import Unreplayable
 
 # Special methods whose absence a function can depend on, without an error.
-_SPECIAL = {"__bool__", "__eq__", "__getattr__", "__getattribute__", "__len__", "__setattr__"}
+_OPTIONAL = "bool contains eq get getattr getattribute hash iter len missing ne set setattr"
+_SPECIAL = {f"__{name}__" for name in _OPTIONAL.split()}
+_SPECIAL |= {f"__{side}{name}__" for name in OPERATORS.split() for side in ("", "r", "i")}
 # An object with one of these special methods can be used without naming an attribute.
 _UNNAMED = """
     call iter next getattr getitem len bool contains enter aenter await aiter index float add

@@ -56,6 +56,15 @@ class Reads(Walk):
             self.note(value, value, source)
             self.distinct[type(value)].append(source)
 
+    def require_address(self, given: Any) -> int | None:
+        """The `id` of what this is or stands for, or None if it was not there before."""
+        for value, its_stand_in in self._given.values():
+            if its_stand_in is given:
+                source = self.sources[id(value)]
+                self.script.require(f"id({source}) == {id(value)}", "an object whose id it takes")
+                return id(value)
+        return None
+
     def finish(self) -> None:
         """The function has returned."""
         # Where it may have assigned what was there already, a replay needs that to be there too.
@@ -164,6 +173,8 @@ class Reads(Walk):
 
     def _object(self, value: Any, source: str, subject: str, replaceable: bool) -> Any:
         script, kind = self.script, type(value)
+        if kind is functools.partial and replaceable:
+            return self._partial(value, source, subject)
         if kind in PARTS or kind is types.BuiltinMethodType:
             self._parts(value, source, subject)
             return value
@@ -197,6 +208,25 @@ class Reads(Walk):
                     self.visit(getattr(value, name), read, subject)
         else:
             self.objects.add_opaque(value, source, subject)
+        return given
+
+    def _partial(self, value: Any, source: str, subject: str) -> Any:
+        """Its positional arguments cannot be assigned to, so their stand-ins need a new one."""
+        _, args, _ = (
+            self.visit(
+                getattr(value, name),
+                self.script.assign(f"{source}.{name}", subject),
+                subject,
+                replaceable=name == "args",
+            )
+            for name in PARTS[functools.partial]
+        )
+        given = value
+        if args is not value.args:
+            state = value.func, args, value.keywords, vars(value)
+            (given := functools.partial(value.func)).__setstate__(state)  # type: ignore[attr-defined]
+        self.note(value, given, source)
+        self.distinct[functools.partial].append(source)
         return given
 
     def _parts(self, value: Any, source: str, subject: str) -> None:

@@ -21,6 +21,7 @@ from aiogpu._api.graph.lines import Line, Load
 from aiogpu._api.graph.names import Chain
 from aiogpu._api.graph.reads import Reads
 from aiogpu._api.graph.tables import Table, as_a_number
+from aiogpu._errors import Unreplayable
 from aiogpu._runtime.traced import TRACEABLE, Traced, follow
 
 _ACCESSORS: dict[str, tuple[Chain, ...]] = {
@@ -61,7 +62,7 @@ class Shadows:
 
     def cast(self, names: dict[str, Any], shadows: dict[str, Any]) -> None:
         for name, shadow in shadows.items():
-            is_needed = name in _ACCESSORS or shadow in (_type, _isinstance)
+            is_needed = name in _ACCESSORS or shadow in (_type, _isinstance, self._id, self._hash)
             if is_needed or StandIns.NUMBERS in self._reads.inputs.used:
                 self._cast.append((names, name, names.get(name, ABSENT), shadow))
                 names[name] = shadow
@@ -80,10 +81,28 @@ class Shadows:
             return _type
         if value is isinstance:
             return _isinstance
+        if value is id:
+            return self._id
+        if value is hash:
+            return self._hash
         for name, chains in _ACCESSORS.items():
             if value is getattr(builtins, name):
                 return functools.partial(self._access, value, chains)
         return _following(value)
+
+    def _id(self, value: Any) -> int:
+        """Objects are checked by their contents, so this holds the capture to the very one."""
+        if not self._reads.script.is_being_written():
+            return id(value)
+        if (address := self._reads.require_address(value)) is None:
+            raise Unreplayable("it takes the id of an object that it has made")
+        return address
+
+    def _hash(self, value: Any) -> int:
+        kind: Any = type(value)
+        if kind.__hash__ is object.__hash__ and self._reads.script.is_being_written():
+            self._reads.require_address(value)
+        return hash(value)
 
     def _access(self, function: Any, chains: tuple[Chain, ...], *args: Any) -> Any:
         if self._reads.script.is_being_written():

@@ -1,7 +1,7 @@
 """A stand-in for what is too large or changeable to check whole. Only what is used is checked."""
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
 import numpy as np
@@ -10,9 +10,10 @@ from aiogpu._errors import Unreplayable
 from aiogpu._runtime.script import Script
 from aiogpu._runtime.traced import TRACEABLE, Traced, frozen, is_traced, trace
 
-_OPERATORS = "add sub mul matmul truediv floordiv mod divmod pow lshift rshift and or xor"
+_FEW = 64  # items of a host array that are traced one by one, when it is iterated over
+OPERATORS = "add sub mul matmul truediv floordiv mod divmod pow lshift rshift and or xor"
 _OTHERS = """
-    setitem delitem iter reversed contains bool hash eq ne lt le gt ge neg pos abs invert
+    setitem delitem reversed contains bool hash eq ne lt le gt ge neg pos abs invert
     int float complex index str repr format bytes fspath array_ufunc array_function reduce_ex
 """
 
@@ -58,6 +59,13 @@ class Table:
             script.require(f"type({row}) is {script.constant(np.ndarray)}", self._subject)
             return Table(value, script, row, self._subject, self._origin)
         return self._traced(value, source)
+
+    def __iter__(self) -> Iterator[Any]:
+        if not self._script.is_being_written():
+            return iter(self._value)  # type: ignore[no-any-return]
+        if type(self._value) is not np.ndarray or not self._value.ndim or len(self) > _FEW:
+            self._give_up()
+        return map(self.__getitem__, range(len(self)))
 
     def __len__(self) -> int:
         return self._checked(len)  # type: ignore[no-any-return]
@@ -105,7 +113,7 @@ def _any_other_use(name: str) -> Callable[..., Any]:
 
 
 for _name in (
-    *(side + name for name in _OPERATORS.split() for side in ("", "r", "i")),
+    *(side + name for name in OPERATORS.split() for side in ("", "r", "i")),
     *_OTHERS.split(),
 ):
     setattr(Table, f"__{_name}__", _any_other_use(f"__{_name}__"))

@@ -184,7 +184,7 @@ class Watcher:
         reads = self._reads
         if found := attributes & {*_INTROSPECTIVE, "tofile"}:
             raise Unreplayable(f"it uses {found.pop()}")
-        names = attributes | {load.name for load in line.loads}
+        names = {name for load in line.loads for name in (load.name, *load.attributes)}
         if found := names & _ABOUT_MEMORY:
             reads.inputs.forbid(StandIns.ARRAYS, f"it uses {found.pop()}")
         for scope, name in line.stores:
@@ -205,6 +205,8 @@ class Watcher:
                 reads.objects.reflect()
         if line.matches_sequence:
             reads.inputs.forbid_tables()
+        if "isscalar" in names:  # which knows a string by its exact type
+            reads.inputs.forbid_tables((str,))
         if line.matches_class:
             named = [holder.before.get("__match_args__", ()) for holder in reads.holders.values()]
             for name in sum(named, tuple(line.strings)):

@@ -126,7 +126,7 @@ class Writes:
         inputs = self._reads.inputs
         (layout,), (address,), (block,) = inputs.describe((array,))
         if type(array) is not inputs.ndarray:
-            raise Unreplayable(f"it makes a {type(array).__name__}, which a replay could not")
+            raise Unreplayable(f"it makes an array of the subclass {type(array).__name__}")
         self._capture.needs_a_view(block)
         for given in self._inputs[block] if array.size else ():
             start = given.address

@@ -93,7 +93,7 @@ def install(patches: Patches, recording: Recording) -> None:
     def making_full(full: Function) -> Function:
         def full_(shape: Any, fill_value: Any, dtype: Any = None, *args: Any, **kwargs: Any) -> Any:
             if type(fill_value) is Traced:
-                dtype = np.array(fill_value.value).dtype if dtype is None else np.dtype(dtype)
+                dtype = dtype_of(fill_value) if dtype is None else np.dtype(dtype)
                 fill_value = in_memory(fill_value, dtype)
             return full(shape, fill_value, dtype, *args, **kwargs)
 
@@ -119,6 +119,15 @@ def install(patches: Patches, recording: Recording) -> None:
     patches.wrap(cupy, "copyto", copying)
     patches.wrap(cupy, "full", making_full)
     patches.wrap(cupy, "full_like", making_full_like)
+
+
+def dtype_of(number: Traced) -> Any:
+    """That of an array of it. An int's depends on its size, so each replay checks that."""
+    return follow(_inferred, number) if type(number.value) is int else _inferred(number.value)
+
+
+def _inferred(number: Any) -> Any:
+    return np.array(number).dtype
 
 
 def _is_a_shortcut(exponent: Any) -> bool:

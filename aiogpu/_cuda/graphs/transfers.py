@@ -14,6 +14,7 @@ import numpy as np
 from aiogpu._cuda.context import Context
 from aiogpu._cuda.cupy.arrays import NUMBERS
 from aiogpu._cuda.cupy.states import running
+from aiogpu._cuda.graphs.numbers import dtype_of
 from aiogpu._cuda.graphs.streams import captured_stream, outside_any_task
 from aiogpu._cuda.streams import pop_stream, push_stream
 from aiogpu._errors import Unreplayable
@@ -105,7 +106,10 @@ def _traced_in(value: Any, index: tuple[int, ...] = ()) -> Iterator[tuple[tuple[
 def _with_values(value: Any) -> Any:
     if type(value) in (list, tuple):
         return [_with_values(item) for item in value]
-    return value.value if is_traced(value) else value
+    if not is_traced(value):
+        return value
+    dtype_of(value)  # holds the capture to it
+    return value.value
 
 
 def _is_host_index(part: Any) -> bool:

@@ -2,6 +2,7 @@
 
 import collections.abc
 import dataclasses
+import functools
 import math
 import os
 import tempfile
@@ -12,6 +13,7 @@ from unittest import mock
 
 import numpy as np
 
+import aiogpu
 from tests.api.graph.both_ways import plain, replayed
 
 
@@ -182,3 +184,130 @@ async def test_an_element_of_a_row(graph, xp):
     for _ in range(6):
         table += 1
         yield await step(x)
+
+
+@replayed
+async def test_a_row_of_a_large_host_array_that_is_unpacked(graph, xp):
+    @graph
+    async def step(x, n):
+        u, v = wind[n]
+        return x * u + v
+
+    wind, x = np.arange(400_000.0).reshape(-1, 2), xp.ones(2)
+    for n in range(6):
+        yield await step(x, n)
+
+
+@replayed(captures=3)
+async def test_an_int_whose_size_decides_a_dtype(graph, xp):
+    @graph
+    async def make(n):
+        return xp.array([n, 1]), xp.full(2, n)
+
+    for n in (1, 2**63, 4, -5, 2**63 + 2048):
+        yield await make(n)
+
+
+@replayed
+async def test_the_arguments_of_a_partial(graph, xp):
+    @graph
+    async def apply(force, x):
+        return force(x), force
+
+    def linear(a, w, x, b):
+        return a * x + b * w
+
+    for n, w in enumerate([xp.full(2, n) for n in range(6)]):
+        force = functools.partial(linear, n, w, b=n / 2)
+        result, same = await apply(force, xp.ones(2))
+        yield result, same is force
+
+
+@replayed(captures=3)
+async def test_whether_a_string_that_changes_is_a_scalar(graph, xp):
+    @graph
+    async def step(x, label):
+        return x * np.isscalar(label)
+
+    x = xp.ones(2)
+    for n in range(6):
+        yield await step(x, str(n % 2))
+
+
+@replayed
+async def test_an_operator_that_a_class_gains(graph, xp):
+    class Vector:
+        def __add__(self, x):
+            return x + 1
+
+    @graph
+    async def step(v, x):
+        v += x
+        return v
+
+    x = xp.ones(2)
+    for n in range(4):
+        if n == 2:
+            Vector.__iadd__ = lambda self, x: x - 1
+        yield await step(Vector(), x)
+
+
+@plain("datetime64")
+async def test_numpys_clock(graph, xp):
+    @graph
+    async def step():
+        return np.datetime64("now").astype(int) > 0  # here
+
+    yield await step()
+
+
+@replayed(captures=4)
+async def test_state_that_is_kept_by_id(graph, xp):
+    @graph
+    async def update(weights):
+        momentum[id(weights)] += weights
+        weights += momentum[id(weights)]
+
+    layers = [xp.full(2, n + 1.0) for n in range(2)]
+    momentum = {id(weights): xp.zeros(2) for weights in layers}
+    for weights in layers * 4:
+        await update(weights)
+        yield layers
+
+
+@replayed
+async def test_the_hash_of_an_object(graph, xp):
+    class Mesh:
+        pass
+
+    @graph
+    async def is_the_first(mesh):
+        return hash(mesh) == first
+
+    meshes = Mesh(), Mesh()
+    first = hash(meshes[0])
+    for mesh in meshes * 2:
+        yield await is_the_first(mesh)
+
+
+@plain("id of an object that it has made")
+async def test_the_id_of_a_new_object(graph, xp):
+    @graph
+    async def make():
+        return (x := xp.ones(2)), id(x)  # here
+
+    for _ in range(2):
+        x, address = await make()
+        yield id(x) == address
+
+
+@replayed(captures=5)
+async def test_whether_arrays_share_memory(graph, xp):
+    @graph
+    async def overlap(a, b):
+        return aiogpu.xp.may_share_memory(a, b)
+
+    x = xp.zeros(8)
+    pairs = [(x[:2], x[2:4]), (x[4:6], x[6:]), (x[:2], x[1:3])]
+    for a, b in pairs * 2:
+        yield await overlap(a, b)
