@@ -123,7 +123,7 @@ fft: _Fft
 
 class _Linalg:
     cholesky = cond = cross = det = eigvals = eigvalsh = inv = matmul = matrix_power = _operation
-    matrix_rank = matrix_transpose = norm = pinv = solve = tensordot = tensorinv = _operation
+    matrix_rank = matrix_transpose = norm = pinv = solve = tensorinv = _operation
     tensorsolve = _operation
     eig = eigh = lstsq = qr = slogdet = svd = _function
     def __getattr__(self, name: str) -> Any: ...

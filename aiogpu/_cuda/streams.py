@@ -62,8 +62,11 @@ class CudaEvent(Event):
         status = eventQuery(self.ptr)
         if status:
             return status == NOT_READY or stream.context.fail(status)
-        if self.host_progress and host_work.unfinished(self.host_progress):
-            return True
+        if progress := self.host_progress:
+            if host_work.unfinished(progress):
+                return True
+            if stream.host_progress is progress:
+                stream.host_progress = {}  # so that its later events have nothing to ask
         if self.seq > stream.reached:
             stream.reached = self.seq
         return False

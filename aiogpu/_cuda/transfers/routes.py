@@ -200,7 +200,7 @@ class Transfers:
         if not nbytes:
             outcome.value = np.empty(shape, dtype) if out is None else out
             return
-        source = array if array.flags.c_contiguous else array.copy()
+        source = array if array._c_contiguous else array.copy()
 
         if target is None and nbytes > SMALL:
             stream.reclaimer.let_go()
@@ -213,7 +213,7 @@ class Transfers:
         elif lease := self._stage(stream, nbytes):
             _copy(stream, lease.address, data_of(source).ptr, nbytes)
             if target is None:
-                outcome.value = Later(lambda: lease.view(shape, dtype).copy())
+                outcome.value = Later(_copy_out, lease.view(shape, dtype), lease)
                 stream.reclaimer.hold(outcome.segment, lease)
                 return
             work = Callback(stream.record(), lambda: np.copyto(target, lease.view(shape, dtype)))
@@ -264,6 +264,10 @@ def _is_direct(stream: CudaStream, host: HostArray, write: bool) -> bool:
     """Whether the stream itself can copy to or from this memory."""
     is_plain = host.flags.c_contiguous and host.dtype.isnative
     return is_plain and is_pinned(host) and not conflicts(stream.host_progress, host, write)
+
+
+def _copy_out(staged: HostArray, its_lease: Lease) -> HostArray:
+    return staged.copy()
 
 
 def _copy(stream: CudaStream, target: int, source: int, nbytes: int) -> None:
