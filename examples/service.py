@@ -55,6 +55,8 @@ class Encoder(torch.nn.Module):
 
     @torch.inference_mode()
     def forward(self, input_ids, attention_mask, **others):
+        if sys.platform == "linux" and not self.on_gpu:
+            os.nice(max(10 - os.nice(0), 0))  # this thread only, so that the loop gets a core first
         words = self.bert(input_ids, attention_mask, **others).last_hidden_state
         return torch.nn.functional.normalize((words * attention_mask[..., None]).sum(1))
 
