@@ -25,7 +25,7 @@ from aiogpu._errors import AiogpuError, DeviceError, KernelError
 from aiogpu._integrations import pytorch as _pytorch
 from aiogpu._integrations.ipython import load_ipython_extension
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "AiogpuError",
     "Array",
