@@ -8,6 +8,7 @@ import time
 import weakref
 from dataclasses import dataclass
 
+import numpy as np
 import pytest
 
 import aiogpu
@@ -345,3 +346,23 @@ async def test_nothing_is_kept(way):
 async def test_tensors_without_strides(way):
     for x in (torch.eye(2).to_sparse(), torch.empty(0), torch.empty(2, device="meta")):
         assert (await way(torch.clone, x)).shape == x.shape
+
+
+@on_the_cpu
+@pytest.mark.parametrize("change", [lambda model, host: model.train(), lambda _, h: h.fill(2)])
+async def test_a_change_that_cannot_be_ordered_fails_the_launch(change):
+    model, host = torch.nn.Dropout().eval(), np.ones(4)
+    with Latch():
+        queued = aiogpu.launch(lambda: model(torch.tensor(host)))
+        change(model, host)
+    with pytest.raises(aiogpu.KernelError, match="await the launch first"):
+        await queued
+
+
+@on_the_cpu
+async def test_an_earlier_launch_may_make_such_a_change():
+    model, host = torch.nn.Dropout(), np.ones(4)
+    with Latch():
+        aiogpu.launch(lambda: (model.eval(), host.fill(2)))
+        queued = aiogpu.launch(lambda: model(torch.tensor(host)))
+    assert (await queued).tolist() == [2] * 4

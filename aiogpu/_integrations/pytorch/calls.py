@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch._C import DisableTorchFunction
 
+from aiogpu._api import host_arrays
 from aiogpu._asyncio.tasks import TaskState
 from aiogpu._errors import KernelError
 from aiogpu._integrations.pytorch import dlpack, guard
@@ -107,6 +108,11 @@ class Call:
         self.state.begin(uses)
         self.state.end()
 
+    def untracked(self) -> list[object]:
+        """What it depends on, though the tracker cannot order a change of it."""
+        modes = (module.training for module in self.reach.modules)
+        return [*modes, *map(host_arrays.sample, self.reach.host_arrays)]
+
     def refusal(self) -> KernelError:
         name = getattr(self.fn, "__name__", type(self.fn).__name__)
         return KernelError(
@@ -170,10 +176,17 @@ def _launch_in_a_thread(
     if not (call.reach.models or may_change_containers(call.reach)):
         call.args = tuple(map(_as_it_is_now, call.args))
         call.kwargs = {name: _as_it_is_now(value) for name, value in call.kwargs.items()}
+    # An earlier launch may make such a change, and that would be in order.
+    expected = None if guard.is_watching() else call.untracked()
 
     def run() -> Any:
         try:
             turn.wait()
+            if expected is not None and call.untracked() != expected:
+                raise KernelError(
+                    f"a NumPy array or a module's train() mode was changed before {queued.name} "
+                    "could use it: await the launch first, or pass it a copy"
+                )
             with modes.in_force():
                 result = context.run(call.run)
             if call.surprises and turn.overlaps_others(call.surprises):

@@ -70,6 +70,10 @@ def watch(state: TaskState, event: Event) -> None:
     Call(state.driver.poller, event, reached)
 
 
+def is_watching() -> bool:
+    return any(event.pending() for event in _watched.events)
+
+
 def unfinished(uses: list[Use]) -> list[Event]:
     """What the host must wait for before it makes these uses itself."""
     segments = set(hazards.in_the_way(uses))

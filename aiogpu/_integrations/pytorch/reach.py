@@ -9,6 +9,7 @@ from collections.abc import Iterable, Iterator
 from types import BuiltinMethodType, CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
 
+import numpy as np
 import torch
 
 from aiogpu._api.graph.graph import Graph
@@ -32,6 +33,7 @@ class Reach:
         self.tensors: list[torch.Tensor] = []  # that belong to no module
         self.state: list[tuple[torch.nn.Module, torch.Tensor]] = []  # parameters, buffers, ...
         self.arrays: list[Any] = []
+        self.host_arrays: list[Any] = []  # NumPy's, that it is given or names itself
         self.models: list[torch.nn.Module] = []
         self.modules: list[torch.nn.Module] = []  # the models, and all their parts
         self.code: list[CodeType] = []  # of the user's functions
@@ -58,6 +60,9 @@ class Reach:
             self.arrays.append(value)
         elif issubclass(kind, torch.Tensor):
             self.tensors.append(value)
+        elif kind is np.ndarray:
+            if hops >= _HOPS - 1 and not value.dtype.hasobject and value.nbytes:
+                self.host_arrays.append(value)
         elif issubclass(kind, list | tuple | deque | set | dict | UserDict):
             items = value.values() if issubclass(kind, dict | UserDict) else value
             if len(items) <= _LONG or type(next(iter(items))) not in (int, float, str, bytes):
