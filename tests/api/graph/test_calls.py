@@ -306,11 +306,15 @@ async def latches(x):
 
 @pytest.mark.parametrize("child", [downloads, uploads, threads, latches])
 async def test_what_cannot_be_captured_is_named(xp, child):
+    async def later(x):
+        await asyncio.sleep(0)  # early Python 3.12 mishandles a group's task that fails eagerly
+        await child(x)
+
     @aiogpu.graph
     async def tree(x):
         async with asyncio.TaskGroup() as group:
             group.create_task(chain(x))
-            group.create_task(child(x))
+            group.create_task(later(x))
 
     x, before = xp.ones((4, 4)), asyncio.all_tasks()
     with pytest.raises(aiogpu.AiogpuError, match="The graph tree cannot capture") as caught:
