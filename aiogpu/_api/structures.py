@@ -25,7 +25,7 @@ def is_structure(value: Any) -> bool:
     """Nested lists and tuples with no array, dict or dataclass in them are not one."""
     if not isinstance(value, list | tuple):
         return isinstance(value, Mapping) or _is_dataclass(value)
-    if all(issubclass(kind, _NUMBERS) for kind in set(map(type, value))):
+    if _are_numbers(value):
         return False
     return any(is_array(item) or is_structure(item) for item in value)
 
@@ -34,8 +34,7 @@ def is_numbers(value: object) -> bool:
     """Whether it is a list or a tuple of numbers, to any depth."""
     if not isinstance(value, list | tuple):
         return False
-    plain = all(issubclass(kind, _NUMBERS) for kind in set(map(type, value)))
-    return plain or all(map(is_numbers, value))
+    return _are_numbers(value) or all(map(is_numbers, value))
 
 
 def children(value: Any) -> dict[Any, Any] | None:
@@ -91,6 +90,10 @@ def _copy(original: Any) -> Any:
             if isinstance(value, MutableMapping) and value is not original:
                 object.__setattr__(made, name, _copy(value))
     return made
+
+
+def _are_numbers(items: Iterable[object]) -> bool:
+    return all(issubclass(kind, _NUMBERS) for kind in set(map(type, items)))
 
 
 def _is_dataclass(value: object) -> bool:

@@ -5,8 +5,9 @@ is done fails on every other thread, and spoils that capture. Threads in relaxed
 """
 
 import ctypes
-import os
 import threading
+
+from aiogpu._cuda.devices import driver
 
 _RELAXED = 2  # CU_STREAM_CAPTURE_MODE_RELAXED
 
@@ -16,8 +17,7 @@ class _CaptureMode(threading.local):
 
     def relax(self) -> None:
         """Callers test `relaxed` first, which is quicker than a call."""
-        driver = ctypes.CDLL("nvcuda.dll" if os.name == "nt" else "libcuda.so.1")
-        driver.cuThreadExchangeStreamCaptureMode(ctypes.byref(ctypes.c_int(_RELAXED)))
+        driver().cuThreadExchangeStreamCaptureMode(ctypes.byref(ctypes.c_int(_RELAXED)))
         self.relaxed = True
 
 

@@ -22,7 +22,7 @@ def count() -> int:
 
 def count_if_initialised() -> int:
     found = ctypes.c_int()
-    return 0 if _driver().cuDeviceGetCount(ctypes.byref(found)) else found.value
+    return 0 if driver().cuDeviceGetCount(ctypes.byref(found)) else found.value
 
 
 @functools.cache
@@ -37,5 +37,5 @@ def count_in_a_child(visible: str | None) -> int:
 
 
 @functools.cache
-def _driver() -> ctypes.CDLL:
+def driver() -> ctypes.CDLL:
     return ctypes.CDLL(DRIVER)
