@@ -3,6 +3,7 @@
 import asyncio
 import gc
 import json
+import time
 import weakref
 from types import SimpleNamespace
 from unittest import mock
@@ -230,7 +231,8 @@ def test_a_picture_does_not_grow_with_the_trace():
 
 async def test_a_row_is_named_after_its_coroutine_and_a_thread_has_a_span(xp):
     def model():
-        xp.ones(4)
+        xp.ones(4).get()  # so the device has begun the span
+        time.sleep(0.01)
 
     async def answer():
         await aiogpu.to_thread(model)
@@ -239,4 +241,4 @@ async def test_a_row_is_named_after_its_coroutine_and_a_thread_has_a_span(xp):
         await asyncio.gather(answer(), answer())
     spans = [span for span in trace.spans if span.kind == "launch"]
     assert [(span.task, span.name) for span in spans] == [("answer", "model")] * 2
-    assert spans[0].row != spans[1].row
+    assert spans[0].row != spans[1].row and all(span.end - span.start > 0.009 for span in spans)
