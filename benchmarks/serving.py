@@ -40,7 +40,7 @@ def requests(model):
 
 
 async def client(port, choices, seconds, pause=0):
-    """When each request began, and how long it took."""
+    """The time that each request took."""
     reader, writer = await asyncio.open_connection("127.0.0.1", port)
     times, end = [], now() + seconds
     with contextlib.closing(writer):
