@@ -61,6 +61,7 @@ _PASSIVE = """
     typing.Generic typing.Protocol contextlib.AbstractContextManager
     contextlib.AbstractAsyncContextManager contextlib.ContextDecorator
 """
+_PASSIVE_CLASSES = frozenset(_PASSIVE.split())
 
 NAMESPACES = {"argparse.Namespace", "types.SimpleNamespace"}
 WRAPPERS = {"collections.ChainMap", "collections.UserDict", "collections.UserList"}
@@ -144,7 +145,7 @@ def is_transparent(kind: type) -> bool:
     """Whether reading an instance's attributes and items tells all about it."""
     return issubclass(kind, enum.Enum) or all(
         (is_python_class(base) and "__getattribute__" not in vars(base))
-        or full_name(base) in _PASSIVE.split()
+        or full_name(base) in _PASSIVE_CLASSES
         or base.__module__ == "collections.abc"
         for base in kind.__mro__
     )

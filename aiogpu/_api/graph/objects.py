@@ -15,8 +15,7 @@ from aiogpu._errors import Unreplayable
 
 # Special methods whose absence a function can depend on, without an error.
 _OPTIONAL = "bool contains eq get getattr getattribute hash iter len missing ne set setattr"
-_SPECIAL = {f"__{name}__" for name in _OPTIONAL.split()}
-_SPECIAL |= {f"__{side}{name}__" for name in OPERATORS.split() for side in ("", "r", "i")}
+_SPECIAL = {f"__{name}__" for name in _OPTIONAL.split()} | {*OPERATORS}
 # An object with one of these special methods can be used without naming an attribute.
 _UNNAMED = """
     call iter next getattr getitem len bool contains enter aenter await aiter index float add

@@ -11,7 +11,8 @@ from aiogpu._runtime.script import Script
 from aiogpu._runtime.traced import TRACEABLE, Traced, frozen, is_traced, trace
 
 _FEW = 64  # items of a host array that are traced one by one, when it is iterated over
-OPERATORS = "add sub mul matmul truediv floordiv mod divmod pow lshift rshift and or xor"
+_BINARY = "add sub mul matmul truediv floordiv mod divmod pow lshift rshift and or xor"
+OPERATORS = [f"__{side}{name}__" for name in _BINARY.split() for side in ("", "r", "i")]
 _OTHERS = """
     setitem delitem reversed contains bool hash eq ne lt le gt ge neg pos abs invert
     int float complex index str repr format bytes fspath array_ufunc array_function reduce_ex
@@ -112,11 +113,8 @@ def _any_other_use(name: str) -> Callable[..., Any]:
     return method
 
 
-for _name in (
-    *(side + name for name in OPERATORS.split() for side in ("", "r", "i")),
-    *_OTHERS.split(),
-):
-    setattr(Table, f"__{_name}__", _any_other_use(f"__{_name}__"))
+for _name in (*OPERATORS, *(f"__{name}__" for name in _OTHERS.split())):
+    setattr(Table, _name, _any_other_use(_name))
 
 
 def as_a_number(value: Any) -> Any:
