@@ -31,9 +31,9 @@ from aiogpu._compiler.frontend.values import (
 from aiogpu._compiler.ir import DType, integer
 from aiogpu._compiler.source import Refusal
 
-_REDUCTIONS = ("all", "any", "argmax", "argmin", "clip", "copy", "dot", "max", "mean", "min")
-_OF_ARRAYS = {name: getattr(np, name) for name in (*_REDUCTIONS, "prod", "round", "sum", "trace")}
-_OF_ARRAYS |= {name: getattr(np, name) for name in ("cumsum", "std", "transpose", "var")}
+_AS_FUNCTIONS = """all any argmax argmin clip copy cumsum dot max mean min prod round std sum trace
+    transpose var"""
+_OF_ARRAYS = {name: getattr(np, name) for name in _AS_FUNCTIONS.split()}
 _OF_ARRAYS |= {"conj": np.conjugate, "conjugate": np.conjugate}
 _OF_ARRAYS |= {"fill": array_functions.fill, "tolist": array_functions.tolist}
 _OF_NUMBERS = {
