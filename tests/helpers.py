@@ -17,6 +17,11 @@ SLOW = 0.03  # seconds. Too short a time could only let a broken test pass, neve
 PATIENCE = 5  # seconds, for what must not wait for a latch
 
 
+def each(table):
+    """The expressions of a table, which semicolons and line ends separate."""
+    return [item.strip() for item in table.replace("\n", ";").split(";") if item.strip()]
+
+
 def load_kernels(xp):
     """A GPU waits for every stream when it first meets a kernel, which would hide races."""
     for shape in (4, (4, 4)):

@@ -51,10 +51,6 @@ xp.astype(x, float, copy=False).fill(1); xp.nan_to_num(x.__itruediv__(y > 0.5), 
 WRITES_IN_C_ORDER = "x.sort(); x.sort(0); x.partition(3)"
 
 
-def each(table):
-    return [item.strip() for item in table.replace("\n", ";").split(";") if item.strip()]
-
-
 def operands(layout="C", seed=0):
     random = np.random.default_rng(seed)
     x, y = (random.random((21, 14)).copy(layout) for _ in range(2))

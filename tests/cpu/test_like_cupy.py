@@ -8,7 +8,7 @@ import pytest
 
 import aiogpu
 from aiogpu._cpu.names import SHARED
-from tests.cpu.operations import each
+from tests.helpers import each
 
 pytestmark = [
     pytest.mark.backends("cpu", "cuda"),

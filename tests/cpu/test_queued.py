@@ -10,16 +10,8 @@ import scipy
 import aiogpu
 from aiogpu._runtime.observers import observers
 from aiogpu.testing import Latch
-from tests.cpu.operations import (
-    READS,
-    SHAPED_LATER,
-    WAIT,
-    WRITES,
-    WRITES_IN_C_ORDER,
-    each,
-    operands,
-)
-from tests.helpers import promptly
+from tests.cpu.operations import READS, SHAPED_LATER, WAIT, WRITES, WRITES_IN_C_ORDER, operands
+from tests.helpers import each, promptly
 
 pytestmark = [
     pytest.mark.backends("cpu"),

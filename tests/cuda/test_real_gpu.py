@@ -7,7 +7,7 @@ import pytest
 
 import aiogpu
 from aiogpu.testing import Latch, delay
-from tests.helpers import SLOW, old_array, promptly, python, read, turns
+from tests.helpers import SLOW, each, old_array, promptly, python, read, turns
 
 pytestmark = [pytest.mark.usefixtures("installed"), pytest.mark.backends("cuda")]
 
@@ -35,7 +35,7 @@ async def test_work_that_makes_no_array_lands_on_the_tasks_stream(xp):
         eval(operation, names)
         await aiogpu.synchronize()
 
-    for operation in IN_PLACE.strip().replace("\n", "; ").split("; "):
+    for operation in each(IN_PLACE):
         await asyncio.create_task(work(operation))
         latches = []
         task = asyncio.create_task(hog())

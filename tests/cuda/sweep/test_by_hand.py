@@ -12,8 +12,8 @@ import pytest
 
 import aiogpu
 from aiogpu.testing import delay
-from tests.cuda.sweep.trial import RACES, WAITS, faults_of, lines
-from tests.helpers import SLOW
+from tests.cuda.sweep.trial import RACES, WAITS, faults_of
+from tests.helpers import SLOW, each
 
 pytestmark = [
     pytest.mark.usefixtures("installed"),
@@ -266,8 +266,8 @@ def names(xp):
         "Subclass": type("Subclass", (xp.ndarray,), {}),
         "address": lambda array: pointer(array).ptr,
         **{
-            each.__name__: each
-            for each in (pointer, foreign, unowned, on, graph, csr, unseen, doubled)
+            helper.__name__: helper
+            for helper in (pointer, foreign, unowned, on, graph, csr, unseen, doubled)
         },
         "twice": kernel("T a", "T b", "b = 2 * a", "twice"),
         "gather": kernel("raw T a, I at", "T b", "b = a[at]", "gather"),
@@ -290,12 +290,12 @@ def names(xp):
     + [pytest.param(text, id=it, marks=pytest.mark.hardware(it)) for it, text in ON_A_GPU.items()],
 )
 async def test_gives_the_values_of_one_stream(names, text):
-    found = {line: faults for line in lines(text) if (faults := await faults_of(line, names))}
+    found = {line: faults for line in each(text) if (faults := await faults_of(line, names))}
     assert found == {}
 
 
 async def test_what_hides_its_arrays_is_in_order_too(names):
-    found = {line: set(await faults_of(line, names)) - {WAITS} for line in lines(BARRIERS)}
+    found = {line: set(await faults_of(line, names)) - {WAITS} for line in each(BARRIERS)}
     assert {line: faults for line, faults in found.items() if faults} == {}
 
 
@@ -346,5 +346,5 @@ async def test_across_devices(names, xp):
 
     text = "on_other(x.copy); on_other(x.T.copy); on_other(cp.array, x); on_other(x.get)"
     text += "; cp.copyto(y, on_other(cp.asarray, x))"
-    for line in lines(text):
+    for line in each(text):
         assert await faults_of(line, names | {"on_other": on_other}) == [], line

@@ -6,7 +6,6 @@ another just after it. A third task reads those that the line does not change.
 
 import asyncio
 import contextlib
-import re
 
 import numpy as np
 
@@ -38,10 +37,6 @@ ARRAYS = {
 
 class Refused(Exception):
     """The line does not run even by itself."""
-
-
-def lines(text):
-    return [part.strip() for part in re.split(r"[;\n]", text) if part.strip()]
 
 
 async def faults_of(line, names):
