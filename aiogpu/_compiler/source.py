@@ -14,7 +14,6 @@ import functools
 import inspect
 import linecache
 import re
-import sys
 import warnings
 import weakref
 from collections.abc import Iterator
@@ -22,6 +21,7 @@ from types import CellType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple, TypeAlias
 
 from aiogpu._errors import KernelError
+from aiogpu._stdlib import is_standard
 
 Definition: TypeAlias = ast.FunctionDef | ast.Lambda
 
@@ -119,7 +119,7 @@ def _is_a_library(value: Any) -> bool:
     if isinstance(value, ModuleType | FunctionType | type):
         module = value.__name__ if isinstance(value, ModuleType) else value.__module__
         package = str(module).partition(".")[0]
-        return package in ("aiogpu", "numpy", "cupy", "scipy") or package in sys.stdlib_module_names
+        return package in ("aiogpu", "numpy", "cupy", "scipy") or is_standard(package)
     return False
 
 

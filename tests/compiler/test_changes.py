@@ -5,6 +5,7 @@ import importlib
 import sys
 import types
 import weakref
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -146,3 +147,16 @@ async def test_a_damaged_cache_only_costs_a_compilation(tmp_path, monkeypatch, d
     else:  # root could write to a read-only one
         monkeypatch.setenv("AIOGPU_CACHE_DIR", str(file / "cache"))
     assert cache.compiled("key", lambda: b"third") == b"third"
+
+
+async def test_a_module_with_the_name_of_one_of_pythons(tmp_path, monkeypatch):
+    (tmp_path / "wave.py").write_text("SPEED = 2.0\ndef helper():\n    return SPEED\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    with mock.patch.dict(sys.modules, wave=None):
+        del sys.modules["wave"]
+        wave = importlib.import_module("wave")
+    monkeypatch.setitem(sys.modules, "wave", wave)
+    kernel = user_of(wave)
+    assert await value_of(kernel) == 2
+    wave.SPEED = 3.0
+    assert await value_of(kernel) == 3

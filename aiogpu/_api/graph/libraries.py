@@ -5,10 +5,10 @@ A library's function is pure only if this file says so. Any other makes the call
 
 import enum
 import functools
-import os
-import sys
 import types
 from typing import Any
+
+from aiogpu._stdlib import is_standard
 
 _OTHERS = "aiogpu anyio cuda cupy cupy_backends cupyx jax numba numpy nvmath scipy torch uvloop"
 
@@ -153,11 +153,7 @@ def is_transparent(kind: type) -> bool:
 
 @functools.cache
 def _is_a_package_of_theirs(name: str) -> bool:
-    if name not in sys.stdlib_module_names:
-        return name in _OTHERS.split()
-    # A solver's own `wave.py` hides Python's.
-    file = getattr(sys.modules.get(name), "__file__", None) or ""
-    return not file.endswith(".py") or file.startswith(os.path.dirname(os.__file__))
+    return name in _OTHERS.split() or is_standard(name)
 
 
 @functools.cache

@@ -25,6 +25,7 @@ from aiogpu._compiler.frontend.values import (
 from aiogpu._compiler.ir import NUMBERS
 from aiogpu._compiler.source import Refusal
 from aiogpu._compiler.watching import Path, Reader, snapshot
+from aiogpu._stdlib import is_standard
 
 _AS_THEY_ARE = (
     *(str, range, slice, type, enum.Enum, type(None), type(...), np.dtype, np.ufunc),
@@ -112,7 +113,7 @@ def attribute(k: Builder, owner: Any, name: str) -> Value:
 def is_library(module: str | None) -> bool:
     """Whether a module is one whose names do not change."""
     package = str(module).partition(".")[0]
-    return package in ("aiogpu", "numpy") or package in sys.stdlib_module_names
+    return package in ("aiogpu", "numpy") or is_standard(package)
 
 
 def global_name(k: Builder, names: dict[str, Any], name: str) -> Value:

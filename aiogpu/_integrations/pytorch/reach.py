@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import inspect
-import sys
 from collections import UserDict, deque
 from collections.abc import Iterable, Iterator
 from types import BuiltinMethodType, CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
@@ -14,12 +13,12 @@ import torch
 
 from aiogpu._api.graph.graph import Graph
 from aiogpu._api.kernels import Kernel
+from aiogpu._stdlib import is_standard
 
 _HOPS = 5  # through functions and objects. Containers are followed to any depth
 _LONG = 64  # items. A longer container that starts with a number or a string holds only those
 _PLAIN = {type(None), bool, int, float, complex, str, bytes}
-_LIBRARIES = {*sys.stdlib_module_names, "aiogpu", "anyio", "cupy", "cupyx", "numba", "numpy"}
-_LIBRARIES = (_LIBRARIES | {"scipy", "torch"}) - {"__main__", "test"}
+_LIBRARIES = {"aiogpu", "anyio", "cupy", "cupyx", "numba", "numpy", "scipy", "torch"}
 _OUR_MODULES = {"aiogpu", "aiogpu.testing", "aiogpu.mpi"}
 _OUR_API = ("aiogpu._api.", "aiogpu.testing", "aiogpu.mpi")
 _DESCRIPTORS = {property: "fget", staticmethod: "__func__", classmethod: "__func__"}
@@ -163,7 +162,8 @@ def _names_our_calls(function: Any) -> bool:
 
 
 def _is_library(module: object) -> bool:
-    return str(module).partition(".")[0] in _LIBRARIES
+    package = str(module).partition(".")[0]
+    return package in _LIBRARIES or (package not in ("__main__", "test") and is_standard(package))
 
 
 def _attributes(value: object) -> Iterator[Any]:
