@@ -70,14 +70,19 @@ def test_programs(name, ranks):
     assert_all_passed(on_ranks(name, ranks, "-m", "tests.halo.on_ranks", *PROGRAMS), PROGRAMS)
 
 
-def test_without_mpi4py_a_program_is_one_rank():
+def test_programs_on_a_number_of_ranks_that_is_no_power_of_two():
+    assert_all_passed(on_ranks("cpu", 3, "-m", "tests.halo.on_ranks", *PROGRAMS), PROGRAMS)
+
+
+@each_backend
+def test_without_mpi4py_a_program_is_one_rank(name):
     programs = ["collectives", "steps", "checkpoints"]
     code = f"""
         import sys
         sys.modules["mpi4py"], sys.argv[1:] = None, {programs}
         import tests.halo.on_ranks
     """
-    assert_all_passed(python(code, AIOGPU_BACKEND="cpu"), programs)
+    assert_all_passed(python(code, AIOGPU_BACKEND=name), programs)
 
 
 def test_mpiexec_without_mpi4py_is_refused():

@@ -275,7 +275,8 @@ async def check_ghost_cells_that_the_user_sets():
     u[grid.boundary(1, 0)] = 2
     if grid.coords[0] == 0:
         u[0, 1 - (grid.coords[1] > 0) : -1 if grid.neighbour(1, 1) is None else None] += 5
-    for source, is_at_a_seam in (((5, 5), False), ((19, 9), True)):
+    seam = 13 if SIZE == 3 else 19, 9
+    for source, is_at_a_seam in (((5, 5), False), (seam, True)):
         u[grid.region(source)] += 1
         jump[1:, 1:][source] += 1
         with exchanges() as spy:
