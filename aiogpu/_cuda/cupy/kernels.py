@@ -40,6 +40,7 @@ from aiogpu._runtime.layouts import bounds
 from aiogpu._runtime.threads import Untracked
 
 _launch = cupy.cuda.Function.__call__  # from before it is hooked
+_READ = Access.READ  # an enum is slow to ask
 _LOWEST_ADDRESS = 1 << 32  # of device memory. A smaller integer is just a number
 _JOINING = ("cupy_concatenate", "cupy_concatenate_same_size")  # they take a table of addresses
 _variables: dict[str, Block] = {}  # of each module that has any, by its source or its path
@@ -228,9 +229,8 @@ def _unknown_uses(args: Iterable[Any]) -> list[Use]:
 def _raw_uses(args: Iterable[Any], accesses: Iterable[Access], may_write: bool) -> list[Use]:
     """Inside an operation `may_write` is false, since that operation has said what it writes."""
     uses: list[Use] = []
-    read = Access.READ
-    for value, access in zip(args, accesses, strict=False):
-        write = may_write and access is not read
+    for value, access in zip(args, accesses):  # noqa: B905 (a keyword costs 0.3 µs)
+        write = may_write and access is not _READ
         if type(value) is ndarray:
             block = value._aiogpu_data.mem
             if type(block) is Allocation and value.nbytes == block.size:
