@@ -3,6 +3,7 @@
 A call checks dozens of values before it replays. As source, each check costs a few bytecodes.
 """
 
+import re
 import threading
 from collections.abc import Callable
 from operator import is_
@@ -12,6 +13,7 @@ from weakref import ref
 import numpy as np
 
 _INEXACT = (float, complex, np.inexact)
+_VARIABLE = re.compile(r"\bv[\d_]+\b")
 
 
 class Script:
@@ -21,6 +23,7 @@ class Script:
         self.frozen = frozen  # the origins of the numbers that cannot be traced
         self.lines: list[str] = []
         self.subjects: list[str] = []  # what each line is about, as the user would write it
+        self._assigned: dict[str, str] = {}  # each variable's source
         self._thread: int | None = threading.get_ident()
         self._constants: dict[str, Any] = {"same": same}
 
@@ -49,7 +52,24 @@ class Script:
         """The name of a new variable."""
         name = f"v{len(self.lines)}"
         self.add(f"{name} = {source}", subject)
+        self._assigned[name] = source
         return name
+
+    def formula(self, result: str, variable: str) -> str:
+        """A function that computes `result` from another value of `variable`, if it follows it."""
+        steps: dict[str, list[str]] = {}
+        pending = [result]
+        while pending:
+            if (name := pending.pop()) not in steps and name != variable:
+                steps[name] = _VARIABLE.findall(self._assigned.get(name, ""))
+                pending += steps[name]
+        following = {variable: variable}
+        for name in sorted(steps.keys() & self._assigned.keys(), key=lambda name: int(name[1:])):
+            if not following.keys().isdisjoint(steps[name]):
+                following[name] = f"{name} := {self._assigned[name]}"
+        if result not in following:
+            return ""
+        return f"(lambda {variable}: [{', '.join(following.values())}][-1])"
 
     def require(self, condition: str, subject: str) -> None:
         self.add(f"if not ({condition}): return {len(self.lines)}", subject)

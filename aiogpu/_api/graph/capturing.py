@@ -1,9 +1,5 @@
 """Captures a call, and leaves Python's state as it found it."""
 
-import contextlib
-import gc
-import threading
-from collections.abc import Iterator
 from typing import Any
 
 from aiogpu._api.graph import notes
@@ -20,7 +16,6 @@ from aiogpu._errors import NotYet, Unreplayable
 from aiogpu._runtime.capture import Capture
 from aiogpu._runtime.script import Script
 
-_turn = threading.RLock()  # a capture changes globals and patches CuPy, which threads share
 _REPEATS = 8  # of an attempt that was interrupted, as by a new FFT plan, or that froze a number
 # Something may tell a stand-in from the real thing, so after a failure there are fewer.
 _CHOICES = (StandIns.NUMBERS | StandIns.ARRAYS, StandIns.ARRAYS, StandIns.NUMBERS, StandIns(0))
@@ -36,8 +31,7 @@ def capture(
             continue
         for _ in range(_REPEATS):
             attempt = _Attempt(state, target, history, allowed, frozen)
-            with _turn, _without_the_collector():
-                made = attempt.run(args, kwargs)
+            made = attempt.run(args, kwargs)
             if not attempt.is_worth_repeating():
                 break
         if type(made) is Captured:
@@ -149,15 +143,3 @@ class _Attempt:
         given = reads.arguments(args, "args", subjects)
         named = reads.arguments([*kwargs.values()], "kwargs.values()", [*kwargs]) if kwargs else ()
         return given, dict(zip(kwargs, named, strict=True))
-
-
-@contextlib.contextmanager
-def _without_the_collector() -> Iterator[None]:
-    """It would run other tasks' finalizers inside the capture."""
-    enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if enabled:
-            gc.enable()

@@ -1,6 +1,7 @@
 """The decorator, and its choice between a replay, a new capture and a plain run."""
 
 import functools
+import gc
 import inspect
 from collections.abc import Callable, Coroutine
 from dataclasses import dataclass
@@ -8,6 +9,7 @@ from operator import attrgetter
 from typing import Any, Concatenate, ParamSpec, Protocol, Self, TypeVar, cast, overload
 from weakref import ref
 
+from aiogpu._api.graph.alone import alone
 from aiogpu._api.graph.captured import LAYOUT, Captured, Match
 from aiogpu._api.graph.capturing import capture
 from aiogpu._api.graph.inputs import History
@@ -21,6 +23,8 @@ from aiogpu._errors import NotYet
 P = ParamSpec("P")
 Q = ParamSpec("Q")
 T = TypeVar("T", covariant=True)
+Replayed = tuple[Launch[Any], Any]
+"""The launch of a replay, and the result of the call."""
 
 CACHE = 32  # captures of one function
 _WASTE = 8  # captures in a row that were never replayed again, after which it stops making them
@@ -49,16 +53,32 @@ class Graph:
         self._problem: Problem | None = None  # the latest
         self._warned = False
 
-    def replay(self, args: tuple[Any, ...], kwargs: Any) -> tuple[Launch[Any], Any] | None:
-        """Queue a replay, capturing first if need be. Returns its launch and the call's result."""
+    def replay(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Replayed | None:
+        """Queue a replay, capturing first if need be."""
         state = current_state()
         if state.capture is not None or not state.backend.has_graphs:
             return None
-        if (found := self._find(state, args, kwargs)) is None:
-            return None
-        captured, match = found
-        self.stats.replays = captured.used_at = self.stats.replays + 1
-        return captured.replay(state, self._target.name, match)
+        differs, latest = "", -1
+        for captured in self._captures:
+            if captured.backend is not state.backend or captured.device != state.place.device:
+                continue
+            match = captured.match(args, kwargs)
+            if type(match) is Match:
+                if captured.replays == 1:
+                    self._waste = 0
+                elif captured.replays == _WORTHWHILE and not captured.copies:
+                    self._patience = 1
+                if captured.copies and (repeated := captured.repeated(match, self._patience)):
+                    self._patience *= 2
+                    for key, memory in repeated:
+                        self._history.settle(key, memory)
+                    if replayed := self._capture(state, args, kwargs):
+                        return replayed
+                return self._replay(state, captured, match)
+            if captured.used_at > latest:
+                differs, latest = cast(str, match), captured.used_at
+        captured = match = None  # type: ignore[assignment]  # their memory may be needed
+        return self._capture_if_worthwhile(state, args, kwargs, differs, latest)
 
     async def run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Without a replay: as part of another function's capture, or as plain code."""
@@ -76,33 +96,13 @@ class Graph:
             self._target.warn(problem)
         return result
 
-    def _find(
-        self, state: TaskState, args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> tuple[Captured, Match] | None:
-        differs, latest = "", -1
-        for captured in self._captures:
-            if captured.backend is not state.backend or captured.device != state.place.device:
-                continue
-            match = captured.match(args, kwargs)
-            if type(match) is Match:
-                if captured.replays == 1:
-                    self._waste = 0
-                elif captured.replays == _WORTHWHILE and not captured.copies:
-                    self._patience = 1
-                if captured.copies and (repeated := captured.repeated(match, self._patience)):
-                    self._patience *= 2
-                    for key, memory in repeated:
-                        self._history.settle(key, memory)
-                    return self._capture(state, args, kwargs) or (captured, match)
-                return captured, match
-            if captured.used_at > latest:
-                differs, latest = cast(str, match), captured.used_at
-        captured = match = None  # type: ignore[assignment]  # their memory may be needed
-        return self._capture_if_worthwhile(state, args, kwargs, differs, latest)
+    def _replay(self, state: TaskState, captured: Captured, match: Match) -> Replayed:
+        self.stats.replays = captured.used_at = self.stats.replays + 1
+        return captured.replay(state, self._target.name, match)
 
     def _capture_if_worthwhile(
         self, state: TaskState, args: tuple[Any, ...], kwargs: Any, differs: str, latest: int
-    ) -> tuple[Captured, Match] | None:
+    ) -> Replayed | None:
         """`differs` is why the capture that was used at `latest` does not hold."""
         if self._pause:
             self._pause -= 1
@@ -125,17 +125,23 @@ class Graph:
         return found
 
     def _capture(
-        self, state: TaskState, args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> tuple[Captured, Match] | None:
-        made = capture(state, self._target, self._history, args, kwargs)
-        if isinstance(made, Problem) and issubclass(made.kind, MemoryError) and self._captures:
+        self, state: TaskState, args: tuple[Any, ...], kwargs: Any, may_free: bool = True
+    ) -> Replayed | None:
+        with alone() as pause:
+            made = capture(state, self._target, self._history, args, kwargs)
+            if pause.is_broken:
+                made = self._target.problem(
+                    "its capture had to wait for another thread, whose changes may have been lost"
+                )
+            if not isinstance(made, Problem):
+                self._keep(made[0])
+                return self._replay(state, *made)
+        if issubclass(made.kind, MemoryError) and may_free:
             self._captures = []
-            return self._capture(state, args, kwargs)
-        if isinstance(made, Problem):
-            self._give_up(made, 1)
-            return None
-        self._keep(made[0])
-        return made
+            gc.collect()
+            return self._capture(state, args, kwargs, False)
+        self._give_up(made, 1)
+        return None
 
     def _keep(self, captured: Captured) -> None:
         self.stats.captures += 1

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 from collections import OrderedDict, defaultdict, deque
+from operator import is_
 from types import MappingProxyType
 from typing import Any
 
@@ -29,6 +30,7 @@ class Holder:
         self.subject = subject
         self.before = self.entries()
         self.given: dict[Any, Any] = {}  # what the function finds under each key that it has read
+        self.variables: dict[Any, str] = {}  # in which the script keeps what a call finds there
         self.missed: set[Any] = set()  # the keys that it has looked for in vain
         self.stored: set[Any] = set()  # those that it may have assigned to
 
@@ -58,7 +60,7 @@ class Holder:
         return changed | {key: ABSENT for key in given if key not in now}
 
     def is_the_functions(self, key: Any) -> bool:
-        """Whether it can have changed this entry. Other threads run on during a capture."""
+        """Whether it can have changed this entry. Compiled code may run on in another thread."""
         return self.whole or key in self.stored
 
     def restore(self) -> None:
@@ -188,6 +190,9 @@ class Items(Holder):
     def entries(self) -> dict[Any, Any]:
         return dict(enumerate(self.base.__iter__(self.target)))
 
+    def getting(self, key: Any) -> str:
+        return f"{self.script.constant(self.base.__getitem__)}({self.source}, {key})"
+
     def listing(self) -> str:
         if type(self.target) is self.base:
             return f"(*{self.source},)"
@@ -205,6 +210,35 @@ class Items(Holder):
         base = _base_of(type(target))
         base.clear(target)
         (base.update if base is set else base.extend)(target, items)
+
+    def difference(self) -> tuple[list[Any], list[Any]]:
+        """The items that have left it at the front, and those that have joined it at the end."""
+        old, new = [*(self.before | self.given).values()], [*self.entries().values()]
+        if self.base is set:
+            ids = {*map(id, old)} & {*map(id, new)}
+            return [x for x in old if id(x) not in ids], [x for x in new if id(x) not in ids]
+        left = max(len(old) - len(new), 0)
+        while not all(map(is_, map(old.__getitem__, range(left, len(old))), new)):
+            left += 1
+        joined = new[len(old) - left :]
+        is_full = self.base is deque and len(new) == self.target.maxlen  # it drops them by itself
+        return [] if is_full else old[:left], joined
+
+    @staticmethod
+    def shift(target: Any, left: Any, joined: tuple[Any, ...]) -> None:
+        """Make that difference, and keep what another thread may have added since the check.
+
+        `left` is a set's items, or else how many there are.
+        """
+        base = _base_of(type(target))
+        if base is set:
+            set.difference_update(target, left)
+        elif base is list:
+            list.__delitem__(target, slice(left))
+        else:
+            for _ in range(left):
+                deque.popleft(target)
+        (base.update if base is set else base.extend)(target, joined)
 
     def is_the_functions(self, key: Any) -> bool:
         return True

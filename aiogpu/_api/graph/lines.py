@@ -58,7 +58,8 @@ def lines_of(code: CodeType) -> dict[int, Line]:
             if action != "STORE":
                 attributes = _attributes_after(instructions, position) if action == "LOAD" else ()
                 chained = position + 1 + len(attributes)
-                called = _is_called(instruction, instructions[chained - 1], instructions[chained])
+                last, following = instructions[chained - 1 : chained + 1]
+                called = _is_called(previous, instruction, last, following)
                 line.loads.append(Load(scope, name, attributes, called))
         elif instruction.opname == "IMPORT_NAME":
             line.imports.append(name)
@@ -116,9 +117,16 @@ def _attributes_after(instructions: list[dis.Instruction], position: int) -> tup
     return tuple(instruction.argval for instruction in instructions[position + 1 : end])
 
 
-def _is_called(first: dis.Instruction, last: dis.Instruction, following: dis.Instruction) -> bool:
+def _is_called(
+    previous: dis.Instruction,
+    first: dis.Instruction,
+    last: dis.Instruction,
+    following: dis.Instruction,
+) -> bool:
     """Python pushes a null, or a method's object, beside whatever it is about to call."""
     if first.opname == "LOAD_GLOBAL" and (first.arg or 0) & 1:
+        return True
+    if sys.version_info < (3, 13) and previous.opname == "PUSH_NULL":
         return True
     if sys.version_info < (3, 12):
         return last.opname == "LOAD_METHOD"

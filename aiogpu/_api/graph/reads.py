@@ -43,6 +43,7 @@ class Reads(Walk):
         self.objects = Objects(self)
         self.functions = Functions(self, self.objects)
         self.modules = Modules(self, self.objects)
+        self.finalized: set[str] = set()  # the names under which it finds classes with a `__del__`
 
     def arguments(self, values: Sequence[Any], source: str, subjects: Sequence[str]) -> list[Any]:
         """What the function is to be given."""
@@ -129,7 +130,9 @@ class Reads(Walk):
                     [*holder.before.values()],
                     [*map(holder.subject_of, holder.before)],
                 )
-                given = self.unpack(items, holder.listing(), subjects, holder.takes_stand_ins)
+                given = self.unpack(
+                    items, holder.listing(), subjects, holder.takes_stand_ins, holder.variables
+                )
                 for n, item in enumerate(given):
                     self.give(holder, n, item)
 
@@ -161,6 +164,8 @@ class Reads(Walk):
             if not (libraries.is_transparent(value) or issubclass(value, BaseException)):
                 raise Unreplayable(f"it uses {subject}, a class whose state cannot be checked")
             self.objects.add_class(value)
+            if hasattr(value, "__del__"):
+                self.finalized.add(subject.rpartition(".")[2])
         elif issubclass(kind, enum.Enum):
             self.objects.add(value, source, subject)
             self.attributes.use("_value_", ())

@@ -61,7 +61,8 @@ class Walk:
             holder.missed.add(key)
             return
         holder.given[key] = old
-        source = self.script.assign(holder.getting(key), subject := holder.subject_of(key))
+        subject = holder.subject_of(key)
+        source = holder.variables[key] = self.script.assign(holder.getting(key), subject)
         self.give(holder, key, self.identify(old, source, subject, replaceable))
 
     def give(self, holder: Holder, key: Any, given: Any) -> None:
@@ -97,7 +98,12 @@ class Walk:
             self.use(holder, key, ())
 
     def unpack(
-        self, items: Sequence[Any], source: str, subjects: Sequence[str], replaceable: bool
+        self,
+        items: Sequence[Any],
+        source: str,
+        subjects: Sequence[str],
+        replaceable: bool,
+        variables: dict[Any, str] | None = None,
     ) -> list[Any]:
         script, subject = self.script, subjects[0].rpartition("[")[0] if subjects else ""
         if len(items) > _FEW and VALUES.issuperset(map(type, items)):
@@ -105,6 +111,8 @@ class Walk:
             return list(items)
         names = [f"v{len(script.lines)}_{n}" for n in range(len(items))]
         script.add(f"[{', '.join(names)}] = {source}", subject or "the number of items")
+        if variables is not None:
+            variables.update(enumerate(names))
         return [
             self.visit(item, name, its_subject, replaceable)
             for item, name, its_subject in zip(items, names, subjects, strict=True)

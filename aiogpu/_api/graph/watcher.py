@@ -12,7 +12,6 @@ import contextlib
 import enum
 import importlib.util
 import inspect
-import signal
 import sys
 import sysconfig
 from collections.abc import Callable, Iterator
@@ -195,6 +194,8 @@ class Watcher:
         if attributes & _REFLECTIVE or ("format" in attributes and not is_harmless):
             reads.objects.reflect()
         called = {(load.name, *load.attributes)[-1] for load in line.loads if load.called}
+        if found := called & reads.finalized:  # which would run once more, for the rehearsal's
+            raise Unreplayable(f"it makes a {found.pop()}, which has a __del__")
         called |= names & {"repr", "str"}  # which may be passed to `map`
         if line.compares_or_formats or called & _COMPARE_OR_FORMAT:
             reads.objects.look_into_namespaces()
@@ -255,17 +256,13 @@ def _key(frame: FrameType) -> tuple[int, int, int]:
 
 
 def _is_a_librarys_helper(frame: FrameType) -> bool:
-    """As a package that CuPy uses, what a kernel reads, or a signal's handler."""
+    """As a package that CuPy uses, what a kernel reads, or a task factory."""
     caller, names = frame.f_back, frame.f_globals
     if frame.f_code.co_filename.startswith(_INSTALLED) or "_tuple_new" in names:  # namedtuple's
         return True
     if "__name__" not in names and caller is not None:  # generated code
         return libraries.is_library(caller.f_globals.get("__name__", "builtins"))
-    hooks = [
-        *map(signal.getsignal, signal.valid_signals()),
-        asyncio.get_running_loop().get_task_factory(),
-    ]
-    codes = {id(code) for hook in hooks for code in codes_of(hook)}
+    codes = set(map(id, codes_of(asyncio.get_running_loop().get_task_factory())))
     caller = frame
     while caller is not None and caller.f_globals.get("__name__") != "aiogpu._asyncio.at_once":
         if id(caller.f_code) in codes or is_from(caller, _RUN_OTHERS_CODE):

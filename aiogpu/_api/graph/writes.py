@@ -41,24 +41,33 @@ class Writes:
             if not holder.is_the_functions(key):
                 raise Unreplayable(f"{holder.subject_of(key)} was changed during the capture")
         if type(holder) is Items and changes:
-            items = list(holder.entries().values())
+            left, joined = holder.difference()
             if not holder.whole:
-                if min(changes) < len(holder.before):
+                if left:
                     raise Unreplayable(f"{holder.subject} was changed during the capture")
-                self.lines.append(f"{target}.extend({self._all(items[len(holder.before) :])})")
+                self.lines.append(f"{target}.extend({self._all(joined)})")
                 return
-            if len(items) != len(holder.before) or holder.base is set:
-                self._call(Items.refill, target, self._all(items))
+            if holder.base is not list or len(left) != len(joined):
+                gone = self._all(left) if holder.base is set else str(len(left))
+                self._call(Items.shift, target, gone, self._all(joined))
                 return
         if type(holder) is Dict and holder.is_reordered():
             self._call(Dict.refill, target, self._all(holder.entries().items()))
             return
         for key, value in changes.items():
             name = self.make(key) if holder.whole else self._constant(key)
+            new, guard = self.make(value), ""
+            if (old := holder.variables.get(key)) and value is not ABSENT:
+                # Another thread, or a signal's handler, may have changed it since the check.
+                now = holder.getting(key)
+                if formula := is_traced(value) and self._reads.script.formula(new, old):
+                    new = f"{new} if {now} is {old} else {formula}({now})"
+                else:
+                    guard = f"if {now} is {old}: "
             if type(holder.target) in (dict, list) and value is not ABSENT:
-                self.lines.append(f"{target}[{name}] = {self.make(value)}")
+                self.lines.append(f"{guard}{target}[{name}] = {new}")
             else:
-                self._call(holder.put, target, name, self.make(value))
+                self.lines.append(f"{guard}{self._constant(holder.put)}({target}, {name}, {new})")
 
     def append(self, table: Table) -> None:
         if table._appended:

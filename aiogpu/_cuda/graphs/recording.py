@@ -77,6 +77,7 @@ class CudaRecording(Recording, Captured):
         self._slot_blocks: set[Block] = set()
         self._filled: Sequence[bytes] = []  # what the slots hold
         self._copy_kernel = copies.function()
+        self._spared = context.reclaimer.held()  # so that no finalizer runs during the capture
 
     @contextlib.contextmanager
     def capturing(self) -> Iterator[None]:
@@ -156,7 +157,7 @@ class CudaRecording(Recording, Captured):
                 self._strided.append((n, memory.without_repeats(stand_in), n in written))
         self._slot_addresses = [data_of(slot).ptr for slot in self._slots.values()]
         self.kept += (self._stand_ins[n] for n in read)
-        self._stand_ins = {}
+        self._stand_ins, self._spared = {}, []
 
         blocks: dict[object, list[int]] = {}
         for n, array in enumerate(outputs):

@@ -138,6 +138,14 @@ class Reclaimer:
             for stream in streams or list(self._holds):
                 self._let_go(stream)
 
+    def held(self) -> list[object]:
+        """The objects that it keeps alive for the device, apart from dropped blocks."""
+        with self._lock:
+            self.let_go()
+            return [
+                what for holds in self._holds.values() for _, what in holds if type(what) is tuple
+            ]
+
     def waiting(self) -> list[Any]:
         """The blocks that the device is holding back."""
         with self._lock:
