@@ -59,7 +59,7 @@ class Driver:
             for task in asyncio.all_tasks(loop):
                 self.state_of(task).acquire(earlier)
 
-    def _step(self, task: Any, callback: Function, *args: Any) -> None:
+    def _step(self, task: Any, callback: Function, args: tuple[Any, ...]) -> None:
         if self.adopted:
             self.end_adopted_steps()
         if this_thread.entered is not None:
@@ -109,8 +109,11 @@ class Driver:
                 self.state_of(task, context).acquire(events)
         # Only asyncio itself passes a context with a task's method, and it keeps no handle.
         if context is None or self._ready is None or self.loop._debug:  # type: ignore[attr-defined]
-            return self.soon(MethodType(step, task), callback, *args, context=context)
-        self._ready.append(StepHandle((context, step, task, callback, *args)))
+            return self.soon(MethodType(step, task), callback, args, context=context)
+        queued = StepHandle()  # an `__init__` would cost as much again
+        queued.context, queued.step, queued.task = context, step, task
+        queued._callback, queued.args, queued._cancelled = callback, args, False
+        self._ready.append(queued)
         return None
 
     def state_of(self, task: Any, context: Context | None = None) -> TaskState:
@@ -199,14 +202,14 @@ class Driver:
         failed = awaits and verdict._exception is not None
         self.call_soon(callback, verdict if failed else task, context=context)
 
-    def _step_and_cancel_again(self, task: Any, callback: Function, *args: Any) -> None:
+    def _step_and_cancel_again(self, task: Any, callback: Function, args: tuple[Any, ...]) -> None:
         """Cancelling a task cancels the one that it awaits, and that one had returned already.
 
         So this task gets the result first, and then its cancellation, unless it takes that back.
         """
         state = self.state_of(task)
         state.outran_cancel = True  # for its own joiners, if it returns in this step
-        self.step(task, callback, *args)
+        self.step(task, callback, args)
         if not task.done():
             state.outran_cancel = False
             if task.cancelling():

@@ -4,31 +4,31 @@ What it saves pays for most of what the driver adds to each step.
 """
 
 import asyncio
+from collections.abc import Callable
 from contextvars import Context
 from typing import Any
 
 _RUN = asyncio.Handle._run
 
 
-class StepHandle(tuple[Any, ...]):
-    """`(context, step, task, callback, *args)`, with all that the loop asks of a `Handle`.
+class StepHandle:
+    """All that the loop asks of a `Handle`, and no more.
 
-    It is one object, which spares the collector. A step catches its coroutine's exceptions
-    itself, so nothing is left to catch.
+    A step catches its coroutine's exceptions itself, so nothing is left to catch.
     """
 
-    __slots__ = ()
+    __slots__ = ("_cancelled", "context", "step", "task", "_callback", "args")
 
-    _cancelled = False
+    _cancelled: bool
+    context: Context
+    step: Callable[..., None]
+    task: Any
+    _callback: Any  # the loop's messages name it, if debug mode is switched on while this waits
+    args: tuple[Any, ...]
 
     def _run(self) -> None:
-        Context.run(*self)
+        self.context.run(self.step, self.task, self._callback, self.args)
         del self  # from Python 3.12, the task's traceback holds this frame
-
-    @property
-    def _callback(self) -> Any:
-        """For the loop's messages, if debug mode is switched on while this waits."""
-        return self[3]
 
 
 def ready_queue(loop: asyncio.AbstractEventLoop) -> Any:

@@ -57,7 +57,7 @@ class Waiter(Watch):
 
     def fire(self) -> None:
         wakeup = self._wakeup
-        self._context.run(self.driver.step, wakeup.__self__, wakeup, self)
+        self._context.run(self.driver.step, wakeup.__self__, wakeup, (self,))
         del wakeup, self._wakeup  # on Python 3.12, the task's traceback holds this frame
 
     def cancel(self, msg: Any = None) -> bool:
