@@ -11,7 +11,7 @@ from aiogpu._api import dlpack
 from aiogpu._api.kernel_plans import Plans
 from aiogpu._api.launch import Launch, events_of
 from aiogpu._api.threads import on_the_host
-from aiogpu._asyncio.lookup import any_state
+from aiogpu._asyncio.lookup import current_state
 from aiogpu._compiler import source
 from aiogpu._compiler.planning import Planner
 from aiogpu._runtime.backend import Shortcut
@@ -94,7 +94,7 @@ class Kernel(Plans):
 
             await diffuse(new, old, dt=0.1, ndrange=(range(1, n - 1), range(1, n - 1)))
         """
-        state = any_state()
+        state = current_state(or_threads=True)
         observer = KERNEL_OBSERVER.get()
         may_skip = observer is None and after is _NOTHING
         if may_skip and (shortcut := self._shortcut) is not None:
@@ -160,7 +160,7 @@ class Kernel(Plans):
 
             await saxpy.compile(y, 2.0, x)
         """
-        state = any_state()
+        state = current_state(or_threads=True)
         if (plan := self._plan(state, args, kwargs, ndrange, group)[0].plan) is not None:
             await on_the_host(state.backend.build, plan, state.place.device)
 

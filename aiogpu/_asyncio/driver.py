@@ -27,7 +27,7 @@ from aiogpu._runtime.capture import CAPTURE
 from aiogpu._runtime.current import current
 from aiogpu._runtime.observers import observers
 from aiogpu._runtime.placement import this_thread
-from aiogpu._runtime.places import PLACE, context_for_child, in_generators
+from aiogpu._runtime.places import chosen_place, context_for_child, in_generators
 from aiogpu._runtime.pool import Pools
 from aiogpu._runtime.streams import Events
 from aiogpu._runtime.threads import existing_thread_state
@@ -68,7 +68,7 @@ class Driver:
             self._follow_hand_offs(self.state_of(task))
         outer, self.task = self.task, task
         state = getattr(task, "_aiogpu", None)
-        if state is not None or (PLACE.get() is not None and (state := self.state_of(task))):
+        if state is not None or (chosen_place() is not None and (state := self.state_of(task))):
             current.state = state
             state.awaiting = None
             if state.pinned or state.user_streams or state.thread_locals or state.several_devices:

@@ -3,12 +3,13 @@
 import asyncio
 import sys
 from asyncio import current_task
+from typing import overload
 
 from aiogpu._asyncio.driver import Driver
 from aiogpu._asyncio.tasks import TaskState
 from aiogpu._errors import AiogpuError
 from aiogpu._runtime.current import Current, current
-from aiogpu._runtime.places import PLACE, in_generators
+from aiogpu._runtime.places import chosen_place, in_generators
 from aiogpu._runtime.state import State
 from aiogpu._runtime.threads import thread_state
 from aiogpu._startup import runtime
@@ -16,22 +17,23 @@ from aiogpu._startup import runtime
 _EAGER = sys.version_info >= (3, 12)  # whether a task may take a step inside another's
 
 
-def current_state() -> TaskState:
-    """The running task's or callback's, at the place that it has asked for. It needs a loop."""
+@overload
+def current_state() -> TaskState: ...
+@overload
+def current_state(or_threads: bool) -> State: ...
+def current_state(or_threads: bool = False) -> State:
+    """The running task's or callback's, at the place that it has asked for.
+
+    Where no loop is running, it raises, unless the thread's will do.
+    """
     state = current.state
     if type(state) is not TaskState or (_EAGER and current_task() is not state.driver.task):
-        state = running_driver().running_state()
-    if state.several_devices or in_generators or PLACE.get() is not state.asked:
+        if or_threads and asyncio._get_running_loop() is None:
+            (state := state or thread_state(runtime())).enter()
+        else:
+            state = running_driver().running_state()
+    if state.several_devices or in_generators or chosen_place() is not state.asked:
         state.enter()
-    return state
-
-
-def any_state() -> State:
-    """The same, or the thread's where no loop is running."""
-    if type(current.state) is TaskState or asyncio._get_running_loop() is not None:
-        return current_state()
-    state = current.state or thread_state(runtime())
-    state.enter()
     return state
 
 

@@ -11,7 +11,7 @@ from aiogpu._asyncio.poller import Call
 from aiogpu._asyncio.waiter import Steps, Waiter
 from aiogpu._errors import logger
 from aiogpu._runtime.capture import Capture
-from aiogpu._runtime.places import PLACE
+from aiogpu._runtime.places import chosen_place
 from aiogpu._runtime.state import State
 from aiogpu._runtime.streams import Event
 
@@ -40,7 +40,7 @@ class TaskState(State):
         try:
             if self.pinned or self.user_streams:
                 self.expose(())
-            elif self.thread_locals or (self.several_devices and PLACE.get()):
+            elif self.thread_locals or (self.several_devices and chosen_place()):
                 self.enter()
         except Exception:
             # The step has to run. If it does array work, that tries again, and raises there.

@@ -19,7 +19,7 @@ from aiogpu._compiler import geometry, ir
 from aiogpu._compiler.frontend.values import VECTOR_LIMIT
 from aiogpu._compiler.printers import arguments
 from aiogpu._cuda import kernels
-from aiogpu._cuda.cupy.arrays import block_under, data_of
+from aiogpu._cuda.cupy.arrays import block_under
 from aiogpu._cuda.memory.allocator import Allocation
 from aiogpu._runtime.blocks import Use
 from aiogpu._runtime.entries import Entry
@@ -46,7 +46,7 @@ class _Writer:
     def __init__(self, entry: Entry, args: tuple[Any, ...]) -> None:
         assert entry.plan
         self.plan = entry.plan
-        self.names: dict[str, Any] = {"data_of": data_of}
+        self.names: dict[str, Any] = {}
         self.lines = [f"[{', '.join(f'a{n}' for n in range(len(args)))}] = args"]
         watches = entry.lowered.watches
         same = [f"{self.name(pair[0])}() is {self.name(pair)}[1]" for pair in watches.pairs()]
@@ -66,7 +66,7 @@ class _Writer:
     def _array(self, n: int, layout: ir.Layout) -> None:
         dtype = self.name(layout.dtype)
         self.lines += [
-            f"data{n} = data_of(a{n})",
+            f"data{n} = a{n}._aiogpu_data",
             f"if type(block{n} := data{n}.mem) is not {self.name(Allocation)}:",
             f"    block{n} = {self.name(block_under)}(data{n})",
         ]

@@ -8,7 +8,7 @@ from typing import Any, Protocol
 
 from aiogpu._runtime.blocks import Segment
 from aiogpu._runtime.observers import observers
-from aiogpu._runtime.places import PLACE, Choice, Place, asked_for, in_generators
+from aiogpu._runtime.places import Choice, Place, asked_for, chosen_place, in_generators
 from aiogpu._runtime.pool import Lease, Pool, Pools
 from aiogpu._runtime.streams import Event, Events, Stream, merge
 
@@ -83,7 +83,7 @@ class Placement:
             if self.thread_locals:
                 for setting in self.thread_locals:
                     setting.enter()
-        if self.several_devices or in_generators or PLACE.get() is not self.asked:
+        if self.several_devices or in_generators or chosen_place() is not self.asked:
             self.locate()
 
     def leave(self) -> None:
@@ -105,7 +105,7 @@ class Placement:
 
     def locate(self) -> None:
         """Go where the running code has asked to be. The state is entered."""
-        asked = asked_for(self.pools.place) if in_generators else PLACE.get()
+        asked = asked_for(self.pools.place) if in_generators else chosen_place()
         if asked != self.asked:
             self.asked = asked
             self.move(asked or self.pools.place)

@@ -23,6 +23,7 @@ class Place(NamedTuple):
 
 
 PLACE: ContextVar[Place | None] = ContextVar("aiogpu.place", default=None)
+chosen_place = PLACE.get  # Python binds an imported object's method anew at each call
 
 in_generators: dict[FrameType, list[dict[str, Any]]] = {}
 """The choices of each generator that is inside a scope, the innermost last."""
