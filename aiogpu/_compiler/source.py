@@ -20,6 +20,7 @@ from collections.abc import Iterator
 from types import CellType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple, TypeAlias
 
+from aiogpu._compiler.codes import names_in
 from aiogpu._errors import KernelError
 from aiogpu._stdlib import is_standard
 
@@ -93,7 +94,7 @@ def remember(function: FunctionType) -> dict[CodeType, Source]:
         if isinstance(value, FunctionType):
             with contextlib.suppress(Refusal):
                 sources[value.__code__] = find(value.__code__, value.__globals__)
-            names = frozenset(_names(value.__code__))
+            names = names_in(value.__code__)
             inner = [value.__globals__[name] for name in names & value.__globals__.keys()]
             inner += value.__defaults__ or ()
             for cell in value.__closure__ or ():
@@ -121,13 +122,6 @@ def _is_a_library(value: Any) -> bool:
         package = str(module).partition(".")[0]
         return package in ("aiogpu", "numpy", "cupy", "scipy") or is_standard(package)
     return False
-
-
-def _names(code: CodeType) -> Iterator[str]:
-    yield from code.co_names
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from _names(constant)
 
 
 def _texts(code: CodeType, module: dict[str, Any]) -> Iterator[str]:
@@ -177,7 +171,7 @@ def _compiles_to(node: Definition, code: CodeType) -> bool:
     # pytest rewrites assertions, so those lines say nothing.
     asserts = (inner for inner in ast.walk(node) if isinstance(inner, ast.Assert))
     skipped = {n for a in asserts for n in range(a.lineno, (a.end_lineno or 0) + 1)}
-    if not any(name.startswith("@py") for name in _names(code)):
+    if not any(name.startswith("@py") for name in names_in(code)):
         skipped.clear()
     return _outline(twin, skipped) == _outline(code, skipped)
 

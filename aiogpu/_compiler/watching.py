@@ -1,6 +1,8 @@
 """Notes what a kernel has read from outside itself, to tell when Python would see a change."""
 
 from collections.abc import Callable, Hashable
+from fractions import Fraction
+from operator import is_
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -10,6 +12,9 @@ from aiogpu._compiler.ir import NUMBERS
 Reader: TypeAlias = Callable[[], Any]
 Path: TypeAlias = tuple[Hashable, ...]
 """How a value is reached, as `config.time.dt` is: it stays the same when `time` is replaced."""
+
+_INEXACT = (float, complex, np.inexact)
+_COMPARABLE = (*NUMBERS, str, bytes, range, Fraction, np.dtype)
 
 
 class Watches:
@@ -64,10 +69,10 @@ def same(a: Any, b: Any) -> bool:
     if type(a) is not type(b):
         return False
     if type(a) is tuple:
-        return len(a) == len(b) and all(map(same, a, b))
-    if isinstance(a, NUMBERS) and not isinstance(a, int):
+        return len(a) == len(b) and (all(map(is_, a, b)) or all(map(same, a, b)))
+    if isinstance(a, _INEXACT) and not (a == b and a.real and (a.imag or type(a) is float)):
         return np.array(a).tobytes() == np.array(b).tobytes()
-    return isinstance(a, int | str | bytes | range | np.dtype) and bool(a == b)
+    return isinstance(a, _COMPARABLE) and bool(a == b)
 
 
 def snapshot(value: Any) -> Any:

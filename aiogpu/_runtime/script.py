@@ -6,13 +6,11 @@ A call checks dozens of values before it replays. As source, each check costs a 
 import re
 import threading
 from collections.abc import Callable
-from operator import is_
 from typing import Any
 from weakref import ref
 
-import numpy as np
+from aiogpu._compiler.watching import same
 
-_INEXACT = (float, complex, np.inexact)
 _VARIABLE = re.compile(r"\bv[\d_]+\b")
 
 
@@ -90,14 +88,3 @@ class Script:
         exec(compile(source, "<aiogpu.graph>", "exec"), self._constants, names)
         check: Callable[..., Any] = names["check"]
         return check
-
-
-def same(a: Any, b: Any) -> bool:
-    """Whether no program could tell two values apart. `2` is not `2.0`, nor `0.0` `-0.0`."""
-    if type(a) is not type(b):
-        return False
-    if type(a) is tuple:
-        return len(a) == len(b) and (all(map(is_, a, b)) or all(map(same, a, b)))
-    if isinstance(a, _INEXACT) and not (a == b and a.real and (a.imag or type(a) is float)):
-        return np.array(a).tobytes() == np.array(b).tobytes()
-    return bool(a == b)

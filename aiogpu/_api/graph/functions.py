@@ -4,10 +4,11 @@ import types
 from typing import Any
 
 from aiogpu._api.graph.holders import Class, Slot
-from aiogpu._api.graph.kinds import VALUES, codes_of, nested_codes
+from aiogpu._api.graph.kinds import VALUES, codes_of
 from aiogpu._api.graph.names import Chain, Names
 from aiogpu._api.graph.objects import Objects
 from aiogpu._api.graph.walk import Walk
+from aiogpu._compiler.codes import nested_codes
 from aiogpu._runtime.traced import TRACEABLE
 
 _CONTENTS = vars(types.CellType)["cell_contents"]

@@ -14,11 +14,12 @@ from weakref import ref
 import numpy as np
 
 from aiogpu._api.graph.tables import Table
+from aiogpu._compiler.watching import same
 from aiogpu._errors import Unreplayable
 from aiogpu._runtime.backend import Backend
 from aiogpu._runtime.blocks import Block
 from aiogpu._runtime.recording import Recording
-from aiogpu._runtime.script import Script, same
+from aiogpu._runtime.script import Script
 from aiogpu._runtime.traced import TRACEABLE, trace
 
 Key = tuple[str, int]

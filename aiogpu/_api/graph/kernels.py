@@ -8,8 +8,7 @@ from weakref import WeakKeyDictionary
 
 from aiogpu._api.graph import libraries
 from aiogpu._api.graph.reads import Reads
-from aiogpu._compiler.watching import Path, Reader, Watches
-from aiogpu._runtime.script import same
+from aiogpu._compiler.watching import Path, Reader, Watches, same
 from aiogpu._runtime.traced import Traced, trace
 
 

@@ -41,13 +41,6 @@ def is_constant(value: Any) -> bool:
     return libraries.is_library(kind.__module__) and libraries.is_pure(value)
 
 
-def nested_codes(code: types.CodeType) -> Iterator[types.CodeType]:
-    yield code
-    for constant in code.co_consts:
-        if type(constant) is types.CodeType:
-            yield from nested_codes(constant)
-
-
 def codes_of(member: Any) -> Iterator[types.CodeType]:
     if type(member) is types.FunctionType:
         yield member.__code__

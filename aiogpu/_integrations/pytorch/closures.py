@@ -5,6 +5,8 @@ import functools
 from types import CellType, CodeType, FunctionType
 from typing import Any
 
+from aiogpu._compiler.codes import nested_codes
+
 
 def as_of_now(fn: Any) -> Any:
     """`launch(lambda: model(x))` in a loop must not see the next `x`."""
@@ -25,8 +27,7 @@ def as_of_now(fn: Any) -> Any:
 @functools.lru_cache(4096)
 def _assigned(code: CodeType) -> frozenset[str | None]:
     """The nonlocal variables that it assigns, and None if it assigns any global."""
-    ops = list(dis.get_instructions(code))
+    ops = [op for inner in nested_codes(code) for op in dis.get_instructions(inner)]
     names = {op.argval for op in ops if op.opname in ("STORE_DEREF", "DELETE_DEREF")}
     names |= {None for op in ops if op.opname in ("STORE_GLOBAL", "DELETE_GLOBAL")}
-    inner = (_assigned(const) for const in code.co_consts if isinstance(const, CodeType))
-    return frozenset(names).union(*inner)
+    return frozenset(names)

@@ -13,6 +13,7 @@ import torch
 
 from aiogpu._api.graph.graph import Graph
 from aiogpu._api.kernels import Kernel
+from aiogpu._compiler.codes import names_in
 from aiogpu._stdlib import is_standard
 
 _HOPS = 5  # through functions and objects. Containers are followed to any depth
@@ -134,13 +135,6 @@ class Reach:
                 for value in map(vars(base).get, (*self.names, *more)):
                     wrapped = _DESCRIPTORS.get(type(value))
                     yield getattr(value, wrapped) if wrapped else value
-
-
-@functools.lru_cache(4096)
-def names_in(code: CodeType) -> frozenset[str]:
-    """The globals and attributes that it names, also in its lambdas and comprehensions."""
-    inner = (names_in(const) for const in code.co_consts if isinstance(const, CodeType))
-    return frozenset(code.co_names).union(*inner)
 
 
 def _is_our_call(value: Any) -> bool:

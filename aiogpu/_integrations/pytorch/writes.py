@@ -13,7 +13,8 @@ from typing import Any, Literal
 
 import torch
 
-from aiogpu._integrations.pytorch.reach import Reach, names_in
+from aiogpu._compiler.codes import names_in
+from aiogpu._integrations.pytorch.reach import Reach
 
 _REMEMBERED = 4096  # kinds of call
 _CHANGE_A_MODEL = {"backward", "load_state_dict", "step", "zero_grad"}
