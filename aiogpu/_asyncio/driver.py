@@ -18,6 +18,7 @@ from typing import Any
 from aiogpu._asyncio import handoffs
 from aiogpu._asyncio.debugging import BlockingReporter
 from aiogpu._asyncio.handles import StepHandle, ready_queue
+from aiogpu._asyncio.late_cancels import Gathering, keep_results, outran_cancel
 from aiogpu._asyncio.poller import Poller
 from aiogpu._asyncio.tasks import Disguised, Task, TaskState, after_a_turn, finishing
 from aiogpu._asyncio.wakeups import Carrying, only_makes_room
@@ -34,6 +35,7 @@ from aiogpu._runtime.threads import existing_thread_state
 from aiogpu._startup import runtime
 
 _AnyTask = asyncio.Task
+_JOINABLE = (_AnyTask, Gathering)
 _EAGER_FACTORY = getattr(asyncio, "eager_task_factory", None)
 
 
@@ -94,12 +96,14 @@ class Driver:
             events = self._work_to_pass_on() if current.state or self.adopted else self.carried
             if events and only_makes_room():
                 events = ()
-            if args and isinstance(args[0], _AnyTask) and (ended := _state_if_done(args[0])):
-                if verdict := ended.hold_back(args[0]):
-                    verdict.add_done_callback(partial(self._join, callback, args[0], context))
+            if args and isinstance(joined := args[0], _JOINABLE) and joined.done():
+                ended = getattr(joined, "_aiogpu", None)
+                if ended and (verdict := ended.hold_back(joined)):
+                    verdict.add_done_callback(partial(self._join, callback, joined, context))
                     return None
-                if ended.outran_cancel and args[0].cancelling():
+                if (ended or type(joined) is Gathering) and outran_cancel(joined):
                     step = self._step_and_cancel_again
+                    keep_results(callback)
             if not isinstance(task, _AnyTask):
                 if events and callable(callback):
                     callback = Carrying(self._carry, events, callback)
@@ -330,10 +334,6 @@ class Driver:
         patches.wrap(loop, "close", self._closing)
         if _EAGER_FACTORY:
             patches.wrap(loop, "get_task_factory", self._showing_factory)
-
-
-def _state_if_done(task: Any) -> TaskState | None:
-    return getattr(task, "_aiogpu", None) if task.done() else None
 
 
 def _end(task: Any, state: TaskState | None) -> None:

@@ -170,6 +170,47 @@ class TestCancelledWhileItsWorkDrains:
         await turns()  # no cancellation is left over
         assert result == "item"
 
+    @pytest.mark.parametrize("how", ["wait_for", "timeout"])
+    @pytest.mark.parametrize("return_exceptions", [False, True])
+    async def test_a_timeout_delivers_a_gather_of_them(self, returned, how, return_exceptions):
+        async def parent():
+            return await asyncio.gather(returned())
+
+        twice = asyncio.create_task(returned())
+        children = [twice, asyncio.gather(returned(), returned()), parent(), twice]
+        results = asyncio.gather(*children, asyncio.sleep(0), return_exceptions=return_exceptions)
+        await turns()
+        if how == "timeout":
+            async with asyncio.timeout(SLOW):
+                results = await results
+        else:
+            results = await asyncio.wait_for(results, SLOW)
+        await turns()
+        assert results == ["item", ["item", "item"], ["item"], "item", None]
+
+    @pytest.mark.parametrize("order", [1, -1])
+    @pytest.mark.parametrize("swallows", [False, True])
+    async def test_a_gather_with_a_running_child_times_out(self, returned, swallows, order):
+        async def running():
+            with contextlib.suppress(*[asyncio.CancelledError] * swallows):
+                await asyncio.Future()
+
+        children = [running(), returned()][::order]
+        with pytest.raises(TimeoutError):
+            await asyncio.wait_for(asyncio.gather(*children, return_exceptions=True), SLOW)
+
+    async def test_a_gathers_joiner_gets_the_results_and_is_then_cancelled(self, returned):
+        async def parent():
+            while True:
+                got.extend(await asyncio.gather(returned(), returned()))
+
+        got = []
+        task = asyncio.create_task(parent())
+        await turns()
+        task.cancel()
+        await promptly(asyncio.wait([task]))
+        assert task.cancelled() and got == ["item", "item"]
+
     async def test_its_joiner_gets_the_result_and_is_then_cancelled(self, returned):
         async def parent():
             while True:
