@@ -12,6 +12,7 @@ from operator import is_
 from types import MappingProxyType
 from typing import Any
 
+from aiogpu._api.graph.addresses import WatchedRepr
 from aiogpu._runtime.script import Script
 
 ABSENT: Any = object()
@@ -131,6 +132,8 @@ class Class(Holder):
     def entries(self) -> dict[Any, Any]:
         entries = dict(vars(self.target))
         entries.pop("__slotnames__", None)  # a cache of `copy`'s
+        if type(entries.get("__repr__")) is WatchedRepr:
+            del entries["__repr__"]
         return entries
 
     def getting(self, key: Any) -> str:

@@ -38,7 +38,8 @@ class Line:
     """What follows each `is`, as a name and its attributes. Empty if it is anything else."""
     matches_class: bool = False
     matches_sequence: bool = False
-    compares_or_formats: bool = False  # something that is not a constant
+    compares: bool = False  # something that is not a constant
+    formats: bool = False
 
 
 def lines_of(code: CodeType) -> dict[int, Line]:
@@ -72,19 +73,17 @@ def lines_of(code: CodeType) -> dict[int, Line]:
                 line.identities.append(_name_before(instructions, position))
         elif instruction.opname == "MATCH_SEQUENCE":
             line.matches_sequence = True
-        elif _formats(instruction, line) or _compares(instruction, previous):
-            line.compares_or_formats = True
+        elif instruction.opname.startswith("FORMAT_"):
+            line.formats = True
+        elif _compares(instruction, previous):
+            line.compares = True
         elif instruction.opname == "LOAD_CONST":
             constants = name if type(name) is tuple else (name,)
             line.strings += [text for text in constants if type(text) is str]
+            line.formats |= any("%" in text for text in line.strings)
         elif instruction.opcode in dis.hasname:
             raise Unreplayable(f"this Python's {instruction.opname} is new to aiogpu")
     return lines
-
-
-def _formats(instruction: dis.Instruction, line: Line) -> bool:
-    is_percent = instruction.opname == "BINARY_OP" and instruction.argrepr == "%"
-    return instruction.opname.startswith("FORMAT_") or (is_percent and bool(line.strings))
 
 
 def _compares(instruction: dis.Instruction, previous: dis.Instruction) -> bool:

@@ -27,6 +27,8 @@ class Modules:
             self._objects.reflect()
         elif value is type:
             self._walk.inputs.forbid(StandIns.NUMBERS, "it looks at the types of numbers")
+        elif value is hash:  # which no shadow has replaced
+            self._walk.addresses.may_take_any()
         elif value is os.getenv:
             self._walk.inputs.environment()
         elif not libraries.is_pure(value):

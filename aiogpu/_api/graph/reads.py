@@ -54,17 +54,8 @@ class Reads(Walk):
         if id(value) in self.sources:
             self.script.require(f"{source} is {self.sources[id(value)]}", subject)
         elif not (is_constant(value) or type(value) in PARTS or isinstance(value, tuple)):
-            self.note(value, value, source)
+            self.note(value, value, source, subject)
             self.distinct[type(value)].append(source)
-
-    def require_address(self, given: Any) -> int | None:
-        """The `id` of what this is or stands for, or None if it was not there before."""
-        for value, its_stand_in in self._given.values():
-            if its_stand_in is given:
-                source = self.sources[id(value)]
-                self.script.require(f"id({source}) == {id(value)}", "an object whose id it takes")
-                return id(value)
-        return None
 
     def finish(self) -> None:
         """The function has returned."""
@@ -91,6 +82,7 @@ class Reads(Walk):
 
     def close(self) -> None:
         """Its callbacks refer back to it, which would leave what it has found to the collector."""
+        self.addresses.close()
         for part in (self.objects, self.functions, self.modules, self):
             vars(part).clear()
 
@@ -100,6 +92,9 @@ class Reads(Walk):
             raise Unreplayable("it reaches more Python objects than are worth checking")
         if kind in TRACEABLE:
             return self.inputs.number(value, source, subject, replaceable)
+        if kind is str and "%" in value:
+            self.addresses.may_format()
+            self.objects.look_into_namespaces()
         if replaceable and (stand_in := self._stand_in(value, source, subject)) is not None:
             return stand_in
         if kind in VALUES or issubclass(kind, np.dtype):
@@ -111,7 +106,7 @@ class Reads(Walk):
             return given
         elif is_constant(value):
             script.require_identity(source, value, subject)
-            self.note(value, value, source)
+            self.note(value, value, source, subject)
             self._constant(value, source, subject)
         else:
             script.require(f"type({source}) is {script.constant(kind)}", subject)
@@ -150,7 +145,7 @@ class Reads(Walk):
             self.script.require(f"type({source}) is {self.script.constant(kind)}", subject)
             self.sources[id(given)] = source
             if kind is not str:  # equal strings may be one object or two
-                self.note(value, given, source)
+                self.note(value, given, source, subject)
                 self.distinct[kind].append(source)
         return given
 
@@ -188,7 +183,7 @@ class Reads(Walk):
             return self._tuple(value, source, subject, replaceable)
         is_array = issubclass(kind, self.inputs.ndarray)
         given = self.inputs.array(value, source, subject, replaceable) if is_array else value
-        self.note(value, given, source)
+        self.note(value, given, source, subject)
         if not is_array:  # those are told apart where their addresses are checked
             self.distinct[value.__code__ if kind is types.FunctionType else kind].append(source)
         if kind is np.ndarray:
@@ -230,7 +225,7 @@ class Reads(Walk):
         if args is not value.args:
             state = value.func, args, value.keywords, vars(value)
             (given := functools.partial(value.func)).__setstate__(state)  # type: ignore[attr-defined]
-        self.note(value, given, source)
+        self.note(value, given, source, subject)
         self.distinct[functools.partial].append(source)
         return given
 
@@ -244,7 +239,7 @@ class Reads(Walk):
             self.attributes.use(value.__name__, ())
         elif kind is functools.cached_property:
             self.attributes.use(value.attrname, None)
-        self._given[-id(value)] = value, value  # keeps its id from being used again
+        self.addresses.add(value, value, source, subject)  # which keeps its id from being reused
         self.sources[id(value)] = source
 
     def _tuple(self, value: Any, source: str, subject: str, replaceable: bool) -> Any:

@@ -91,17 +91,15 @@ class Shadows:
         return _following(value)
 
     def _id(self, value: Any) -> int:
-        """Objects are checked by their contents, so this holds the capture to the very one."""
         if not self._reads.script.is_being_written():
             return id(value)
-        if (address := self._reads.require_address(value)) is None:
+        if (address := self._reads.addresses.require(value)) is None:
             raise Unreplayable("it takes the id of an object that it has made")
         return address
 
     def _hash(self, value: Any) -> int:
-        kind: Any = type(value)
-        if kind.__hash__ is object.__hash__ and self._reads.script.is_being_written():
-            self._reads.require_address(value)
+        if self._reads.script.is_being_written():
+            self._reads.addresses.hashed(value)
         return hash(value)
 
     def _access(self, function: Any, chains: tuple[Chain, ...], *args: Any) -> Any:

@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
+from aiogpu._api.graph.addresses import Addresses
 from aiogpu._api.graph.holders import ABSENT, Class, Dict, Holder
 from aiogpu._api.graph.inputs import Inputs
 from aiogpu._api.graph.kinds import VALUES
@@ -20,6 +21,7 @@ class Walk:
         self.script = script
         self.inputs = inputs
         self.attributes = Names()
+        self.addresses = Addresses(script)
         self.holders: dict[object, Holder] = {}
         self.sources: dict[int, str] = {}  # of the objects that were there before, by id
         self.distinct: dict[object, list[str]] = defaultdict(list)  # those that could be one
@@ -70,7 +72,8 @@ class Walk:
         if given is not holder.before[key]:
             holder.put(holder.target, key, given)
 
-    def note(self, value: Any, given: Any, source: str) -> None:
+    def note(self, value: Any, given: Any, source: str, subject: str) -> None:
+        self.addresses.add(value, given, source, subject)
         self._given[id(value)] = value, given
         self.sources[id(value)] = self.sources[id(given)] = source
 
@@ -79,7 +82,7 @@ class Walk:
         if id(target) not in self.holders:
             source = source or self.script.constant(target)
             self.holders[id(target)] = Dict(target, self.script, source, subject)
-            self.note(target, target, source)
+            self.note(target, target, source, subject)
         holder: Dict = self.holders[id(target)]  # type: ignore[assignment]
         return holder
 

@@ -40,7 +40,9 @@ _RUN_OTHERS_CODE = ("importlib.", "_frozen_importlib.", "aiogpu._compiler.")
 _REFLECTIVE = {"__dict__", "__getstate__", "__reduce__", "__reduce_ex__", "__slots__"}
 _ACCESSORS = {"__getattribute__": (), "__setattr__": None, "__delattr__": None}
 _INTROSPECTIVE = {"__closure__", "__globals__", "__subclasses__", "f_globals", "f_locals"}
-_COMPARE_OR_FORMAT = {"count", "eq", "format", "index", "ne", "remove"}
+_COMPARE = {"count", "eq", "index", "ne", "remove"}
+_FORMAT = {"ascii", "format", "format_map", "repr", "str"}
+_SHOW_ADDRESSES = {"__format__", "__hash__", "__repr__", "__str__"}
 _ABOUT_MEMORY = {"base", "may_share_memory", "owndata", "ptr", "shares_memory"}
 
 
@@ -196,8 +198,11 @@ class Watcher:
         called = {(load.name, *load.attributes)[-1] for load in line.loads if load.called}
         if found := called & reads.finalized:  # which would run once more, for the rehearsal's
             raise Unreplayable(f"it makes a {found.pop()}, which has a __del__")
-        called |= names & {"repr", "str"}  # which may be passed to `map`
-        if line.compares_or_formats or called & _COMPARE_OR_FORMAT:
+        if line.formats or names & _FORMAT:
+            reads.addresses.may_format()
+        if names & _SHOW_ADDRESSES:
+            reads.addresses.may_take_any()
+        if line.compares or line.formats or names & _FORMAT or called & _COMPARE:
             reads.objects.look_into_namespaces()
         for accessor in attributes & _ACCESSORS.keys():
             for name in line.strings:

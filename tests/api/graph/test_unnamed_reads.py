@@ -12,9 +12,10 @@ from types import SimpleNamespace
 from unittest import mock
 
 import numpy as np
+import pytest
 
 import aiogpu
-from tests.api.graph.both_ways import plain, replayed
+from tests.api.graph.both_ways import compare, plain, replayed
 
 
 @replayed
@@ -311,3 +312,68 @@ async def test_whether_arrays_share_memory(graph, xp):
     pairs = [(x[:2], x[2:4]), (x[4:6], x[6:]), (x[:2], x[1:3])]
     for a, b in pairs * 2:
         yield await overlap(a, b)
+
+
+class Patch:
+    def step(self):
+        pass
+
+
+@dataclasses.dataclass(frozen=True)
+class Face:
+    patch: Patch
+
+
+class Labelled(Patch):
+    def __repr__(self):
+        return f"labelled {super().__repr__()}"
+
+
+TEMPLATE = "%s"
+KEYS = {
+    "repr": lambda patch: repr(patch),
+    "a formatted list": lambda patch: f"{[patch]}",
+    "a template": lambda patch: TEMPLATE % patch,
+    "str of a method": lambda patch: "".join(map(str, [patch.step])),
+    "repr of a function": lambda patch: repr(patch.force),
+    "an inherited repr": lambda patch: repr(patch.labelled),
+    "repr of a bare object": lambda patch: ascii(patch.token),
+    "hash of a tuple": lambda patch: hash((1, (patch,))),
+    "hash of a frozenset": lambda patch: hash(frozenset([patch])),
+    "hash of a method": lambda patch: hash(patch.step),
+    "hash of a dataclass": lambda patch: hash(Face(patch)),
+    "a mapped hash": lambda patch: max(map(hash, [patch])),
+    "a special method": lambda patch: patch.__hash__(),
+}
+
+
+@pytest.mark.backends("cuda")
+@pytest.mark.parametrize("key", KEYS)
+async def test_state_that_is_kept_by_an_address(installed, key):
+    async def program(graph, xp):
+        @graph
+        async def update(patch):
+            totals[key_of(patch)] += 1
+
+        key_of, patches = KEYS[key], [Patch(), Patch()]
+        for patch in patches:
+            patch.force, patch.labelled, patch.token = lambda: 0, Labelled(), object()
+        totals = {key_of(patch): xp.zeros(1) for patch in patches}
+        for patch in patches * 2:
+            await update(patch)
+            yield [*totals.values()]
+
+    stats, caught = await compare(program)
+    assert not (caught or stats.plain_runs or "__repr__" in vars(Patch))
+
+
+@replayed(captures=1)
+async def test_instances_share_a_capture_that_formats_no_address(graph, xp):
+    @graph
+    async def scale(patch):
+        return scales[f"level {patch.level}"] * xp.ones(2)
+
+    scales = {"level 1": 2.0}
+    for patch in [Patch() for _ in range(3)]:
+        patch.level = 1
+        yield await scale(patch)
