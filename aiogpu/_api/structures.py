@@ -61,10 +61,11 @@ def mapped(
     if outs is None or outs.keys() != items.keys():
         has = f"a {type(out).__name__}" if outs is None else _listed(outs)
         raise ValueError(f"out= needs the same structure, with {_listed(items)}, and has {has}")
-    return _like(value, {key: mapped(change, is_leaf, items[key], outs[key]) for key in items})
+    return like(value, {key: mapped(change, is_leaf, items[key], outs[key]) for key in items})
 
 
-def _like(original: Any, items: dict[Any, Any]) -> Any:
+def like(original: Any, items: dict[Any, Any]) -> Any:
+    """A container of the same kind, with these children."""
     if isinstance(original, tuple):
         return getattr(original, "_make", type(original))(items.values())
     if isinstance(original, Mapping) and not isinstance(original, MutableMapping):

@@ -38,6 +38,11 @@ def block_at(address: int) -> Block:
     return FOREIGN
 
 
+def exported() -> list[Block]:
+    with _lock:
+        return [block for reference in _exported.values() if (block := reference()) is not None]
+
+
 def _forget_freed() -> None:
     while _freed:
         reference = _freed.popleft()

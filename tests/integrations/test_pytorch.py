@@ -8,7 +8,6 @@ import time
 import weakref
 from dataclasses import dataclass
 
-import numpy as np
 import pytest
 
 import aiogpu
@@ -96,21 +95,22 @@ async def test_plain_code_does_not_change_what_a_launch_has_yet_to_read():
 
 
 @on_the_cpu
-async def test_a_module_does_not_hold_up_the_loop():
-    model, x = torch.nn.Identity(), torch.zeros(4)
-    with Latch() as latch:
-        launches = aiogpu.launch(model, x), aiogpu.launch(lambda: model(x)), aiogpu.launch(step, x)
-        assert x.shape == (4,) and (torch.ones(4) * 2).sum() == 8
-        assert not latch.done() and not any(launch.done() for launch in launches)
+async def test_an_awaited_launch_does_not_hold_up_the_loop():
+    model, x, large = torch.nn.Identity(), torch.zeros(4), torch.zeros(256, 256)
 
+    async def held(latches, *args):
+        latches.append(Latch())
+        await aiogpu.launch(*args)
 
-@on_the_cpu
-async def test_nor_does_a_function_of_large_tensors():
-    x, go = torch.zeros(256, 256), threading.Event()
-    queued = aiogpu.launch(lambda: go.wait(PATIENCE) and x.add_(1))
-    assert not queued.done()
-    go.set()
-    assert x.sum() == x.numel()
+    latches, calls = [], [(model, x), (lambda: model(x),), (lambda: large.add_(1),)]
+    tasks = [asyncio.create_task(held(latches, *call)) for call in calls]
+    await turns()
+    assert large.shape == (256, 256) and (torch.ones(4) * 2).sum() == 8
+    assert not any(latch.done() for latch in latches) and not any(task.done() for task in tasks)
+    for latch in latches:
+        latch.release()
+    assert large.sum() == large.numel()
+    await asyncio.gather(*tasks)
 
 
 async def test_a_closure_sees_the_variables_of_its_launch():
@@ -119,6 +119,9 @@ async def test_a_closure_sees_the_variables_of_its_launch():
     for n in range(3):
         launches.append(aiogpu.launch(lambda: model(n)))  # noqa: B023
     assert await asyncio.gather(*launches) == [0, 1, 2]
+    aiogpu.testing.delay(SLOW)
+    launches = await asyncio.gather(*(aiogpu.launch(lambda: model(n)) for n in range(3)))  # noqa: B023
+    assert launches == [0, 1, 2]
 
 
 @on_the_cpu
@@ -169,9 +172,7 @@ async def test_a_layer_may_call_a_kernel():
             return x + 1
 
     assert await aiogpu.launch(torch.nn.Sequential(Touch()), torch.zeros(1)) == 2
-    hidden = Calling(lambda x: touch(x, ndrange=1))
-    with pytest.raises(aiogpu.AiogpuError, match="to_thread"):
-        await aiogpu.launch(hidden, torch.zeros(1))
+    await aiogpu.launch(Calling(lambda x: touch(x, ndrange=1)), torch.zeros(1))
 
 
 @on_the_cpu
@@ -346,23 +347,3 @@ async def test_nothing_is_kept(way):
 async def test_tensors_without_strides(way):
     for x in (torch.eye(2).to_sparse(), torch.empty(0), torch.empty(2, device="meta")):
         assert (await way(torch.clone, x)).shape == x.shape
-
-
-@on_the_cpu
-@pytest.mark.parametrize("change", [lambda model, host: model.train(), lambda _, h: h.fill(2)])
-async def test_a_change_that_cannot_be_ordered_fails_the_launch(change):
-    model, host = torch.nn.Dropout().eval(), np.ones(4)
-    with Latch():
-        queued = aiogpu.launch(lambda: model(torch.tensor(host)))
-        change(model, host)
-    with pytest.raises(aiogpu.KernelError, match="await the launch first"):
-        await queued
-
-
-@on_the_cpu
-async def test_an_earlier_launch_may_make_such_a_change():
-    model, host = torch.nn.Dropout(), np.ones(4)
-    with Latch():
-        aiogpu.launch(lambda: (model.eval(), host.fill(2)))
-        queued = aiogpu.launch(lambda: model(torch.tensor(host)))
-    assert (await queued).tolist() == [2] * 4

@@ -7,7 +7,7 @@ import pytest
 
 import aiogpu
 from aiogpu.testing import Latch, delay
-from tests.helpers import SLOW
+from tests.helpers import SLOW, turns
 
 torch = pytest.importorskip("torch")
 from tests.integrations.test_pytorch import Increment, on_the_cpu, ways  # noqa: E402
@@ -70,11 +70,17 @@ async def test_a_kernel_keeps_its_place_too():
 async def test_nothing_blocks_behind_a_module():
     x = torch.ones(4)
     await double(x)
+
+    async def later():
+        await aiogpu.launch(Increment(), x)
+
     with Latch() as latch:
-        aiogpu.launch(Increment(), x)
+        both = asyncio.create_task(later())
+        await turns()
         double(x)
         seen = aiogpu.download({"x": x})
         assert not latch.done()
+    await both
     assert (await seen)["x"].tolist() == [6] * 4
 
 

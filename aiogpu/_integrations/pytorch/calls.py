@@ -2,6 +2,7 @@
 
 import asyncio
 import functools
+import sys
 from collections.abc import Callable
 from concurrent.futures import Future
 from contextvars import copy_context
@@ -11,26 +12,26 @@ from typing import Any
 import torch
 from torch._C import DisableTorchFunction
 
-from aiogpu._api import host_arrays
 from aiogpu._asyncio.tasks import TaskState
 from aiogpu._errors import KernelError
-from aiogpu._integrations.pytorch import dlpack, guard
-from aiogpu._integrations.pytorch.closures import as_of_now
-from aiogpu._integrations.pytorch.memory import uses_of
+from aiogpu._integrations.pytorch import dlpack, guard, hooks
+from aiogpu._integrations.pytorch.bytecode import awaits_next
+from aiogpu._integrations.pytorch.memory import all_memory, uses_of
 from aiogpu._integrations.pytorch.modes import Modes
 from aiogpu._integrations.pytorch.reach import Reach
-from aiogpu._integrations.pytorch.turns import ASKED, RUNNING, Turn
-from aiogpu._integrations.pytorch.writes import Writes, may_change_containers
+from aiogpu._integrations.pytorch.snapshot import Snapshot
+from aiogpu._integrations.pytorch.turns import ASKED, RUNNING, Blocks, Turn, use_of_object
+from aiogpu._integrations.pytorch.writes import Writes
 from aiogpu._runtime import hazards
 from aiogpu._runtime.blocks import Use
 from aiogpu._runtime.failures import Outcome
 from aiogpu._runtime.footprints import uses_of_arrays
+from aiogpu._runtime.frames import is_from
 from aiogpu._runtime.observers import observers
 from aiogpu._runtime.state import State
+from aiogpu._runtime.streams import Event
 
-watch, exported = guard.watch, dlpack.exported
-_NEED_THE_LOOP = {"create_task", "ensure_future", "get_running_loop", "run_in_executor"}
-_NEED_THE_LOOP |= {"launch", "upload", "download"}  # also where they are imported in the function
+exported = dlpack.exported
 _BRIEF = 1 << 14  # elements
 _launching: list[State] = []
 
@@ -49,17 +50,30 @@ class Call:
         self.reach = reach = Reach(state.backend.xp.ndarray, fn, args, kwargs)
         owner = fn.__self__ if type(fn) is MethodType else fn  # as of `model.generate`
         self._takes_arrays = bool(reach.arrays) and isinstance(owner, torch.nn.Module)
-        if reach.tensors or reach.models:
+        self.has_tensors = bool(reach.tensors or reach.models or not reach.complete)
+        self.writes_any = False
+        if self.has_tensors:
             with DisableTorchFunction():
-                self._writes = Writes(fn, reach)
-                self.tensors = self._writes.tensors
+                self.writes = writes = Writes(fn, reach)
+            self.tensors = writes.tensors
+            self.writes_any = any(write for _, write in self.tensors)
+            self.writes_any |= writes.unfound and not reach.complete
             # PyTorch may use these too, through DLPack.
-            self.arrays = uses_of_arrays(state.backend, reach.arrays, self._writes.arrays)
+            self.arrays = uses_of_arrays(state.backend, reach.arrays, writes.unversioned)
 
     @functools.cached_property
     def uses(self) -> list[Use]:
+        backend = self.state.backend
         with DisableTorchFunction():
-            return uses_of(self.state.backend, self.tensors)
+            uses = uses_of(backend, self.tensors)
+        return uses if self.reach.complete else uses + all_memory(backend, self.writes.unfound)
+
+    def uses_among_calls(self, blocks: Blocks) -> list[Use]:
+        if not self.has_tensors:
+            return []
+        complete = self.reach.complete
+        write = self.writes_any if complete else self.writes.unfound
+        return [*blocks.uses(self.tensors), blocks.everything(not complete, write)]
 
     def run(self) -> Any:
         if self.state.backend.name == "cuda" and (
@@ -72,13 +86,13 @@ class Call:
         args, kwargs = self.args, self.kwargs
         if self._takes_arrays:
             args, kwargs = dlpack.as_tensors(self.state.backend.xp.ndarray, (args, kwargs))
-        if not self.tensors:
+        if not self.has_tensors:
             return self.fn(*args, **kwargs)
         with DisableTorchFunction():
-            before = self._writes.versions()
+            before = self.writes.versions()
         result = self.fn(*args, **kwargs)
         with DisableTorchFunction():
-            self.surprises = self._writes.learn(before)
+            self.surprises = self.writes.learn(before)
         return result
 
     def _run_on_the_stream(self) -> Any:
@@ -108,44 +122,90 @@ class Call:
         self.state.begin(uses)
         self.state.end()
 
-    def untracked(self) -> list[object]:
-        """What it depends on, though the tracker cannot order a change of it."""
-        modes = (module.training for module in self.reach.modules)
-        return [*modes, *map(host_arrays.sample, self.reach.host_arrays)]
-
     def refusal(self) -> KernelError:
         name = getattr(self.fn, "__name__", type(self.fn).__name__)
         return KernelError(
-            f"a tensor was changed in place while {name} and another launch both counted as "
+            f"a tensor was changed in place while {name} and another launch or thread counted as "
             "reading it, so either may have seen wrong values. Later calls are ordered. To order "
             "the first too, write the change with a method such as copy_() or add_()"
         )
 
 
+class _Later:
+    """A launch on the CPU, whose function may have to run later, in a thread."""
+
+    def __init__(self, call: Call, state: TaskState) -> None:
+        self._call, self._state = call, state
+        self._snapshot = snapshot = Snapshot(
+            call.fn, call.reach, call.writes_any or call.writes.changed_objects
+        )
+        changes = call.writes.objects
+        self.uses = [use_of_object(o, name, own and changes) for o, name, own in snapshot.places]
+        self._is_behind = bool(guard.unfinished(call.uses + call.arrays))
+        # What earlier work may yet change is first looked at when the function begins.
+        self._late = [
+            bool(guard.unfinished([(block, region, False)]))
+            or (self._is_behind and issubclass(type(owner), torch.Tensor))
+            for (owner, _, _), (block, region, _) in zip(snapshot.places, self.uses, strict=True)
+        ]
+        if call.writes.draws:
+            self.uses.append(use_of_object(torch.default_generator, None, True))
+
+    def needs_a_thread(self, turn: Turn) -> bool:
+        """A function runs at once, as on a GPU, unless it may be long and its task awaits it."""
+        call, reach = self._call, self._call.reach
+        if reach.needs_the_loop:
+            return False
+        if reach.code and not (reach.models or self._is_behind or turn.waiting_for()):
+            with DisableTorchFunction():
+                if sum(tensor.numel() for tensor in reach.tensors) <= _BRIEF:
+                    return False
+        frame: Any = sys._getframe()
+        while is_from(frame, ("aiogpu._integrations.", "aiogpu._api.launch.")):
+            frame = frame.f_back
+        is_awaited = is_from(frame, "aiogpu._api.map.") or awaits_next(frame)
+        return is_awaited and not (call.writes_any and hooks.has_unguarded_threads())
+
+    def queue(self, queued: Outcome, turn: Turn, done: Future[None]) -> None:
+        call, state, snapshot = self._call, self._state, self._snapshot
+        modes, context, call.fn = Modes(), copy_context(), snapshot.fn
+        is_shared = hooks.has_unguarded_threads()
+        snapshot.take(not late for late in self._late)
+
+        def run() -> Any:
+            try:
+                turn.wait()
+                snapshot.take(self._late)
+                snapshot.check(queued.name, has_run=False)
+                with guard.in_a_call(()), modes.in_force():
+                    result = context.run(call.run)
+                call.writes.learn_of_objects(snapshot.check(queued.name, has_run=True))
+                if call.surprises and (is_shared or turn.overlaps_others(call.surprises)):
+                    raise call.refusal()
+                return result
+            finally:
+                done.set_result(None)
+
+        state.launch(queued, "launch", state.backend.call_later, call.uses + call.arrays, run)
+        watch(state, queued.event, guard.Uses(call.reach.seen.keys(), call.writes.draws))
+
+
 def launch(state: TaskState, queued: Outcome, fn: Any, args: Any, kwargs: dict[str, Any]) -> None:
     call = Call(state, fn, args, kwargs)
-    if not (call.tensors or call.reach.models or torch.cuda.is_initialized()):
+    if not (call.has_tensors or torch.cuda.is_initialized()):
         return state.launch(queued, "launch", state.backend.call, fn, args, kwargs)
     done: Future[None] = Future()
-    # A launch that another one makes is part of that one's turn.
-    turn = Turn(RUNNING, () if state in _launching else call.tensors, done, state)
-    if state.backend.name == "cpu" and _needs_a_thread(call, turn):
-        _launch_in_a_thread(state, queued, call, turn, done)
-    else:
-        _launch_now(state, queued, call, turn, done)
-
-
-def _needs_a_thread(call: Call, turn: Turn) -> bool:
-    """A plain function runs at once, as on a GPU, unless that would hold up the loop."""
-    reach = call.reach
-    if reach.needs_the_loop or reach.names & _NEED_THE_LOOP:
-        return False
-    if reach.models or not reach.code or turn.waiting_for():
-        return True
-    with DisableTorchFunction():
-        if sum(tensor.numel() for tensor in reach.tensors) > _BRIEF:
-            return True
-    return bool(guard.unfinished([(block, region, True) for block, region, _ in call.uses]))
+    if state in _launching:  # a launch that another one makes is part of that one's turn
+        return _launch_now(state, queued, call, Turn([], done, state), done)
+    later = _Later(call, state) if state.backend.name == "cpu" and call.has_tensors else None
+    turn = Turn(call.uses_among_calls(RUNNING) + (later.uses if later else []), done, state)
+    try:
+        if later and later.needs_a_thread(turn):
+            return later.queue(queued, turn, done)
+    except BaseException:
+        done.set_result(None)
+        raise
+    _launch_now(state, queued, call, turn, done)
 
 
 def _launch_now(
@@ -168,67 +228,28 @@ def _launch_now(
         done.set_result(None)
 
 
-def _launch_in_a_thread(
-    state: TaskState, queued: Outcome, call: Call, turn: Turn, done: Future[None]
-) -> None:
-    modes, context = Modes(), copy_context()
-    call.fn = as_of_now(call.fn)
-    if not (call.reach.models or may_change_containers(call.reach)):
-        call.args = tuple(map(_as_it_is_now, call.args))
-        call.kwargs = {name: _as_it_is_now(value) for name, value in call.kwargs.items()}
-    # An earlier launch may make such a change, and that would be in order.
-    expected = None if guard.is_watching() else call.untracked()
-
-    def run() -> Any:
-        try:
-            turn.wait()
-            if expected is not None and call.untracked() != expected:
-                raise KernelError(
-                    f"a NumPy array or a module's train() mode was changed before {queued.name} "
-                    "could use it: await the launch first, or pass it a copy"
-                )
-            with modes.in_force():
-                result = context.run(call.run)
-            if call.surprises and turn.overlaps_others(call.surprises):
-                raise call.refusal()
-            return result
-        finally:
-            done.set_result(None)
-
-    uses = call.uses + call.arrays
-    try:
-        state.launch(queued, "launch", state.backend.call_later, uses, run)
-    except BaseException:
-        done.set_result(None)
-        raise
-    guard.watch(state, queued.event)
-
-
-def _as_it_is_now(value: Any) -> Any:
-    """After `launch(torch.stack, rows)`, the caller may fill `rows` again."""
-    if type(value) is list or type(value) is dict:
-        items = value.values() if type(value) is dict else value
-        if any(issubclass(type(item), torch.Tensor) for item in items):
-            return value.copy()
-    return value
+def watch(state: TaskState, event: Event, uses: guard.Uses | None = None) -> None:
+    hooks.install()
+    guard.watch(state, event, uses or guard.Uses())
 
 
 async def in_turn(
     state: State, done: Future[None], fn: Any, args: Any, kwargs: dict[str, Any]
 ) -> Callable[[], Any]:
     call, modes = Call(state, fn, args, kwargs), Modes()
-    turn = Turn(ASKED, call.tensors, done)
+    turn = Turn(call.uses_among_calls(ASKED), done)
     backend = state.backend
     is_busy = backend.name == "cpu" and any(stream.busy() for stream in backend.streams)
     queued = guard.unfinished(call.uses) if is_busy else ()
+    before = list(guard.queued)
     while (earlier := turn.waiting_for()) is not None:
         await asyncio.wait([asyncio.wrap_future(earlier)])  # which does not pass a cancel on
 
     def run() -> Any:
         for event in queued:
             event.block()
-        Turn(RUNNING, call.tensors, done).wait()
-        with modes.in_force():
+        Turn(call.uses_among_calls(RUNNING), done).wait()
+        with guard.in_a_call(before), modes.in_force():
             return call.run()
 
     return run

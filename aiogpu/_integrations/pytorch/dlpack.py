@@ -41,17 +41,10 @@ def exported(value: Any, ordered: bool) -> Any:
 
 def as_tensors(array_type: type, values: Any) -> Any:
     """A module gets a tensor over the memory of each device array."""
-
-    def is_leaf(value: Any) -> bool:
-        return isinstance(value, array_type) or not _has(array_type, value)
-
-    def convert(value: Any, _: None) -> Any:
-        return torch.from_dlpack(value) if isinstance(value, array_type) else value
-
-    return structures.mapped(convert, is_leaf, values)
-
-
-def _has(array_type: type, value: Any) -> bool:
-    """A container without arrays is passed as it is, since the module may add to it."""
-    items = (structures.children(value) or {}).values()
-    return any(isinstance(item, array_type) or _has(array_type, item) for item in items)
+    if isinstance(values, array_type):
+        return torch.from_dlpack(values)
+    items = structures.children(values) or {}
+    converted = {key: as_tensors(array_type, item) for key, item in items.items()}
+    # A container without arrays is passed as it is, since the module may add to it.
+    is_same = all(converted[key] is item for key, item in items.items())
+    return values if is_same else structures.like(values, converted)

@@ -31,7 +31,7 @@ class Modes:
             stack.enter_context(torch.set_grad_enabled(self._grad))
             for device, dtype in self._autocast.items():
                 stack.enter_context(torch.autocast(device, dtype, cache_enabled=self._cache))
-            if self._function_modes:
+            if self._function_modes or torch._C._len_torch_function_stack():  # as the guard
                 stack.callback(set_modes, users_modes())
                 set_modes(self._function_modes)
             yield

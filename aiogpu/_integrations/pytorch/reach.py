@@ -1,11 +1,31 @@
 """Finds the tensors, modules and code that a call can reach."""
 
+import asyncio
 import contextlib
 import functools
+import gc
 import inspect
+import itertools
+import logging
+import random
+import sys
+import threading
+import weakref
+from argparse import Namespace
 from collections import UserDict, deque
-from collections.abc import Iterable, Iterator
-from types import BuiltinMethodType, CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
+from collections.abc import Iterable, Mapping
+from concurrent.futures import Executor
+from contextvars import ContextVar
+from types import (
+    BuiltinMethodType,
+    CodeType,
+    FrameType,
+    FunctionType,
+    MemberDescriptorType,
+    MethodType,
+    ModuleType,
+    SimpleNamespace,
+)
 from typing import Any
 
 import numpy as np
@@ -13,157 +33,239 @@ import torch
 
 from aiogpu._api.graph.graph import Graph
 from aiogpu._api.kernels import Kernel
-from aiogpu._compiler.codes import names_in
+from aiogpu._integrations.pytorch.bytecode import shown_by
 from aiogpu._stdlib import is_standard
 
-_HOPS = 5  # through functions and objects. Containers are followed to any depth
-_LONG = 64  # items. A longer container that starts with a number or a string holds only those
-_PLAIN = {type(None), bool, int, float, complex, str, bytes}
-_LIBRARIES = {"aiogpu", "anyio", "cupy", "cupyx", "numba", "numpy", "scipy", "torch"}
+MOST = 2048  # objects that are visited, beside the modules and their tensors
+PLAIN = {type(None), bool, int, float, complex, str, bytes}
+_NUMERICS = {"aiogpu", "anyio", "cupy", "cupyx", "numba", "numpy", "scipy", "torch", "triton"}
+_MODELS = {"diffusers", "sentence_transformers", "timm", "tokenizers"}
+_MODELS |= {"torchvision", "transformers"}
 _OUR_MODULES = {"aiogpu", "aiogpu.testing", "aiogpu.mpi"}
 _OUR_API = ("aiogpu._api.", "aiogpu.testing", "aiogpu.mpi")
-_DESCRIPTORS = {property: "fget", staticmethod: "__func__", classmethod: "__func__"}
+_USE_THE_LOOP = {"create_task", "ensure_future", "get_running_loop", "run_in_executor"}
+_SPECIAL = "add call contains enter exit get getattr getitem iadd iter len matmul mul next setitem"
+_IMPLIED = {"forward", *(f"__{name}__" for name in _SPECIAL.split())}  # called without their names
 _BOOKKEEPING = set(vars(torch.nn.Module()))
+_CONTAINERS = (list, tuple, deque, set, dict, UserDict)
+_DEAD_ENDS = (asyncio.AbstractEventLoop, Executor, logging.Logger, threading.Thread, FrameType)
+_GENERATORS = (random.Random, np.random.Generator, np.random.RandomState)
 
 
 class Reach:
-    """Follows containers, attributes, closures, defaults and the globals that a function names."""
+    """Follows what the user's code names, and all that a library's objects hold.
+
+    A library's code is taken to use only what it is given.
+    """
 
     def __init__(self, array_type: type, *values: Any) -> None:
         self.tensors: list[torch.Tensor] = []  # that belong to no module
         self.state: list[tuple[torch.nn.Module, torch.Tensor]] = []  # parameters, buffers, ...
         self.arrays: list[Any] = []
-        self.host_arrays: list[Any] = []  # NumPy's, that it is given or names itself
         self.models: list[torch.nn.Module] = []
         self.modules: list[torch.nn.Module] = []  # the models, and all their parts
         self.code: list[CodeType] = []  # of the user's functions
-        self.names: set[str] = set()  # that this code uses, and of the compiled functions
+        self.names: set[str] = set()  # that this code uses, and of the libraries' functions
+        self.stored: set[str] = set()  # that this code assigns
+        self.strings: set[str] = set()  # its constants
+        self.places: list[tuple[Any, str | None]] = []
+        """What the user may change: an attribute or a variable, or all of a container or array."""
+        self.seen: dict[int, object] = {}
+        self.complete = True  # or it may use any tensor
         self.optimizes = False
-        self.needs_the_loop = False  # whether it may call aiogpu
+        self.has_foreign_model = False
+        self.needs_the_loop = False  # for aiogpu or asyncio, or to draw from a shared generator
         self._array_type = array_type
-        self._seen: dict[int, object] = {}
-        self._queue: deque[tuple[Any, int]] = deque()
-        self._add(values, _HOPS)
-        while self._queue:
+        self._queue: deque[tuple[Any, bool]] = deque()
+        self._owners: list[tuple[Any, Mapping[str, Any], set[str]]] = []  # with the names to come
+        self._left = MOST
+        self._computes_names = False
+        self._add(values)
+        while self._queue or self._follow_names():
             self._visit(*self._queue.popleft())
+        self.needs_the_loop |= not self.names.isdisjoint(_USE_THE_LOOP)
 
-    def _add(self, values: Iterable[Any], hops: int) -> None:
-        if hops >= 0:
-            for value in values:
-                if type(value) not in _PLAIN and id(value) not in self._seen:
-                    self._seen[id(value)] = value
-                    self._queue.append((value, hops))
+    def _add(self, values: Iterable[Any], users: bool = True) -> None:
+        """`users` is False for what a library keeps for itself."""
+        for value in values:
+            if type(value) not in PLAIN and id(value) not in self.seen:
+                self._left -= 1
+                if self._left < 0:
+                    self.complete = False
+                    return
+                self.seen[id(value)] = value
+                self._queue.append((value, users))
 
-    def _visit(self, value: Any, hops: int) -> None:
+    def _visit(self, value: Any, users: bool) -> None:
         kind = type(value)  # `isinstance` would freeze a graph's traced number
-        if issubclass(kind, self._array_type):
-            self.arrays.append(value)
-        elif issubclass(kind, torch.Tensor):
+        if issubclass(kind, torch.Tensor):
             self.tensors.append(value)
-        elif kind is np.ndarray:
-            if hops >= _HOPS - 1 and not value.dtype.hasobject and value.nbytes:
-                self.host_arrays.append(value)
-        elif issubclass(kind, list | tuple | deque | set | dict | UserDict):
+        elif issubclass(kind, _CONTAINERS):
             items = value.values() if issubclass(kind, dict | UserDict) else value
-            if len(items) <= _LONG or type(next(iter(items))) not in (int, float, str, bytes):
-                self._add(tuple(items), hops)
+            self._add(tuple(itertools.islice(items, MOST)), users)
+            self.complete &= len(items) <= MOST or not users  # as a tokenizer's vocabulary
+            if users and not issubclass(kind, tuple):
+                self.places.append((value, None))
+            if not _is_library(kind.__module__):
+                self._visit_object(value)
         elif issubclass(kind, torch.nn.Module):
-            self._visit_model(value, hops)
+            self._visit_model(value)
         elif kind is FunctionType:
-            self._visit_function(value, hops)
+            self._visit_function(value)
         elif kind is MethodType:
-            self._add((value.__self__, value.__func__), hops)
+            self._add((value.__self__, value.__func__))
+        elif issubclass(kind, self._array_type):
+            self.arrays.append(value)
+        elif issubclass(kind, np.ndarray):
+            self.complete &= not value.dtype.hasobject
+            if users and value.nbytes and not value.dtype.hasobject:
+                self.places.append((value, None))
         elif kind is BuiltinMethodType:
             self.names.add(value.__name__)
-            self._add((value.__self__,), hops)
+            self._add((value.__self__,), users)
         elif issubclass(kind, functools.partial):
-            self._add((value.func, value.args, value.keywords), hops)
-        elif issubclass(kind, torch.optim.Optimizer):
-            self.optimizes = True
-            self._add((value.param_groups, value.state), hops)
-        elif issubclass(kind, Kernel | Graph):
-            self.needs_the_loop = True
+            self._add((value.func, *value.args, *value.keywords.values()))
+        elif issubclass(kind, (Kernel, Graph, *_GENERATORS)) or value is random:
+            self.needs_the_loop |= users
         elif issubclass(kind, ModuleType | type):
-            if not _is_library(value.__name__ if kind is ModuleType else value.__module__):
-                self._add(self._named(value), hops - 1)
-        elif kind is SimpleNamespace or not _is_library(kind.__module__):
-            self._add((*_attributes(value), *self._named(kind, "__call__")), hops - 1)
-        elif callable(value):
-            self.names.add(getattr(value, "__name__", ""))
-            self._add((getattr(value, "__wrapped__", None),), hops)
+            self._visit_namespace(value)
+        elif kind in (SimpleNamespace, Namespace) or not _is_library(kind.__module__):
+            self._visit_object(value)
+        elif kind is weakref.ref or kind is ContextVar:
+            self._add((value() if kind is weakref.ref else value.get(None),), users)
+        elif not issubclass(kind, _DEAD_ENDS):
+            self._visit_librarys_object(value)
 
-    def _visit_function(self, function: FunctionType, hops: int) -> None:
-        for cell in function.__closure__ or ():
+    def _visit_function(self, function: FunctionType) -> None:
+        scope, code = function.__globals__, function.__code__
+        users = not _is_library(scope.get("__name__"))
+        for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
             with contextlib.suppress(ValueError):  # not assigned yet
-                self._add((cell.cell_contents,), hops - 1)
-        if _is_library(function.__globals__.get("__name__")):
+                self._add((cell.cell_contents,), users)
+                self.places += [(cell, name)] * users
+        if not users:
             self.names.add(function.__name__)
-            self.needs_the_loop |= _is_our_call(function)
-        else:
-            self.needs_the_loop |= _names_our_calls(function)
-            names = names_in(function.__code__)
-            self.code.append(function.__code__)
-            self.names |= names
-            self._add(map(function.__globals__.get, names), hops - 1)
-            self._add((function.__defaults__, function.__kwdefaults__), hops - 1)
+            self._note_library(scope.get("__name__"))
+            if str(scope.get("__name__")).startswith(_OUR_API) and "<" not in code.co_qualname:
+                self.needs_the_loop |= not inspect.iscoroutinefunction(function)
+            return
+        shown = shown_by(code)
+        self.code.append(code)
+        self.names |= shown.names
+        self.stored |= shown.stored
+        self.strings |= shown.strings
+        self._computes_names |= shown.computes_names
+        if "globals" in shown.names:
+            self._await_names(scope, scope)
+        named = shown.names & scope.keys()
+        self.places += [(scope, name) for name in named]
+        found = [*map(scope.get, named), *map(sys.modules.get, shown.imports)]
+        self.complete &= shown.imports <= sys.modules.keys() and not shown.runs_text
+        for module in found:
+            if type(module) is ModuleType:
+                if module.__name__ in _OUR_MODULES:
+                    found += [x for x in map(vars(module).get, shown.names) if x is not module]
+                self.needs_the_loop |= module is np and "random" in shown.names
+                self.complete &= not (module is sys and "modules" in shown.names)
+        self._add((*found, function.__defaults__, *(function.__kwdefaults__ or {}).values()))
+        self._await_names(function, vars(function))
 
-    def _visit_model(self, model: torch.nn.Module, hops: int) -> None:
+    def _visit_model(self, model: torch.nn.Module) -> None:
         self.models.append(model)
-        self._add(self._named(type(model), "forward"), min(hops - 1, 1))
-        modules, seen = [model], self._seen
+        modules, seen = [model], self.seen
+        kinds: dict[type, bool] = {}  # whether each is the user's
         for module in modules:
-            own = vars(module)
+            own, kind = vars(module), type(module)
             for part in module._modules.values():
                 if part is not None and id(part) not in seen:
                     seen[id(part)] = part
                     modules.append(part)
-            others = [own[name] for name in own.keys() - _BOOKKEEPING]
-            for value in (*module._parameters.values(), *module._buffers.values(), *others):
-                if type(value) not in _PLAIN:
+            if (users := kinds.get(kind)) is None:
+                users = kinds[kind] = not _is_library(kind.__module__)
+                self._note_library(kind.__module__)
+            others = {name: own[name] for name in own.keys() - _BOOKKEEPING}
+            for value in (
+                *module._parameters.values(),
+                *module._buffers.values(),
+                *others.values(),
+            ):
+                if type(value) not in PLAIN:
                     if issubclass(type(value), torch.Tensor):
                         self.state.append((module, value))
-                    elif not callable(value):
-                        self._add((value,), 0)
+                        seen.setdefault(id(value), value)
+                    elif not users:
+                        self._add((value,), False)
+            if users:
+                self._await_names(None, others)  # `hooks` sees a change of one
+            if module._forward_hooks or module._forward_pre_hooks:
+                self._add((*module._forward_hooks.values(), *module._forward_pre_hooks.values()))
         self.modules += modules
-        forwards = (getattr(kind, "forward", None) for kind in set(map(type, modules)))
-        self.needs_the_loop |= any(map(_names_our_calls, forwards))
+        self._add(base for kind, users in kinds.items() if users for base in kind.__mro__)
 
-    def _named(self, owner: Any, *more: str) -> Iterator[Any]:
-        """What a module or a class has under the names that the code uses, without running any."""
-        for base in owner.__mro__[:-1] if isinstance(owner, type) else (owner,):
-            if base is not torch.nn.Module:
-                for value in map(vars(base).get, (*self.names, *more)):
-                    wrapped = _DESCRIPTORS.get(type(value))
-                    yield getattr(value, wrapped) if wrapped else value
+    def _visit_namespace(self, value: Any) -> None:
+        is_class = isinstance(value, type)
+        if not _is_library(value.__module__ if is_class else value.__name__):
+            self._await_names(value, vars(value))
+            self._add(value.__mro__ if is_class else ())
+
+    def _visit_object(self, value: object) -> None:
+        kind = type(value)
+        attributes = attributes_of(value)
+        defaults = [name for name, default in vars(kind).items() if type(default) in PLAIN]
+        self._await_names(value, dict.fromkeys(defaults) | attributes)
+        self._add((kind,))
+        if hasattr(kind, "__dataclass_fields__"):  # which libraries take apart
+            self._add(attributes.values())
+        if not (kind.__dictoffset__ or hasattr(kind, "__slots__")):  # it is written in C
+            self.complete = False
+
+    def _visit_librarys_object(self, value: Any) -> None:
+        kind = type(value)
+        self.optimizes |= issubclass(kind, torch.optim.Optimizer)
+        if callable(value):
+            self.names.add(getattr(value, "__name__", ""))
+        if kind is functools.cached_property:
+            self.stored.add(value.attrname)
+        is_ours = kind.__module__.startswith("aiogpu.")
+        self._add([getattr(value, "value", None)] if is_ours else gc.get_referents(value), False)
+
+    def _note_library(self, module: object) -> None:
+        self.has_foreign_model |= str(module).partition(".")[0] in _MODELS
+
+    def _await_names(self, owner: Any, attributes: Mapping[str, Any]) -> None:
+        if attributes:
+            self._owners.append((owner, attributes, set(attributes)))
+
+    def _follow_names(self) -> bool:
+        """Add the attributes that the code found so far names. Returns whether there were any."""
+        names = self.names | _IMPLIED | (self.strings if self._computes_names else set())
+        for owner, attributes, left in self._owners:
+            for name in left & names:
+                left.remove(name)
+                self._add((attributes.get(name),))
+                if owner is not None and name not in _IMPLIED:
+                    self.places.append((owner, name))
+        if self._computes_names and not self._queue:  # then it may use any of the others too
+            for _, attributes, left in self._owners:
+                self._add([attributes.get(name) for name in left if name[:2] != "__"], False)
+        return bool(self._queue)
 
 
-def _is_our_call(value: Any) -> bool:
-    """Whether calling it needs a task."""
-    if type(value) is FunctionType and not inspect.iscoroutinefunction(value):
-        return str(value.__globals__.get("__name__")).startswith(_OUR_API)
-    return issubclass(type(value), Kernel | Graph)
+def attributes_of(value: object) -> dict[str, Any]:
+    """Without running any of its code."""
+    found = dict(object.__getattribute__(value, "__dict__")) if type(value).__dictoffset__ else {}
+    for base in type(value).__mro__:
+        if "__slots__" in vars(base):
+            for name, slot in vars(base).items():
+                if type(slot) is MemberDescriptorType:
+                    with contextlib.suppress(AttributeError):
+                        found[name] = slot.__get__(value)
+    return found
 
 
-def _names_our_calls(function: Any) -> bool:
-    if type(function) is not FunctionType or _is_library(function.__globals__.get("__name__")):
-        return False
-    names = names_in(function.__code__)
-    found = [value for value in map(function.__globals__.get, names) if value is not None]
-    for value in found:
-        if type(value) is ModuleType and value.__name__ in _OUR_MODULES:
-            found += [inner for inner in map(vars(value).get, names) if inner is not None]
-    return any(map(_is_our_call, found))
-
-
+@functools.lru_cache(4096)
 def _is_library(module: object) -> bool:
     package = str(module).partition(".")[0]
-    return package in _LIBRARIES or (package not in ("__main__", "test") and is_standard(package))
-
-
-def _attributes(value: object) -> Iterator[Any]:
-    with contextlib.suppress(AttributeError):
-        yield from tuple(object.__getattribute__(value, "__dict__").values())
-    for base in type(value).__mro__:
-        for name in vars(base).get("__slots__", ()):
-            with contextlib.suppress(AttributeError):
-                yield object.__getattribute__(value, name)
+    if package in _NUMERICS or package in _MODELS or package == "pybind11_builtins":
+        return True
+    return package not in ("__main__", "test") and is_standard(package)

@@ -9,7 +9,7 @@ from __future__ import annotations
 import itertools
 import math
 from concurrent.futures import Future
-from typing import Any, TypeAlias
+from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
@@ -17,15 +17,34 @@ import torch
 from aiogpu._integrations.pytorch.memory import Tensors, dense_parts
 from aiogpu._runtime import hazards
 from aiogpu._runtime.blocks import Block, Segment, Use
+from aiogpu._runtime.layouts import Region
 from aiogpu._runtime.streams import Event
 
-Blocks: TypeAlias = "WeakKeyDictionary[torch.UntypedStorage, Block]"
 
-RUNNING: Blocks = WeakKeyDictionary()
+class Blocks:
+    """Stand for what calls use."""
+
+    def __init__(self) -> None:
+        self._storages: WeakKeyDictionary[torch.UntypedStorage, Block] = WeakKeyDictionary()
+        self._everything = Block()
+
+    def uses(self, tensors: Tensors) -> list[Use]:
+        blocks = self._storages
+        with torch._C.DisableTorchFunction():
+            found = [(p.untyped_storage(), write) for t, write in tensors for p in dense_parts(t)]
+        return [(blocks.get(s) or blocks.setdefault(s, Block()), None, write) for s, write in found]
+
+    def everything(self, all_of_it: bool, write: bool) -> Use:
+        """A call whose tensors are known has a part of its own, and any other has the whole."""
+        return self._everything, None if all_of_it else _point(next(_clock)), write
+
+
+RUNNING = Blocks()
 """For calls that need no more of the loop, so that the loop may block until they end."""
-ASKED: Blocks = WeakKeyDictionary()
+ASKED = Blocks()
 """For calls of `to_thread`, from before they have a thread. Only such calls wait for these."""
 
+_objects = Block()  # Python's, by their ids
 _clock = itertools.count()
 _idle: list[Any] = []  # streams. A block remembers one reader for each, so they are used again
 
@@ -33,14 +52,11 @@ _idle: list[Any] = []  # streams. A block remembers one reader for each, so they
 class Turn(Event):
     """One call's, from now until `done` has a result or is cancelled."""
 
-    def __init__(
-        self, blocks: Blocks, tensors: Tensors, done: Future[None], queue: object = None
-    ) -> None:
+    def __init__(self, uses: list[Use], done: Future[None], queue: object = None) -> None:
         """Calls with the same `queue` run one after another in any case."""
         self._done, self._queue = done, queue
         self._began, self._ended = next(_clock), math.inf
         self._earlier: list[Any] = []
-        uses = _uses(blocks, tensors)
         with hazards.lock:
             self.stream = _idle.pop() if _idle else object()  # type: ignore[assignment]
             hazards.order(Segment(self.stream, None, self), uses, self._earlier)
@@ -66,7 +82,7 @@ class Turn(Event):
 
     def overlaps_others(self, tensors: list[torch.Tensor]) -> bool:
         """Whether a call that is not ordered with this one has used any of these."""
-        others: list[Any] = hazards.in_the_way(_uses(RUNNING, ((t, True) for t in tensors)))
+        others: list[Any] = hazards.in_the_way(RUNNING.uses((t, True) for t in tensors))
         turns = (segment.event for segment in others)
         return any(turn._queue is not self._queue and turn._ended > self._began for turn in turns)
 
@@ -76,10 +92,9 @@ class Turn(Event):
             _idle.append(self.stream)
 
 
-def _uses(blocks: Blocks, tensors: Tensors) -> list[Use]:
-    with torch._C.DisableTorchFunction():
-        storages = [(p.untyped_storage(), write) for t, write in tensors for p in dense_parts(t)]
-    return [
-        (blocks.get(storage) or blocks.setdefault(storage, Block()), None, write)
-        for storage, write in storages
-    ]
+def use_of_object(value: object, name: str | None, write: bool) -> Use:
+    return _objects, _point(id(value) ^ hash(name) & 0xFFFFFFF << 32), write
+
+
+def _point(address: int) -> Region:
+    return address, (), (), 1

@@ -4,7 +4,6 @@ Calls that only read a model overlap, so this has to be known in advance, and Py
 A call writes if its code shows that, and until its tensors' versions have shown that it does not.
 """
 
-import dis
 import functools
 import weakref
 from collections.abc import Iterator
@@ -13,18 +12,25 @@ from typing import Any, Literal
 
 import torch
 
-from aiogpu._compiler.codes import names_in
+from aiogpu._integrations.pytorch.bytecode import shown_by
 from aiogpu._integrations.pytorch.reach import Reach
 
 _REMEMBERED = 4096  # kinds of call
 _CHANGE_A_MODEL = {"backward", "load_state_dict", "step", "zero_grad"}
-_CHANGE_A_CONTAINER = {"append", "clear", "extend", "insert", "pop", "popitem", "remove", "reverse"}
-_CHANGE_A_CONTAINER |= {"setdefault", "shuffle", "sort", "update", "heappop", "heappush", "insort"}
-_DELETE = dis.opmap["DELETE_SUBSCR"]
+_OPERATORS = "add and floordiv lshift matmul mod mul or pow rshift sub truediv xor"
+_AUGMENTED = {f"__i{name}__" for name in _OPERATORS.split()}
+_DRAW = (
+    *("bernoulli", "cauchy", "exponential", "generate", "geometric", "gumbel", "kaiming"),
+    *("log_normal", "manual_seed", "multinomial", "poisson", "rand", "uniform", "xavier"),
+)
+_OF_A_TENSOR = {"data", "grad", "requires_grad"}
 _HIDE_VERSIONS = {"data", "data_ptr", "numpy", "from_dlpack"}
 
-_written: dict[object, set[Literal["state", "others"]]] = {}
-"""What each kind of call has been seen to write: its modules' tensors, or the others."""
+_written: dict[object, set[Literal["state", "others", "objects", "compared"]]] = {}
+"""What each kind of call has been seen to write: its modules' tensors, the others, or objects.
+
+Objects are compared only around a call in a thread.
+"""
 
 
 class Writes:
@@ -39,24 +45,34 @@ class Writes:
             bytes([module.training for module in modules]),
             torch.is_grad_enabled(),
         )
-        forwards = {kind: _forward(kind) for kind in set(map(type, modules))}
-        in_place = {kind for kind, code in forwards.items() if code and _writes(code)}
+        kinds = set(map(type, modules))
+        forwards = {kind: code for kind in kinds if (code := _forward(kind))}
+        in_place = {kind for kind, code in forwards.items() if _writes(code)}
         seen = _written.get(self._kind)
+        plainly = any(map(_writes, reach.code))
+        assigns = any(shown_by(code).assigns for code in (*forwards.values(), *reach.code))
         is_module = isinstance(fn, torch.nn.Module)
         if is_module:  # which is taken to leave its parameters alone
-            others = bool(in_place) or any(vars(module).get("inplace") for module in modules)
-            assigns = any(code and _assigns(code) for code in forwards.values())
+            others = plainly or bool(in_place) or any(vars(m).get("inplace") for m in modules)
             buffers = assigns and seen is None
             state, others = False, others or buffers
         else:
-            plainly = reach.optimizes or any(map(_changes, reach.names))
-            state = others = buffers = plainly or seen is None or any(map(_writes, reach.code))
+            plainly = plainly or reach.optimizes or any(map(_changes, reach.names))
+            state = others = buffers = plainly or seen is None
         state, others = state or "state" in (seen or ()), others or "others" in (seen or ())
-        self.arrays = not is_module or others or assigns
-        """Whether the device arrays that it reaches count as written. They have no versions."""
+        self.unversioned = not is_module or others or assigns
+        """Whether device arrays and tensors of inference mode count as written."""
+        self.unfound = others or (assigns and not is_module)
+        """The same for tensors that the search has missed."""
+        self.changed_objects = seen is not None and "objects" in seen
+        self.objects = seen is None or "objects" in seen or "compared" not in seen
+        """The same for the Python objects that its code could change."""
+        self.draws = _draws(reach)
 
-        # A tensor that was made in inference mode has no version.
-        self.tensors = [(tensor, others or tensor.is_inference()) for tensor in reach.tensors]
+        self.tensors = [
+            (tensor, others or (self.unversioned and tensor.is_inference()))
+            for tensor in reach.tensors
+        ]
         self._others = len(self.tensors)
         for module, tensor in reach.state:
             write = state or (
@@ -80,32 +96,40 @@ class Writes:
         _written[self._kind] = written
         return [self.tensors[n][0] for n in changed if not self.tensors[n][1]]
 
+    def learn_of_objects(self, changed: bool) -> None:
+        _written.setdefault(self._kind, set()).add("objects" if changed else "compared")
 
-def may_change_containers(reach: Reach) -> bool:
-    """Whether the call's code shows anything that could change a list or a dict."""
-    deletes = any(_DELETE in code.co_code[::2] for code in reach.code)
-    return deletes or bool(reach.names & _CHANGE_A_CONTAINER) or any(map(_assigns, reach.code))
+
+def is_in_place(name: str) -> bool:
+    """PyTorch ends the name of an operation in place with an underscore."""
+    return name in _AUGMENTED or (name.endswith("_") and not name.endswith("__"))
+
+
+@functools.lru_cache(4096)
+def draws(name: str) -> bool:
+    """Whether a function of this name may draw random numbers."""
+    is_drawn = name.rstrip("_") in ("normal", "rrelu", "rsample", "sample", "trunc_normal")
+    return is_drawn or name.startswith(_DRAW) or "dropout" in name
+
+
+def _draws(reach: Reach) -> bool:
+    """Dropout draws only in training."""
+    training = [module for module in reach.modules if module.training]
+    names = [name for name in reach.names if draws(name)]
+    if any("dropout" not in name or training or not reach.modules for name in names):
+        return True
+    return any(draws(type(m).__name__.lower()) or vars(m).get("dropout") for m in training)
 
 
 def _changes(name: str) -> bool:
-    """PyTorch ends the name of an operation in place with an underscore."""
-    return name in _CHANGE_A_MODEL or (name.endswith("_") and not name.endswith("__"))
+    return name in _CHANGE_A_MODEL or is_in_place(name)
 
 
 @functools.lru_cache(4096)
 def _writes(code: CodeType) -> bool:
-    names = names_in(code)
-    return any(map(_changes, names)) or bool(names & _HIDE_VERSIONS and _assigns(code))
-
-
-@functools.lru_cache(4096)
-def _assigns(code: CodeType) -> bool:
-    """Whether it has `x[i] = y`, `x += y` or `out=`, where `x` may be a tensor."""
-    return any(
-        op.opname in ("STORE_SUBSCR", "STORE_SLICE")
-        or (op.opname == "BINARY_OP" and op.argrepr.endswith("="))
-        for op in dis.get_instructions(code)
-    ) or any(type(const) is tuple and {"out", "inplace"} & {*const} for const in code.co_consts)
+    shown = shown_by(code)
+    hidden = shown.names & _HIDE_VERSIONS and shown.assigns
+    return any(map(_changes, shown.names)) or bool(hidden or shown.stored & _OF_A_TENSOR)
 
 
 def _forward(kind: type[Any]) -> CodeType | None:

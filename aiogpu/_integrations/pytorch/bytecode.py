@@ -1,0 +1,110 @@
+"""What a function's bytecode shows before it runs."""
+
+import dis
+import functools
+import inspect
+from types import CodeType, FrameType
+from typing import NamedTuple
+
+from aiogpu._compiler.codes import names_in, nested_codes
+
+_COMPUTE_NAMES = {"__dict__", "attrgetter", "getattr", "globals", "methodcaller", "vars"}
+_RUN_TEXT = ("__import__", "eval", "exec")  # built-ins
+_STORES = tuple(f"{a}_{b}" for a in ("STORE", "DELETE") for b in ("ATTR", "DEREF", "GLOBAL"))
+_STORE_ITEMS = ("STORE_SUBSCR", "STORE_SLICE", "DELETE_SUBSCR")
+_RESUMABLE = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
+
+
+class Shown(NamedTuple):
+    """It includes the function's lambdas and comprehensions."""
+
+    names: frozenset[str]  # of globals and attributes
+    strings: frozenset[str]
+    stored: frozenset[str]  # the attributes, globals and nonlocal variables that it assigns
+    imports: frozenset[str]
+    assigns: bool  # whether it has `x[i] = y`, `x += y` or `out=`
+    computes_names: bool
+    runs_text: bool
+
+
+@functools.lru_cache(4096)
+def shown_by(code: CodeType) -> Shown:
+    codes, names = list(nested_codes(code)), frozenset(names_in(code))
+    ops = [op for each in codes for op in dis.get_instructions(each)]
+    constants = [const for each in codes for const in each.co_consts]
+    keywords = {name for const in constants if type(const) is tuple for name in const}
+    return Shown(
+        names,
+        frozenset(const for const in constants if type(const) is str),
+        frozenset(op.argval for op in ops if op.opname in _STORES),
+        frozenset(op.argval for op in ops if op.opname == "IMPORT_NAME"),
+        any(map(_assigns, ops)) or bool(keywords & {"out", "inplace"}),
+        not _COMPUTE_NAMES.isdisjoint(names),
+        "import_module" in names
+        or any(op.opname == "LOAD_GLOBAL" and op.argval in _RUN_TEXT for op in ops),
+    )
+
+
+def awaits_next(frame: FrameType | None) -> bool:
+    """Whether the launch that this frame is making is awaited before its task does anything else.
+
+    On the way it may be named, returned, collected, or passed to a call such as `gather`.
+    """
+    while frame is not None:
+        if (verdict := _what_follows(frame.f_code, frame.f_lasti)) is not None:
+            return verdict
+        frame = frame.f_back
+    return False
+
+
+@functools.lru_cache(4096)
+def _what_follows(code: CodeType, offset: int) -> bool | None:
+    """None if that is up to the function's caller."""
+    ops = list(dis.get_instructions(code))
+    places = {op.offset: n for n, op in enumerate(ops)}
+    n = sum(op.offset <= offset for op in ops)
+    holds, names = True, set()  # whether this statement has a launch, and the variables that do
+    # From Python 3.12, a comprehension borrows its function's variables, and puts them back.
+    borrowed = {op.argval for op in ops[:n] if op.opname == "LOAD_FAST_AND_CLEAR"}
+    while n < len(ops):
+        op, n = ops[n], n + 1
+        kind, operands = op.opname, op.argval if type(op.argval) is tuple else (op.argval,)
+        if kind == "GET_AWAITABLE" and op.arg == 1:  # as of `async with asyncio.timeout(1):`
+            n = places[next(later for later in ops[n:] if later.opname == "SEND").argval]
+            n += (ops[n].opname == "END_SEND") + 1
+            continue
+        if kind == "GET_AWAITABLE":
+            return holds
+        if kind in ("RETURN_VALUE", "YIELD_VALUE"):
+            passes_it_on = code.co_name == "<genexpr>" or not code.co_flags & _RESUMABLE
+            return None if holds and passes_it_on else False
+        if kind.startswith("STORE_FAST") or kind == "STORE_DEREF":
+            if operands[0] in borrowed:
+                borrowed.remove(operands[0])
+                continue
+            if not holds:
+                return False
+            names.add(operands[0])
+            holds = "LOAD" in kind and operands[1] in names
+        elif kind.startswith("LOAD"):
+            holds = holds or any(type(x) is str and x in (*names, "launch") for x in operands)
+        elif kind == "JUMP_FORWARD":
+            n = places[op.argval]
+        elif kind == "JUMP_BACKWARD" and ops[n - 2].opname in ("LIST_APPEND", "MAP_ADD"):
+            continue
+        elif kind in ("POP_TOP", "POP_ITER"):
+            if not (_leaves_a_block(ops, n) or ops[n - 2].opname == "END_FOR"):
+                return False
+        elif kind.startswith(("STORE", "DELETE", "RETURN")) or "JUMP" in kind or _assigns(op):
+            return False
+    return False
+
+
+def _leaves_a_block(ops: list[dis.Instruction], n: int) -> bool:
+    """Whether the last thing before `n` was a `with` block's `__exit__(None, None, None)`."""
+    loads = [op for op in ops[max(n - 6, 0) : n] if op.opname.startswith("LOAD")]
+    return [op.argrepr for op in loads[-3:]] == ["None"] * 3
+
+
+def _assigns(op: dis.Instruction) -> bool:
+    return op.opname in _STORE_ITEMS or (op.opname == "BINARY_OP" and op.argrepr.endswith("="))

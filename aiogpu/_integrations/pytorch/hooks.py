@@ -1,0 +1,143 @@
+"""The ways past the guard, each made to wait for the CPU backend's queued work on tensors.
+
+They are hooked at the first such work, and cost one test while there is none.
+"""
+
+import functools
+import sys
+import sysconfig
+import threading
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from traceback import walk_stack
+from types import ModuleType
+from typing import Any
+
+import torch
+from anyio._backends._asyncio import AsyncIOBackend
+from torch import nn
+
+from aiogpu._integrations.pytorch import guard
+from aiogpu._patches import Function, Patches
+from aiogpu._runtime.frames import is_from
+
+_CHANGE_A_MODULE = {
+    nn.Module: "__delattr__ __setattr__ add_module register_buffer register_parameter "
+    "register_forward_hook register_forward_pre_hook",
+    nn.ModuleDict: "__delitem__ clear",
+    nn.ModuleList: "insert",
+    nn.Sequential: "insert",
+}
+_POOLS = ("aiogpu.", "anyio.", "concurrent.futures.")
+_INSTALLED = (*map(sysconfig.get_path, ("stdlib", "purelib", "platlib")), "<frozen")
+
+
+@functools.cache
+def install() -> None:
+    patches = Patches()
+    wrap = patches.wrap
+    for kind, names in _CHANGE_A_MODULE.items():
+        for name in names.split():
+            wrap(kind, name, _before(_wait_for_users))
+    for name in ("get_state", "manual_seed", "seed", "set_state"):
+        wrap(torch.Generator, name, _before(_wait_for_users))
+    # A hook's handle does not say whose it is, and TorchScript calls no function mode.
+    wrap(torch.utils.hooks.RemovableHandle, "remove", _before(_wait_for_all))
+    wrap(torch._C.ScriptFunction, "__call__", _before(_wait_for_all))
+    wrap(torch._C.ScriptMethod, "__call__", _before(_wait_for_all))
+    patches.when_imported(["torch._dynamo.eval_frame"], functools.partial(_hook_dynamo, patches))
+    # The guard is a thread's own, so a call takes it along. anyio's is behind all of its API.
+    wrap(ThreadPoolExecutor, "submit", lambda submit: _handing_over(submit, 1))
+    wrap(AsyncIOBackend, "run_sync_in_worker_thread", lambda run: _handing_over(run, 0))
+    wrap(threading.Thread, "start", _before(_hold_back))
+
+
+def has_unguarded_threads() -> bool:
+    """Whether the user's code is running in another thread, where it may use any tensor."""
+    ours = {threading.get_ident(), *guard.in_calls}
+    return any(
+        not (frame.f_code.co_filename.startswith(_INSTALLED) or is_from(frame, "aiogpu."))
+        for thread, top in sys._current_frames().items()
+        if thread not in ours
+        for frame, _ in walk_stack(top)
+    )
+
+
+def _before(act: Callable[..., None]) -> Callable[[Function], Function]:
+    def wrapper(method: Function) -> Function:
+        def hooked(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+            if not torch.compiler.is_dynamo_compiling() and guard.queued:
+                act(self, *args)
+            return method(self, *args, **kwargs)
+
+        return hooked
+
+    return wrapper
+
+
+def _wait_for_all(*_: object) -> None:
+    guard.wait(guard.earlier())
+
+
+def _wait_for_users(changed: object, *args: Any) -> None:
+    if changed is torch.default_generator:
+        _wait_for_all()
+    elif not _sets_the_same(changed, *args):
+        guard.wait(e for e, uses in guard.earlier().items() if id(changed) in uses.objects)
+
+
+def _hook_dynamo(patches: Patches, module: ModuleType) -> None:
+    """A compiled function would be compiled again for the guard, and in pieces."""
+
+    def enter(callback: object) -> None:
+        if callback:
+            _wait_for_all()
+            guard.lift()
+
+    if hasattr(module, "_callback_from_stance"):  # each such call begins here
+        patches.wrap(module, "_callback_from_stance", _before(enter))
+
+
+def _sets_the_same(owner: object, *args: Any) -> bool:
+    """As `model.eval()` does before each inference."""
+    return len(args) == 2 and vars(owner).get(args[0], args) is args[1]
+
+
+def _handing_over(submit: Function, position: int) -> Function:
+    def hooked(*args: Any, **kwargs: Any) -> Any:
+        if guard.queued and len(args) > position:
+            before = guard.in_calls.get(threading.get_ident())
+            call = functools.partial(_guarded, before, args[position])
+            args = (*args[:position], call, *args[position + 1 :])
+        return submit(*args, **kwargs)
+
+    return hooked
+
+
+def _guarded(before: Any, fn: Function, /, *args: Any, **kwargs: Any) -> Any:
+    if before is not None:  # it is part of an ordered call
+        with guard.in_a_call(before):
+            return fn(*args, **kwargs)
+    guard.put_in_force()
+    try:
+        return fn(*args, **kwargs)
+    finally:
+        guard.lift()
+
+
+def _hold_back(thread: threading.Thread) -> None:
+    """A guard would slow a thread for all its life, so it waits once, before it begins."""
+    if is_from(sys._getframe(2), _POOLS):
+        return
+    run, before = thread.run, guard.in_calls.get(threading.get_ident())
+    events = list(guard.earlier())
+
+    def held_back() -> None:
+        del thread.run
+        if before is not None:
+            return _guarded(before, run)  # type: ignore[no-any-return]
+        for event in events:
+            event.block()
+        run()
+
+    thread.run = held_back  # type: ignore[method-assign]
