@@ -9,7 +9,7 @@ import inspect
 import sys
 from collections.abc import Callable, Collection, Iterable, Iterator
 from importlib.machinery import ModuleSpec
-from types import ModuleType
+from types import FunctionType, ModuleType
 from typing import Any, TypeAlias
 
 from aiogpu._errors import AiogpuError
@@ -51,6 +51,23 @@ class Patches:
         ):
             new = staticmethod(new)
         self.set(owner, name, new)
+
+    def wrap_in_place(self, function: Any, wrapper: Wrapper) -> None:
+        """Change a Python function itself, and so the methods that are bound to it too."""
+
+        def forward(*args: Any, _wrapped: Any = None, **kwargs: Any) -> Any:
+            return _wrapped(*args, **kwargs)
+
+        def assign(code: object, defaults: object) -> None:
+            function.__code__, function.__kwdefaults__ = code, defaults
+
+        code, defaults = function.__code__, function.__kwdefaults__
+        names, closure = function.__globals__, function.__closure__
+        original = FunctionType(code, names, None, function.__defaults__, closure)
+        original.__kwdefaults__ = defaults
+        forwarding = forward.__code__.replace(co_freevars=code.co_freevars)  # these must agree
+        assign(forwarding, {"_wrapped": wrapper(original)})
+        self._undo.append(lambda: assign(code, defaults))
 
     def follow_imports(self) -> None:
         """Give the wrappers to modules that have run `from module import function` already."""

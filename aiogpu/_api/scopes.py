@@ -7,7 +7,6 @@ from contextlib import AbstractContextManager, ContextDecorator
 from typing import Any, Literal
 
 from aiogpu._api.stats import load
-from aiogpu._asyncio import handoffs
 from aiogpu._asyncio.lookup import current_state
 from aiogpu._runtime.backend import Backend
 from aiogpu._runtime.capture import refuse_in_a_graph
@@ -69,9 +68,7 @@ def current_stream() -> Any:
     state = current.state
     if type(state) is not CallState:
         state = current_state()
-        state.pin(state)
-        state.pinned = True
-        handoffs.watch(state.driver)
+        state.keep_stream()
     return state.expose(()).handle
 
 

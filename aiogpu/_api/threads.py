@@ -55,6 +55,8 @@ async def to_thread(fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) ->
             done.add_done_callback(lambda _: queued.set_result(state.last))
             abandon(queued)
         owner.prepare()  # the call's work is the task's own
+        if state.lent:
+            owner.lend()
 
 
 async def on_the_host(fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:

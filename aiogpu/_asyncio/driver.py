@@ -176,6 +176,9 @@ class Driver:
         state.resume()
         return state
 
+    def watch_hand_offs(self) -> None:
+        handoffs.watch(self)
+
     def _follow_hand_offs(self, state: TaskState) -> None:
         if state.capture is None:
             self.handed_off = tuple([event for event in self.handed_off if event.pending()])

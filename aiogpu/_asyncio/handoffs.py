@@ -1,8 +1,9 @@
 """Orders the hand-offs of a task that has given its stream to another library.
 
-The tracker cannot see what that library touches, and the driver sees a lock's release or a queue's
-new item only if it wakes somebody. So these are the only changes that we make to asyncio's and
-anyio's classes. They last from a loop's first `current_stream()` until that loop closes.
+No rule of the tracker covers memory that only that library has used, unless all such tasks were to
+take turns. The driver sees a lock's release or a queue's new item only if it wakes somebody. So
+these are the only changes that we make to asyncio's and anyio's classes. They last from when a loop
+first gives out a stream until that loop closes.
 """
 
 import asyncio
@@ -27,8 +28,10 @@ def watch(driver: object) -> None:
     """Call this on the driver's loop."""
     with _lock:
         if not _watchers:
-            for owner, name in _senders():
-                _patches.wrap(owner, name, _handing_off)
+            for method in _senders():
+                _patches.wrap_in_place(method, _handing_off)
+            for name in ("set_result", "set_exception"):
+                _patches.wrap(asyncio.Future, name, _handing_off)
         _watchers.add(driver)
 
 
@@ -39,16 +42,13 @@ def stop_watching(driver: object) -> None:
             _patches.undo()
 
 
-def _senders() -> Iterator[tuple[type, str]]:
+def _senders() -> Iterator[Function]:
+    """Conditions and barriers use these too."""
     for lock in (asyncio.Lock(), asyncio.Semaphore(), anyio.Lock(), anyio.Semaphore(1)):
-        yield type(lock), "release"
-    yield type(anyio.CapacityLimiter(1)), "release_on_behalf_of"
-    # An older condition has bound its lock's `release` already. Barriers use conditions.
-    yield from ((asyncio.Condition, name) for name in ("__aexit__", "wait"))
-    yield from ((asyncio.Queue, name) for name in ("put_nowait", "task_done"))
-    yield from ((asyncio.Future, name) for name in ("set_result", "set_exception"))
-    yield asyncio.Event, "set"
-    yield MemoryObjectSendStream, "send_nowait"
+        yield type(lock).release
+    yield type(anyio.CapacityLimiter(1)).release_on_behalf_of
+    yield from (asyncio.Queue.put_nowait, asyncio.Queue.task_done, asyncio.Event.set)
+    yield MemoryObjectSendStream.send_nowait
 
 
 def _handing_off(method: Function) -> Function:

@@ -46,6 +46,16 @@ class TaskState(State):
             # The step has to run. If it does array work, that tries again, and raises there.
             logger.debug("A task's stream could not be entered", exc_info=True)
 
+    def keep_stream(self) -> None:
+        """The user has it, and may queue work that no hook sees."""
+        self.pin(self)
+        self.pinned = True
+        self.driver.watch_hand_offs()
+
+    def lend(self) -> None:
+        self.keep_stream()
+        State.lend(self)
+
     def finish(self) -> None:
         """After the last step."""
         self.finished = True

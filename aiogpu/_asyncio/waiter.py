@@ -22,6 +22,8 @@ class Steps(Protocol):
     handed_off: Events
     step: Callable[..., None]
 
+    def watch_hand_offs(self) -> None: ...
+
 
 class Waiting(Protocol):
     driver: Steps

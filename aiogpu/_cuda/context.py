@@ -33,7 +33,7 @@ class Context:
     def home(self, device: int) -> Any:
         """The stream under which the current device's memory is allocated. It does no work."""
         if device not in self._homes:
-            self._homes.setdefault(device, new_handle(non_blocking=True))
+            self._homes.setdefault(device, StandIn(new_handle(non_blocking=True)))
         return self._homes[device]
 
     def set_device(self, device: int) -> None:
@@ -50,6 +50,24 @@ class Context:
             self.backend.fault = faults.describe(status, self.reclaimer.streams())
             faults.exit_quietly()
         return False
+
+
+class StandIn(cupy.cuda.Stream):  # type: ignore[misc]
+    """What CuPy's compiled code has as its current stream. Reading this `ptr` lends nothing."""
+
+    __module__ = cupy.cuda.Stream.__module__  # by which nvmath knows whose stream it is
+    ptr = 0  # hides the hook
+    original: Any = None
+
+    def __init__(self, original: Any) -> None:
+        self.ptr, self.device_id, self.original = original.ptr, original.device_id, original
+
+    def __del__(self) -> None:
+        pass
+
+
+def original_of(handle: Any) -> Any:
+    return (handle.original or handle) if type(handle) is StandIn else handle
 
 
 def new_handle(**options: Any) -> Any:

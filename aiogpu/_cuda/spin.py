@@ -8,6 +8,7 @@ import numpy as np
 from aiogpu._runtime.streams import Stream
 
 _RELEASED, _EXPIRED = 0, 1
+_launch = cupy.cuda.Function.__call__  # from before it is hooked: the kernel uses no array
 _SPIN = cupy.RawKernel(
     r"""
     extern "C" __global__ void aiogpu_spin(long long nanoseconds, volatile int* flags) {
@@ -29,10 +30,10 @@ def occupy(
 ) -> Callable[[], None]:
     nanoseconds = np.int64(seconds * 1e9)
     if expired is None:
-        _SPIN((1,), (1,), (nanoseconds, np.uint64(0)))
+        _launch(_SPIN.kernel, (1,), (1,), (nanoseconds, np.uint64(0)))
         return lambda: None
     flags = np.frombuffer(cupy.cuda.alloc_pinned_memory(8), np.int32, 2)
     flags[:] = 0
-    _SPIN((1,), (1,), (nanoseconds, np.uint64(flags.ctypes.data)))
+    _launch(_SPIN.kernel, (1,), (1,), (nanoseconds, np.uint64(flags.ctypes.data)))
     stream.then(lambda: flags[_EXPIRED] and expired())
     return lambda: flags.put(_RELEASED, 1)

@@ -22,7 +22,7 @@ from cupy.cuda.runtime import (
 
 from aiogpu._cuda import host_work, spin
 from aiogpu._cuda.capture_mode import capture_mode
-from aiogpu._cuda.context import Context
+from aiogpu._cuda.context import Context, StandIn
 from aiogpu._cuda.host_work import Callback, HostQueue, HostWork, Progress, ThreadWork
 from aiogpu._cuda.memory.reclaim import ReusingStream
 from aiogpu._runtime.observers import observers
@@ -113,7 +113,7 @@ class CudaStream(ReusingStream):
     def __init__(self, context: Context, place: Place, handle: Any) -> None:
         super().__init__(place, context.reclaimer)
         self.context = context
-        self.handle = handle
+        self.handle, self._stand_in = handle, StandIn(handle)
         self.ptr: int = handle.ptr
         self.spare_events = context.spare_events[place.device]
         self.host_queue: HostQueue | None = None
@@ -123,7 +123,7 @@ class CudaStream(ReusingStream):
     def enter(self) -> None:
         if not capture_mode.relaxed:
             capture_mode.relax()
-        push_stream(self.handle)
+        push_stream(self._stand_in)
         self.threads += 1
 
     def leave(self) -> None:

@@ -90,6 +90,7 @@ class Parts:
         "writers",
         "readers",
         "watcher",
+        "follows",
         "_usages",
         "_sorted",
         "_unsorted",
@@ -97,10 +98,16 @@ class Parts:
         "_prune_at",
     )
 
-    def __init__(self, watcher: Callable[[Region | None], None] | None = None) -> None:
+    def __init__(
+        self,
+        watcher: Callable[[Region | None], None] | None = None,
+        follows: Callable[[Segment], Iterable[Segment]] | None = None,
+    ) -> None:
         # Is told of each write, until one of the whole block has marked it. A block that has a
         # watcher keeps its parts, so that other blocks pay nothing for this.
         self.watcher = watcher
+        # Is told of each use, and says what else that must follow. Its block keeps its parts too.
+        self.follows = follows
         self.writers: Latest = {}  # of any region
         self.readers: Latest = {}
         self._usages: dict[Region, Usage] = {}

@@ -16,6 +16,7 @@ from aiogpu._runtime.recording import Recording
 from aiogpu._runtime.runtime import Runtime
 from aiogpu._runtime.streams import Stream
 from aiogpu._runtime.traced import Traced, frozen, is_traced
+from aiogpu._runtime.unseen import within_a_graph
 
 _MOST_OPERATIONS = 200_000  # a loop that queues more is waiting for something to stop it
 
@@ -53,6 +54,7 @@ class Capture(Runtime):
         self._copies = WeakKeyDictionary()
         self._operations = 0
         self._shadows: dict[Block, Block] = {}
+        self._escaped = Block()
 
     def shadows(self, uses: Sequence[Use]) -> list[Use]:
         """The same uses, but of blocks that only this capture knows.
@@ -64,7 +66,7 @@ class Capture(Runtime):
         self._operations += 1
         if self._operations > _MOST_OPERATIONS:
             raise Unreplayable("it queues more operations than a graph should hold")
-        shadowed = []
+        shadowed = list(within_a_graph(uses, self._escaped))
         for block, region, write in uses:
             if write and self._copies:
                 self.needs_a_view(block)

@@ -58,9 +58,12 @@ def order(segment: Segment, uses: Iterable[Use], waits: list[Event]) -> None:
         usage: Usage = block
         if region is None:
             mark = segment
-            if write and block.parts is not None:
-                watcher = block.parts.watcher
-                block.parts = None if watcher is None else Parts(watcher)
+            if (parts := block.parts) is not None:
+                if parts.follows is not None:
+                    mark = None  # it must hear of every use
+                if write:
+                    keeps = parts.watcher is not None or parts.follows is not None
+                    block.parts = Parts(parts.watcher, parts.follows) if keeps else None
         else:
             parts = block.parts = block.parts or Parts()
             usage = parts.usage(region)
@@ -119,6 +122,10 @@ def _follow_parts(
     if write and parts.watcher is not None:
         parts.watcher(region)
     stream, writers = segment.stream, parts.writers
+    if parts.follows is not None:
+        for earlier in parts.follows(segment):
+            if earlier.stream is not stream:
+                _follow(earlier, stream, waits)
     others = len(writers) > (stream in writers)
     others = others or (write and len(parts.readers) > (stream in parts.readers))
     if not others and not (stream in writers and writers[stream].failure):
@@ -131,7 +138,7 @@ def _follow_parts(
         _follow_all(writers, stream, waits)
         if write:
             _follow_all(parts.readers, stream, waits)
-        if not writers and not parts.readers and parts.watcher is None:
+        if not (writers or parts.readers or parts.follows) and parts.watcher is None:
             block.parts = None
         return
     for usage in usages:

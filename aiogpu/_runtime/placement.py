@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import threading
+from collections.abc import Sequence
 from types import FrameType
 from typing import Any, Protocol
 
-from aiogpu._runtime.blocks import Segment
+from aiogpu._runtime.blocks import Segment, Use
 from aiogpu._runtime.observers import observers
 from aiogpu._runtime.places import Choice, Place, asked_for, chosen_place, in_generators
 from aiogpu._runtime.pool import Lease, Pool, Pools
@@ -48,6 +49,7 @@ class Placement:
         "sharing",
         "segment",
         "exposure",
+        "lent",
         "__weakref__",
     )
 
@@ -68,6 +70,7 @@ class Placement:
         self.sharing = False  # whether it was put on a stream that others were using
         self.segment: Segment | None = None  # the open one
         self.exposure: Segment | None = None  # of the uses that last until the step ends
+        self.lent = False  # whether another library has its stream, and may queue work at any time
 
     def enter(self) -> None:
         """Put this thread on the state's device, and on its stream if it has one."""
@@ -117,6 +120,8 @@ class Placement:
         made = Choice(self.pools.place, opener, choice)
         self.runtime.active = None
         self.enter()
+        if self.lent:
+            self.expose(())
         return made
 
     def move(self, place: Place) -> None:
@@ -207,6 +212,9 @@ class Placement:
     def close(self, exposure: bool = False) -> None:
         raise NotImplementedError
 
+    def expose(self, uses: Sequence[Use]) -> Stream:
+        raise NotImplementedError
+
     def _enter_stream(self, stream: Stream) -> None:
         raise NotImplementedError
 
@@ -267,3 +275,5 @@ def close_scope(choice: Choice, exception: object) -> None:
         state.runtime.active = None
         if not closing:
             state.locate()
+            if state.lent:
+                state.expose(())

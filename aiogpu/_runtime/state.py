@@ -15,6 +15,7 @@ from aiogpu._runtime.placement import Placement
 from aiogpu._runtime.places import in_generators
 from aiogpu._runtime.pool import Pools
 from aiogpu._runtime.streams import Event, Events, Stream, merge, poll
+from aiogpu._runtime.unseen import UNSEEN
 
 T = TypeVar("T")
 
@@ -125,11 +126,16 @@ class State(Placement):
         try:
             if self.depth == 1:
                 exposure = self.exposure = self.exposure or Segment(stream, self)
-                for event in self.order(exposure, uses):
+                for event in self.order(exposure, (*uses, UNSEEN) if self.lent else uses):
                     self.wait(event)
         finally:
             self.end()
         return stream
+
+    def lend(self) -> None:
+        """Another library has the stream, so each step from now on counts as unseen work."""
+        self.lent = True
+        self.expose(())
 
     def order(self, segment: Segment, uses: Sequence[Use]) -> list[Event]:
         """Note `uses` under a segment, and return the events that they must follow."""
@@ -165,11 +171,11 @@ class State(Placement):
                 tracer.launched()
             if (stream := self.stream) is not None:
                 event = outcome.event = stream.record()
-                self._close_at(event, not exposed)
+                self._close_at(event, not (exposed or self.lent))
                 stream.note_launch(event.seq, outcome.name)
         if stream is None:  # the function ended by leaving a scope
             outcome.event = self.claim().record()
-            self._close_at(outcome.event, not exposed)
+            self._close_at(outcome.event, not (exposed or self.lent))
 
     def read_back(self, uses: Sequence[Use], read: Callable[[], T]) -> T:
         """Make a blocking read. It raises the error of a launch that failed to write its memory."""

@@ -48,7 +48,7 @@ class CallState(ThreadState):
         # The owner's pools belong to its loop's thread.
         State.__init__(self, Pools(owner.runtime, owner.place))
         self.closes_each_operation = True
-        self.owner = owner
+        self.owner, self.lent = owner, owner.lent
         self._lease_held = owner.pin(self)
         self.user_streams = (owner.claim(),)
 
@@ -82,7 +82,7 @@ class Untracked(State):
     def __init__(self) -> None:
         self.stream = self.segment = self.capture = None
         self.depth = 0
-        self.closes_each_operation = False
+        self.closes_each_operation = self.lent = False
 
     def prepare(self) -> Any:
         return Segment(None, None)  # type: ignore[arg-type]

@@ -44,7 +44,6 @@ async def test_channel(channel, receiver):
 async def follows_unseen_work(channel):
     """The work touches no array, as another library's does to the tracker."""
     sent, finished = [], asyncio.Event()
-    aiogpu.current_stream()  # before the channel binds its methods
     async with CHANNELS[channel]() as (prepare, send, receive):
 
         async def produce():

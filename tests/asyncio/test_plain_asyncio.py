@@ -23,7 +23,8 @@ def test_classes_are_changed_only_while_a_loop_has_lent_a_stream():
         def everything():
             modules = [m for n, m in sys.modules.items() if n.startswith(("asyncio", "anyio"))]
             owners = modules + [v for m in modules for v in vars(m).values() if isinstance(v, type)]
-            return {(id(o), k): id(v) for o in owners for k, v in vars(o).items() if callable(v)}
+            named = [(id(o), k, v) for o in owners for k, v in vars(o).items() if callable(v)]
+            return {(o, k): (id(v), id(getattr(v, "__code__", 0))) for o, k, v in named}
 
         before = everything()
         import aiogpu

@@ -15,7 +15,7 @@ from tests.helpers import ROOT, python
 
 pytestmark = pytest.mark.backends("cuda")
 
-NEED_A_LIBRARY = ("cupyx._cutensor", "cupyx._cusolver", "cupyx.distributed._nccl_comm")
+NEED_A_LIBRARY = ("cutensor", "cupyx._cusolver", "nccl", "_nccl_comm")
 SUPPORTED = r"aiogpu supports CuPy 14\.2 and 14\.3"
 
 
@@ -24,12 +24,12 @@ def hooked_names(by_module):
     for path, hooks in by_module.items():
         try:
             module = importlib.import_module(path)
-        except (ImportError, UserWarning):
-            assert path in NEED_A_LIBRARY
+        except (ImportError, UserWarning, DeprecationWarning):
+            assert path.endswith(NEED_A_LIBRARY)
             continue
         for hook in hooks:
             yield from (
-                (owner, name) for owner in hook.owners(module) for name in hook.names.split()
+                (owner, name) for owner in hook.owners(module) for name in hook.names_in(module)
             )
 
 

@@ -1,5 +1,6 @@
 """Every allocator that the user chooses is wrapped, and `using_allocator` stays in its task."""
 
+import sys
 from typing import Any
 
 import cupy
@@ -12,10 +13,11 @@ from cupy.cuda.memory import (
 )
 
 from aiogpu._cuda.context import Context
-from aiogpu._cuda.cupy.states import installed
+from aiogpu._cuda.cupy.states import installed, is_outside, running
 from aiogpu._cuda.memory.allocator import Allocation, chosen_allocator, wrap_allocator
 from aiogpu._patches import Function
 from aiogpu._runtime.addresses import export
+from aiogpu._runtime.unseen import escape
 
 
 class Allocators:
@@ -71,6 +73,8 @@ def exporting(original: Function) -> Function:
         pointer: cupy.cuda.MemoryPointer = original(size)
         if type(pointer.mem) is Allocation:
             export(pointer.mem)
+            if not running().depth and is_outside(sys._getframe(1)):
+                escape(pointer.mem, pointer.device_id)
         return pointer
 
     return alloc

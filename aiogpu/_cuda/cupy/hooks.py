@@ -4,6 +4,7 @@ Compiled code reads an array's address without asking Python, so each way into c
 touches an array's memory needs a row. A function that only calls hooked ones needs none.
 """
 
+import os
 from collections.abc import Iterator
 from types import ModuleType
 from typing import Any, NamedTuple
@@ -17,6 +18,7 @@ from aiogpu._cuda.cupy import (
     generators,
     handles,
     kernels,
+    lending,
     operations,
     settings,
     user_graphs,
@@ -32,17 +34,21 @@ from aiogpu._cuda.cupy.operations import (
 )
 from aiogpu._cuda.cupy.scopes import Scopes, current_stream
 from aiogpu._cuda.graphs.recording import between_captures
+from aiogpu._cuda.memory.allocator import Allocation
 from aiogpu._patches import Patches, Wrapper
 
 
 class Hook(NamedTuple):
     owner: str  # "module", or "module:Class Class"
-    names: str
+    names: str  # none stands for all of a library's calls
     wrapper: Wrapper
     since: tuple[int, int] = (14, 2)
 
     def owners(self, module: ModuleType) -> list[Any]:
         return [getattr(module, name) for name in self.owner.partition(":")[2].split()] or [module]
+
+    def names_in(self, module: ModuleType) -> list[str]:
+        return self.names.split() or lending.calls_in(module)
 
 
 _CORE = "cupy._core.core"
@@ -54,6 +60,7 @@ _DEVICE = "cupy.cuda.device:Device"
 _PLANS = "cupy.cuda.cufft:Plan1d PlanNd XtPlanNd"
 _NVMATH = "cupy.fft._fft_nvmath"
 _CONFIG = "cupy.fft._config:_FFTConfig"
+_BINDINGS = "cupy_backends.cuda.libs"
 _NEW = (14, 3)
 
 KERNELS = [
@@ -118,6 +125,7 @@ ADDRESSES = [
     Hook(_ARRAY, "__cuda_array_interface__ __dlpack__ toDlpack cstruct mdspan", exposing),
     Hook("cupy._core.dlpack", "toDlpack", exposing),
     Hook("cupy._core._routines_linalg", "_mat_ptrs", exposing),
+    Hook("cupyx.cusparse:DnVecDescriptor DnMatDescriptor", "create", exposing),
     Hook("cupy.cuda.memory", "alloc", allocators.exporting),
     Hook("cupy._core.dlpack", "from_dlpack", foreign.importing_dlpack),
     Hook(
@@ -126,6 +134,26 @@ ADDRESSES = [
         "all_to_all",
         operations.on_the_given_stream,
     ),
+]
+
+# C calls that take bare addresses. CuPy's own use of them is ordered by the other rows.
+BINDINGS = [
+    *(
+        Hook(f"{_BINDINGS}.{library}", "", lending.library_call)
+        for library in ("cublas", "curand", "cusolver", "cusparse", "cutensor", "_cutensor")
+    ),
+    Hook(f"{_BINDINGS}.nccl", "groupEnd", lending.library_call),
+    Hook(
+        f"{_BINDINGS}.nccl:NcclCommunicator",
+        "allReduce reduce broadcast bcast reduceScatter allGather send recv",
+        lending.library_call,
+    ),
+    Hook(
+        _RUNTIME,
+        "memcpy2DAsync memcpy2DFromArrayAsync memcpy2DToArrayAsync memcpy3DAsync graphLaunch",
+        lending.library_call,
+    ),
+    Hook("cupy.cuda.thrust", "sort argsort lexsort", lending.library_call),
 ]
 
 # Python code that takes `x.data`, which would count as a write. These rows only add overlap.
@@ -194,7 +222,10 @@ SETTINGS = [
 def table(
     context: Context, scopes: Scopes, memory: allocators.Allocators, patches: Patches
 ) -> Iterator[Hook]:
-    yield from KERNELS + COPIES + LIBRARIES + ADDRESSES + READERS + GENERATORS + SETTINGS
+    yield from KERNELS + COPIES + LIBRARIES + ADDRESSES + BINDINGS + READERS + GENERATORS + SETTINGS
+    if int(os.environ.get("CUPY_ENABLE_UMP", "0")):
+        for memory_type in ("cupy.cuda.memory:PooledMemory", f"{Allocation.__module__}:Allocation"):
+            yield Hook(memory_type, "identity", operations.before_the_host_uses_it)
 
     # The user's streams and devices move the task, not the thread.
     yield Hook(_STREAM, "__enter__", scopes.enter)
@@ -206,6 +237,12 @@ def table(
         yield Hook(_DEVICE, "use", scopes.use_device)
     yield Hook("cupy.cuda.stream", "get_current_stream", current_stream)
     yield Hook("cupy.cuda.stream:Event", "record", on_the_stream)
+    yield Hook(
+        _STREAM,
+        "__eq__ __hash__ __repr__ done record wait_event add_callback launch_host_func "
+        "is_capturing is_non_blocking priority",
+        lending.keeping_the_ptr,
+    )
 
     # Debug mode reports these. One task's capture must not make another's call fail.
     yield Hook("cupy.cuda.stream:_BaseStream Event", "synchronize", waiting.for_a_stream_or_event)

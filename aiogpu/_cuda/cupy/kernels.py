@@ -2,7 +2,7 @@
 
 import ctypes
 import itertools
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -24,24 +24,26 @@ from aiogpu._cuda.cupy.arrays import (
     data_of,
     ndarray,
 )
+from aiogpu._cuda.cupy.extents import ANYWHERE, RawLaunch, Span, extents
 from aiogpu._cuda.cupy.foreign import native
 from aiogpu._cuda.cupy.operations import run
 from aiogpu._cuda.cupy.scopes import on_stream
 from aiogpu._cuda.cupy.signatures import argument
 from aiogpu._cuda.cupy.sources import Access
-from aiogpu._cuda.cupy.states import find, running, running_stream
+from aiogpu._cuda.cupy.states import find, is_the_users_call, running, running_stream
 from aiogpu._cuda.memory.allocator import Allocation
 from aiogpu._patches import Function
 from aiogpu._runtime.addresses import FOREIGN, block_at
 from aiogpu._runtime.blocks import Block, Use
 from aiogpu._runtime.current import current
 from aiogpu._runtime.hazards import read_again
-from aiogpu._runtime.layouts import bounds
 from aiogpu._runtime.threads import Untracked
+from aiogpu._runtime.unseen import UNSEEN
 
 _launch = cupy.cuda.Function.__call__  # from before it is hooked
 _READ = Access.READ  # an enum is slow to ask
 _LOWEST_ADDRESS = 1 << 32  # of device memory. A smaller integer is just a number
+_LARGEST = 1 << 48  # bytes, of any allocation
 _JOINING = ("cupy_concatenate", "cupy_concatenate_same_size")  # they take a table of addresses
 _variables: dict[str, Block] = {}  # of each module that has any, by its source or its path
 
@@ -112,10 +114,18 @@ def builtin_reduction(original: Function) -> Function:
 
 def elementwise_or_reduction(original: Function) -> Function:
     def __call__(kernel: Any, *args: Any, **kwargs: Any) -> Any:
+        only_read, straying, loads_addresses = sources.elementwise(kernel)
         if kernel.name in _JOINING and not running().depth:
             with _in_order_with_everything():
-                return _call(original, kernel, args, kwargs, sources.only_read(kernel))
-        return _call(original, kernel, args, kwargs, sources.only_read(kernel))
+                return _call(original, kernel, args, kwargs, only_read)
+        more: list[Use] = []
+        if (straying or loads_addresses) and is_the_users_call():
+            for position, value in enumerate(args):
+                if position in straying and isinstance(value, ndarray):
+                    _add_view(more, value, position not in only_read, ANYWHERE)
+            if loads_addresses and any(map(_may_hold_addresses, args)):
+                more.append(UNSEEN)
+        return _call(original, kernel, args, kwargs, only_read, more)
 
     return __call__
 
@@ -139,8 +149,9 @@ def _call(
     args: tuple[Any, ...],
     kwargs: dict[str, Any],
     only_read: Collection[int],
+    more: Sequence[Use] = (),
 ) -> Any:
-    uses: list[Use] = []
+    uses = [*more]
     given = [kernel]
     for position, value in enumerate(args):
         write = position not in only_read
@@ -161,10 +172,14 @@ def raw_kernel(original: Function) -> Function:
     """Takes the place of `RawKernel.__call__`, which would go through `Function`'s hook as well."""
 
     def __call__(kernel: Any, grid: Any, block: Any, args: Any, **kwargs: Any) -> None:
-        code = kernel.code
-        accesses, changes_variables = sources.raw_kernel(code, kernel.name, len(args))
+        code, name = kernel.code, kernel.name
+        accesses, changes_variables, loads = sources.raw_kernel(code, name, len(args))
         state = current.state or find()
-        uses = _raw_uses(args, accesses, not state.depth)
+        uses = _raw_uses(args, accesses, not state.depth, (code, name, grid, block))
+        if loads and is_the_users_call():
+            has_variables = (code and changes_variables) or (code or kernel.file_path) in _variables
+            if has_variables or any(map(_may_hold_addresses, args)):
+                uses.append(UNSEEN)
         if changes_variables and code:
             uses.append((_variables.setdefault(code, Block()), None, True))
         elif _variables and (variables := _variables.get(code or kernel.file_path)):
@@ -222,21 +237,46 @@ def jit_kernel(original: Function) -> Function:
     return __call__
 
 
-def _unknown_uses(args: Iterable[Any]) -> list[Use]:
-    return _raw_uses(args, itertools.repeat(Access.UNKNOWN), not running().depth)
+def _may_hold_addresses(value: Any) -> bool:
+    """An argument may, unless it is a small number, or has floats or narrow integers."""
+    if isinstance(value, ndarray | np.ndarray | np.void):
+        return value.dtype.kind in "iuV" and (value.itemsize == 1 or value.itemsize >= 8)
+    if isinstance(value, int | np.integer):
+        return int(value) >= _LOWEST_ADDRESS
+    return type(value) not in NUMBERS
 
 
-def _raw_uses(args: Iterable[Any], accesses: Iterable[Access], may_write: bool) -> list[Use]:
-    """Inside an operation `may_write` is false, since that operation has said what it writes."""
+def _unknown_uses(args: Sequence[Any]) -> list[Use]:
+    accesses = itertools.repeat(Access.UNKNOWN)
+    uses = _raw_uses(args, accesses, not running().depth, (None, "", (), ()))
+    is_unseen = is_the_users_call() and any(map(_may_hold_addresses, args))
+    return [*uses, UNSEEN] if is_unseen else uses
+
+
+def _raw_uses(
+    args: Sequence[Any],
+    accesses: Iterable[Access],
+    may_write: bool,
+    launch: RawLaunch | None = None,
+) -> list[Use]:
+    """Inside an operation `may_write` is false, since that operation has said what it writes.
+
+    Without `launch`, the kernel knows each view's bounds, and keeps to them.
+    """
     uses: list[Use] = []
-    for value, access in zip(args, accesses):  # noqa: B905 (a keyword costs 0.3 µs)
-        write = may_write and access is not _READ
+    read, position, reaches = Access.READ, -1, None
+    for value, access in zip(args, accesses, strict=False):
+        position += 1
+        write = may_write and access is not read
         if type(value) is ndarray:
             block = value._aiogpu_data.mem
             if type(block) is Allocation and value.nbytes == block.size:
                 uses.append((block, None, write))
-            else:
-                _add_view(uses, value, write)
+                continue
+        if isinstance(value, ndarray):
+            if reaches is None:
+                reaches = extents(launch, args) if launch and is_the_users_call() else ()
+            _add_view(uses, value, write, reaches[position] if reaches else (0, 0))
         elif isinstance(value, int | np.integer):
             if value >= _LOWEST_ADDRESS:
                 _add_address(uses, int(value), access, write)
@@ -245,16 +285,21 @@ def _raw_uses(args: Iterable[Any], accesses: Iterable[Access], may_write: bool) 
     return uses
 
 
-def _add_view(uses: list[Use], array: Any, write: bool) -> None:
-    """The kernel gets only the address, so it need not keep to the view's strides."""
-    if array.flags.forc:
+def _add_view(uses: list[Use], array: Any, write: bool, reach: Span) -> None:
+    """The kernel gets only the address, so it need keep neither to the view's ends nor its strides.
+
+    `reach` has the offsets of the first byte that it may use, and of the last.
+    """
+    first, last = reach
+    data = data_of(array)
+    if array.flags.forc and first >= 0 and last < max(array.nbytes, 1):
         add_array(uses, array, write)
-    elif (block := block_of(array)) is not FOREIGN:
-        uses.append((block, None, write))
+    elif array.flags.forc and last - first < _LARGEST:
+        end = max(int(last) + 1, array.nbytes)
+        uses.append((block_of(array), byte_range(data.ptr + int(first), end - int(first)), write))
     else:
-        start = data_of(array).ptr
-        low, high = bounds((start, array.shape, array.strides, array.itemsize))
-        uses.append((block, byte_range(low, max(high, start + array.nbytes) - low), write))
+        add_pointer(uses, data, write)
+        add_array(uses, array, write)  # borrowed memory need not know its size
 
 
 def _add_address(uses: list[Use], address: int, access: Access, write: bool) -> None:
@@ -265,9 +310,7 @@ def _add_address(uses: list[Use], address: int, access: Access, write: bool) -> 
 
 
 def _add_other(uses: list[Use], value: Any, access: Access, write: bool) -> None:
-    if isinstance(value, ndarray):
-        _add_view(uses, value, write)
-    elif isinstance(value, MemoryPointer):
+    if isinstance(value, MemoryPointer):
         add_pointer(uses, value, write)
     elif isinstance(value, CArray | mdspan):  # each starts with the array's address
         _add_address(uses, ctypes.c_size_t.from_address(value.ptr).value, access, write)

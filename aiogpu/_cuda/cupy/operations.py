@@ -1,21 +1,32 @@
 """Wrappers that tell the tracker what a way into CuPy's compiled code reads and writes."""
 
+import sys
 from collections.abc import Sequence
+from types import FrameType
 from typing import Any
 
 import cupy
 import numpy as np
+from cupy.cuda.runtime import getDevice
 
-from aiogpu._cuda.cupy.arrays import NUMBERS, add_array, add_uses, data_of, ndarray
+from aiogpu._cuda.cupy.arrays import (
+    NUMBERS,
+    add_array,
+    add_pointer,
+    add_uses,
+    data_of,
+    ndarray,
+)
 from aiogpu._cuda.cupy.scopes import on_stream
 from aiogpu._cuda.cupy.signatures import argument, parameters_of
-from aiogpu._cuda.cupy.states import find, running
+from aiogpu._cuda.cupy.states import find, is_outside, running
 from aiogpu._cuda.memory.allocator import Allocation
 from aiogpu._patches import Function, Wrapper
 from aiogpu._runtime.addresses import export
 from aiogpu._runtime.blocks import Use
 from aiogpu._runtime.current import current
 from aiogpu._runtime.layouts import is_basic_index
+from aiogpu._runtime.unseen import escape
 
 _view = ndarray.__base__.__getitem__
 
@@ -156,14 +167,7 @@ def exposing(original: Function) -> Function:
     """
 
     def call(*args: Any, **kwargs: Any) -> Any:
-        array = args[0] if args else next(iter(kwargs.values()), None)
-        if isinstance(array, ndarray) and (data := data_of(array)) is not None:
-            if type(data.mem) is Allocation and not data.mem.exported:
-                export(data.mem)
-            if not (state := running()).depth:
-                uses: list[Use] = []
-                add_array(uses, array, True)
-                state.expose(uses)
+        _expose(args[0] if args else next(iter(kwargs.values()), None), sys._getframe(1))
         return original(*args, **kwargs)
 
     return call
@@ -171,8 +175,38 @@ def exposing(original: Function) -> Function:
 
 def exposing_pointer(original: Function) -> Function:
     """The same for `x.data`, which operations take often, and never pass on."""
-    exposed = exposing(original)
-    return lambda array: original(array) if running().depth else exposed(array)
+
+    def data(array: Any) -> Any:
+        if not running().depth:
+            _expose(array, sys._getframe(1))
+        return original(array)
+
+    return data
+
+
+def _expose(array: Any, taker: FrameType) -> None:
+    if isinstance(array, ndarray) and (data := data_of(array)) is not None:
+        if type(data.mem) is Allocation and not data.mem.exported:
+            export(data.mem)
+        if not (state := running()).depth:
+            uses: list[Use] = []
+            add_array(uses, array, True)
+            if uses and is_outside(taker):  # who may keep it
+                escape(uses[0][0], data.device_id)
+            state.expose(uses)
+
+
+def before_the_host_uses_it(original: Function) -> Function:
+    """`memoryview(x)` asks what kind of memory x has, and then waits for the current stream."""
+
+    def identity(memory: Any) -> Any:
+        if not (state := running()).depth:
+            uses: list[Use] = []
+            add_pointer(uses, cupy.cuda.MemoryPointer(memory, 0), True)
+            state.expose(uses)
+        return run((), original, (memory,), {})
+
+    return identity
 
 
 def describing_a_matrix(original: Function) -> Function:
@@ -181,6 +215,9 @@ def describing_a_matrix(original: Function) -> Function:
     def create(*args: Any, **kwargs: Any) -> Any:
         uses: list[Use] = []
         add_uses(uses, (*args, *kwargs.values()), False)
+        if is_outside(sys._getframe(1)):
+            for block, _, _ in uses:
+                escape(block, getDevice())
         running().expose(uses)
         return run((), original, args, kwargs)
 

@@ -8,13 +8,14 @@ import contextlib
 import sys
 from collections.abc import Iterator
 from contextvars import ContextVar
+from types import FrameType
 from typing import Any
 
-from cupy.cuda.runtime import getDevice, setDevice
+from cupy.cuda.runtime import getDevice, setDevice, streamLegacy
 from cupy.cuda.stream import _BaseStream
 
-from aiogpu._cuda.context import Context
-from aiogpu._cuda.cupy.states import running
+from aiogpu._cuda.context import Context, original_of
+from aiogpu._cuda.cupy.states import is_outside, running
 from aiogpu._cuda.streams import UserStream
 from aiogpu._patches import Function
 from aiogpu._runtime.placement import close_scope, this_thread
@@ -42,7 +43,7 @@ class Scopes:
             state = running()
             if type(state) is Untracked or handle.device_id not in (-1, getDevice()):
                 return enter(handle)  # raises if the stream is another device's
-            self._enter(state, handle)
+            self._enter(state, handle, sys._getframe(1))
             vars(handle)["_aiogpu_entered"] = vars(handle).get("_aiogpu_entered", 0) + 1
             return handle
 
@@ -72,7 +73,7 @@ class Scopes:
             if type(state) is Untracked or handle.device_id not in (-1, getDevice()):
                 return use(handle)
             self.leave(state)
-            self._enter(state, handle)
+            self._enter(state, handle, sys._getframe(1))
             return handle
 
         return use_
@@ -86,6 +87,8 @@ class Scopes:
             self._context.reclaimer.flush(stream)
         elif stream is not None:
             state.prepare()
+        if state.lent:
+            state.expose(())
 
     def enter_device(self, enter: Function) -> Function:
         def __enter__(device: Any) -> Any:
@@ -124,12 +127,17 @@ class Scopes:
         is_valid = 0 <= device.id < self._context.backend.device_count
         return state if is_valid and not isinstance(state, ThreadState | Untracked) else None
 
-    def _enter(self, state: State, handle: Any) -> None:
+    def _enter(self, state: State, handle: Any, caller: FrameType) -> None:
+        handle = original_of(handle)
         stream: Stream | None = state.stream
         if stream is None or stream.handle is not handle:
             stream = self._context.by_ptr.get(handle.ptr) or self.user_stream(handle)
         state.enter_user_stream(stream)
         state.expose(())
+        # Only a stream that another library made has no device, apart from the default one.
+        is_theirs = handle.device_id == -1 and handle.ptr > streamLegacy
+        if (is_theirs or "_aiogpu_lent" in vars(handle)) and is_outside(caller) and not state.depth:
+            state.lend()
 
 
 def current_stream(original: Function) -> Function:
@@ -140,7 +148,7 @@ def current_stream(original: Function) -> Function:
             for stream in state.user_streams:  # only the current device's is entered
                 if stream.place.device == device_id:
                     return stream.handle
-        return original(device_id)
+        return original_of(original(device_id))
 
     return get_current_stream
 

@@ -1,4 +1,4 @@
-"""Reads a kernel's source for the arguments that it only reads. Any doubt counts as a write."""
+"""Reads a kernel's source for what it may use. Any doubt counts as a write."""
 
 import ast
 import enum
@@ -7,13 +7,19 @@ import inspect
 import re
 import textwrap
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 
 class Access(enum.Enum):
     READ = enum.auto()  # through a pointer to const
     WRITE = enum.auto()  # through any other pointer
     UNKNOWN = enum.auto()  # written, if the argument is an array or an array's address
+
+
+class Reading(NamedTuple):
+    accesses: tuple[Access, ...]  # of its arguments
+    changes_variables: bool  # its module's global ones
+    loads_addresses: bool  # whether it may use an address that it finds in memory
 
 
 _COMMENT = re.compile(r"//[^\n]*|/\*.*?\*/|\"(?:\\.|[^\"\\\n])*\"", re.DOTALL)
@@ -28,41 +34,108 @@ _CAST = re.compile(
 )
 # A function or a macro, and its parameters.
 _HELPER = re.compile(r"(\w+)\s*\(([^(){};]*)\)\s*(?:const\s*)?\{|#\s*define\s+(\w+)\(([^()]*)\)")
+_POINTER_ALIAS = re.compile(
+    r"\btypedef\b[^;{]*\*\s*(\w+)\s*;|(?:\busing\s+(\w+)\s*=[^;]*|#\s*define\s+(\w+) .*)\*\s*[;\n]"
+)
 _NAME = re.compile(r"[A-Za-z_]\w*")
 # A cast that is only there to load a value, as in `y = *(T*)p`.
 _LOAD = re.compile(r"(?<![&+-])\*\s*\([\w\s:<>]+\*\s*\)(?![^;]*(?:[^=!<>]=(?!=)|<<=|>>=|\+\+|--))")
+_ASSEMBLY = re.compile(r'\b(?:asm|__asm|__asm__)\b[\w\s]*\(((?:\s*"(?:\\.|[^"\\\n])*")*)')
+_HARMLESS = re.compile(r"\b(?:ld|ldu|ldmatrix|prefetch)\.|\b(?:st|atom|red)[\w.]*\.shared")
+_UNKNOWN_HEADER = re.compile(
+    r"#\s*include\s*(?![\s<\"]*(?:cupy/|cuda|cub/|curand|cuComplex|thrust/|cooperative_groups"
+    r"|(?:mma|math\w*|std\w+|float|limits|assert)\.h|\w+>))"
+)
+# Every way to name a pointer's type, but for a parameter, a result or a local variable.
+_STORED_POINTER = re.compile(
+    r"\*(?:\s|const|volatile|__restrict(?:__)?)*(?:\*\s*(?:const|__restrict\w*|\s)*\w*\s*[,)=;\[]|[)>,&])"
+    r"|\b(?:struct|class|union)\b[^;()]*\{(?:[^{}]|\{[^{}]*\})*?\*"
+    r"|\b(?:typedef|using|__constant__)\b[^;{]*\*"
+    r"|__(?:device|managed)__[^;{(]*\*[^;{(]*[;=]"
+    r"|#\s*define\s.*\*\s*$"
+    r"|[(,]\s*(?:\w+\s+)*\w+\s*\*\s*(?:const\s+)?\w+\s*\[\s*\]"
+    r"|\bmemcpy\b|\bdecltype\b",
+    re.MULTILINE,
+)
 _SCANS = ("cupy_scan_naive", "cupy_scan_btree")  # they declare their input as an output
 
 
 @functools.lru_cache(4096)
-def raw_kernel(code: str | None, name: str, count: int) -> tuple[tuple[Access, ...], bool]:
-    """How a kernel uses its `count` arguments, and whether it may write global variables."""
+def raw_kernel(code: str | None, name: str, count: int) -> Reading:
     unknown = (Access.UNKNOWN,) * count
     if code is None:
-        return unknown, True
-    kernels, cast, has_variables = _parse(code)
+        return Reading(unknown, True, True)
+    kernels, cast, has_variables, loads_addresses = _parse(code)
+    loads_addresses |= bool(re.match(r"_Z.*(?:PK?P|[a-z_\d]IK?P)", name))  # as in `k<float*>`
     overloads = [
         tuple(_access(parameter, cast) for parameter in parameters)
         for declared, parameters in kernels
-        if declared == name or (name.startswith("_Z") and f"{len(declared)}{declared}" in name)
+        if _is_named(declared, name)
     ]
     # A macro may stand for several parameters.
     if not overloads or any(len(accesses) != count for accesses in overloads):
-        return unknown, has_variables
+        return Reading(unknown, has_variables, loads_addresses)
     merged = (set(choices) for choices in zip(*overloads, strict=True))
-    return tuple(c.pop() if len(c) == 1 else Access.UNKNOWN for c in merged), has_variables
+    accesses = tuple(c.pop() if len(c) == 1 else Access.UNKNOWN for c in merged)
+    return Reading(accesses, has_variables, loads_addresses)
+
+
+def definition(code: str, name: str) -> tuple[list[str], str, str] | None:
+    """A kernel's parameters, the text from its body on, and all the text.
+
+    None if there are several such kernels, or if it uses a macro that is not just a number.
+    """
+    code = re.sub(r"#\s*pragma.*", "", _plain(code))
+    for macro, value in re.findall(r"#\s*define\s+(\w+)[ \t]+(\d+)[ \t]*$", code, re.MULTILINE):
+        if len(re.findall(rf"#\s*define\s+{macro}\b", code)) == 1 and "#if" not in code:
+            code = re.sub(rf"\b{macro}\b", value, code)
+    found = [each for each in _KERNEL.finditer(code) if _is_named(each[1], name)]
+    if len(found) != 1 or not found[0][0].endswith("{"):
+        return None
+    rest = code[found[0].end() - 1 :]
+    macros = set(re.findall(r"#\s*define\s+([A-Za-z_]\w*)", code))
+    if "#" in found[0][2] + rest or not macros.isdisjoint(_NAME.findall(found[0][2] + rest)):
+        return None
+    return _split(found[0][2]), rest, code
+
+
+def _is_named(declared: str, name: str) -> bool:
+    return declared == name or (name.startswith("_Z") and f"{len(declared)}{declared}" in name)
+
+
+def _plain(code: str) -> str:
+    return _ATTRIBUTE.sub(" ", _COMMENT.sub(" ", code))
 
 
 @functools.lru_cache(256)
-def _parse(code: str) -> tuple[list[tuple[str, list[str]]], set[str], bool]:
-    code = _ATTRIBUTE.sub(" ", _COMMENT.sub(" ", code))
+def _parse(source: str) -> tuple[list[tuple[str, list[str]]], set[str], bool, bool]:
+    code = _plain(source)
     kernels = [
         (name, [] if "#" in parameters else _split(parameters))
         for name, parameters in _KERNEL.findall(code)
     ]
     statements = (_VARIABLE.match(part + ";") for part in re.split(r"[{};]", code))
     has_variables = any(match and not _NOT_A_VARIABLE.search(match[0]) for match in statements)
-    return kernels, _cast_to_mutable(code), has_variables
+    return kernels, _written_though_const(source), has_variables, _loads_addresses(source)
+
+
+def _assembly_with_addresses(source: str) -> list[str]:
+    """Its instructions that use memory. A macro may stand for any."""
+    texts = [text or "[" for text in _ASSEMBLY.findall(source)]
+    return [line for text in texts for line in text.split(";") if "[" in line]
+
+
+def _loads_addresses(source: str) -> bool:
+    hidden = _UNKNOWN_HEADER.search(source) or _assembly_with_addresses(source)
+    return bool(hidden or _STORED_POINTER.search(_plain(source)))
+
+
+def _written_though_const(source: str) -> set[str]:
+    """Every name, if there is code that we cannot follow."""
+    code, instructions = _plain(source), _assembly_with_addresses(source)
+    if _UNKNOWN_HEADER.search(source) or not all(map(_HARMLESS.search, instructions)):
+        return set(_NAME.findall(code))
+    return _cast_to_mutable(code)
 
 
 def _split(parameters: str) -> list[str]:
@@ -84,6 +157,8 @@ def _access(parameter: str, cast: set[str]) -> Access:
 
 def _cast_to_mutable(code: str) -> set[str]:
     """The names from which a cast may take `const` away, also once they have been handed on."""
+    for alias in filter(None, sum(_POINTER_ALIAS.findall(code), ())):
+        code = re.sub(rf"(?<=[(<])\s*{alias}\s*(?=[)>])", "void*", code)
     names = {
         name
         for old_style, new_style, operand in _CAST.findall(_LOAD.sub(" ", code))
@@ -102,6 +177,8 @@ def _cast_to_mutable(code: str) -> set[str]:
 def _flows(code: str) -> Iterator[tuple[str, str]]:
     """Each name that may be given a pointer to const, with the text that it is given it from."""
     yield from re.findall(r"(?:\*|\bauto\b)[\s\w&]*?(\w+)\s*=([^;]*)", code)
+    for into, source in re.findall(r"(\w+)\s*=(?!=)([^;]*)", code):  # but for the elements in it
+        yield into, re.sub(r"(?<!&)\b\w+\s*\[[^][]*\]", " ", source)
     for found in _HELPER.finditer(code):
         helper, parameters = found[1] or found[3], found[2] or found[4] or ""
         elsewhere = code[: found.start()] + code[found.end() :]
@@ -112,16 +189,30 @@ def _flows(code: str) -> Iterator[tuple[str, str]]:
 
 
 @functools.lru_cache(4096)
-def only_read(kernel: Any) -> frozenset[int]:
-    """The arguments that an `ElementwiseKernel` or a `ReductionKernel` does not write."""
+def elementwise(kernel: Any) -> tuple[frozenset[int], frozenset[int], bool]:
+    """Reads an `ElementwiseKernel` or a `ReductionKernel`.
+
+    Returns the arguments that it does not write, the `raw` ones that it may index at another
+    element than its own, and whether it may use an address that it finds in memory.
+    """
     if kernel.name in _SCANS:
-        return frozenset((0, 1))
-    cast = _cast_to_mutable(f"{kernel.preamble};{getattr(kernel, 'operation', '')}")
-    return frozenset(
+        return frozenset((0, 1)), frozenset(), False
+    parts = ("preamble", "operation", "map_expr", "post_map_expr")
+    loop = [getattr(kernel, "kwargs", {}).get(part, "") for part in ("loop_prep", "after_loop")]
+    source = ";\n".join([*(getattr(kernel, part, "") for part in parts), *loop])
+    if is_cupys := kernel.name.startswith("cupy"):
+        cast = _cast_to_mutable(source)
+    else:
+        cast = _written_though_const(source)
+    only_read = (n for n, p in enumerate(kernel.in_params) if p.is_const and p.name not in cast)
+    straying = (
         position
-        for position, parameter in enumerate(kernel.in_params)
-        if parameter.is_const and parameter.name not in cast
+        for position, parameter in enumerate(
+            () if is_cupys else kernel.in_params + kernel.out_params
+        )
+        if parameter.raw and re.search(rf"\b{parameter.name}\b(?!\[i\]|\.size\b)", source)
     )
+    return frozenset(only_read), frozenset(straying), not is_cupys and _loads_addresses(source)
 
 
 @functools.lru_cache(4096)

@@ -17,6 +17,7 @@ from cupy.cuda.runtime import memcpyAsync  # from before it is hooked
 from aiogpu._compiler.ir import HostArray
 from aiogpu._cuda.capture_mode import capture_mode
 from aiogpu._cuda.context import new_handle
+from aiogpu._cuda.cupy.arrays import data_of
 from aiogpu._cuda.transfers.pinned import PinnedPool, address
 from aiogpu._runtime.helpers import with_helpers
 
@@ -61,7 +62,7 @@ class Copiers:
         self._each(pages, lambda staging, offset, piece: piece.fill(0))
 
     def upload(self, host: HostArray, array: Any) -> None:
-        pointer, dtype, device = array.data.ptr, array.dtype, array.data.device_id
+        pointer, dtype, device = data_of(array).ptr, array.dtype, data_of(array).device_id
 
         def copy(staging: CopyBuffer, offset: int, piece: HostArray) -> None:
             runtime.setDevice(device)
@@ -72,7 +73,7 @@ class Copiers:
         self._each(host, copy)
 
     def download(self, array: Any, host: HostArray) -> None:
-        pointer, dtype, device = array.data.ptr, array.dtype, array.data.device_id
+        pointer, dtype, device = data_of(array).ptr, array.dtype, data_of(array).device_id
 
         def copy(staging: CopyBuffer, offset: int, piece: HostArray) -> None:
             runtime.setDevice(device)
@@ -84,7 +85,7 @@ class Copiers:
 
     def download_to_pinned(self, array: Any, host: HostArray) -> None:
         with self._staging() as staging:
-            staging.copy(array.data.device_id, address(host), array.data.ptr, host.nbytes)
+            staging.copy(data_of(array).device_id, address(host), data_of(array).ptr, host.nbytes)
 
     def close(self) -> None:
         self._threads.shutdown()

@@ -102,6 +102,8 @@ ON_SOFTGPU = {
         raw((1,), (8,), (x, y)); raw((1,), (8,), (x[1], y[2])); raw((1,), (8,), (x, pointer(y)))
         raw((1,), (8,), (np.uint64(address(x)), np.uint64(address(y)))); cast((1,), (8,), (x,))
         module.get_function("move")((1,), (8,), (x, y)); raw.kernel((1,), (8,), (x, x[1]))
+        stencil((1,), (6,), (v[1:-1], w[1:-1])); raw((1,), (8,), (v[:1], w[:1]))
+        before(v[1:], w[1:]); assembly((1,), (1,), (c,))
         jitted[1, 8](v, w); jitted((1,), (8,), (v, w)); cp.vectorize(doubled)(x)
     """,
     "streams and graphs": """
@@ -174,6 +176,13 @@ MOVE = """extern "C" __global__ void move(const double* a, double* b) {
     b[threadIdx.x] = a[threadIdx.x];
 }"""
 CAST = 'extern "C" __global__ void cast(const double* a) { ((double*)a)[threadIdx.x] = 0; }'
+STENCIL = """extern "C" __global__ void stencil(const double* a, double* b) {
+    int i = threadIdx.x;
+    b[i] = a[i - 1] + a[i + 1];
+}"""
+ASSEMBLY = """extern "C" __global__ void assembly(const double* a) {
+    asm volatile("st.f64 [%0], %1;" :: "l"(a), "d"(3.0));
+}"""
 
 
 def doubled(a):
@@ -225,8 +234,8 @@ def names(xp):
         return matrix
 
     def unseen(source, target):
-        """As another library would copy."""
-        memcpyAsync(target, source, 64, 4, xp.cuda.get_current_stream().ptr)
+        """As another library would copy, if it had the stream without our knowing."""
+        memcpyAsync(target, source, 64, 4, vars(xp.cuda.get_current_stream())["ptr"])
 
     def in_place(a, b):
         a += b
@@ -279,6 +288,9 @@ def names(xp):
         "fused_in_parts": xp.fuse(in_parts),
         "raw": xp.RawKernel(MOVE, "move"),
         "cast": xp.RawKernel(CAST, "cast"),
+        "stencil": xp.RawKernel(STENCIL, "stencil"),
+        "assembly": xp.RawKernel(ASSEMBLY, "assembly"),
+        "before": kernel("raw T a", "T b", "b = (&a[0])[i - 1]", "before"),
         "module": xp.RawModule(code=MOVE),
         "jitted": jit.rawkernel()(jitted),
     }
