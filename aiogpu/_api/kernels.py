@@ -14,6 +14,7 @@ from aiogpu._api.threads import on_the_host
 from aiogpu._asyncio.lookup import current_state
 from aiogpu._compiler import source
 from aiogpu._compiler.planning import Planner
+from aiogpu._runtime import watchers
 from aiogpu._runtime.backend import Shortcut
 from aiogpu._runtime.current import current
 from aiogpu._runtime.entries import Entry
@@ -103,18 +104,22 @@ class Kernel(Plans):
                 return queued  # type: ignore[no-any-return]
         entry, leaves, values, blocks = self._plan(state, args, kwargs, ndrange, group)
         borrows = type(leaves) is dlpack.Borrowed
+        if observer is None and watchers.exist and (observer := watchers.among(blocks)):
+            may_skip, self._shortcut = False, None
         if may_skip and not borrows and (queued := self._repeat(entry, state, leaves)) is not None:
             return queued  # type: ignore[no-any-return]
-        if entry.plan is not None and observer is not None:
-            observer(self.__name__, entry.plan, leaves, values, blocks)
+        plan, queue = entry.plan, state.launch
+        if plan is not None and observer is not None:
+            plan = observer.launching(self.__name__, entry, leaves, values, blocks)
+            queue = state.launch_told
         if after is not _NOTHING:
             state.acquire(events_of(after))
         launch: Launch[None] = Launch(self.__name__, state)
-        if entry.plan is None:
+        if plan is None:
             launch.event = state.everything()
         else:
             uses = uses_of(entry.footprints, values, blocks)
-            state.launch(launch, "launch", state.backend.run, uses, entry.plan, leaves, values)
+            queue(launch, "launch", state.backend.run, uses, plan, leaves, values)
             if borrows:
                 dlpack.lend(state, launch.event, leaves)
             if may_skip and self._new_shapes > _OFTEN and self._is_flat:

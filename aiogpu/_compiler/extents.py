@@ -23,13 +23,17 @@ class Extents:
     ) -> None:
         arrays = {a.name: (n, a) for n, a in enumerate(inputs) if isinstance(a, ir.Array)}
         indices: dict[tuple[int, bool], list[set[int]]] = {}
+        self.accesses: set[tuple[int, bool, tuple[int, ...]]] = set()
+        """An argument's position, whether it is written, and where each index is in `spans`."""
         for access in ir.accesses(body):
             if access.element.array.name in arrays:
                 position, array = arrays[access.element.array.name]
                 empty: list[set[int]] = [set() for _ in array.shape]
-                axes = indices.setdefault((position, not isinstance(access, ir.Load)), empty)
-                for places, index in zip(axes, access.element.indices, strict=False):
-                    places.add(spans.place(index))
+                key = position, not isinstance(access, ir.Load)
+                own = tuple(map(spans.place, access.element.indices))
+                self.accesses.add((*key, own))
+                for places, place in zip(indices.setdefault(key, empty), own, strict=False):
+                    places.add(place)
         parts: dict[frozenset[int], int] = {}  # arrays are often indexed alike
         self.boxes = [
             (position, write, [parts.setdefault(frozenset(places), len(parts)) for places in axes])

@@ -26,6 +26,7 @@ from aiogpu._cpu.stopwatch import CpuStopwatch
 from aiogpu._cpu.streams import CpuStream
 from aiogpu._cpu.workers import Workers
 from aiogpu._errors import AiogpuError
+from aiogpu._runtime import watchers
 from aiogpu._runtime.backend import Backend, Caller, Memory
 from aiogpu._runtime.blocks import Use
 from aiogpu._runtime.failures import Outcome
@@ -183,9 +184,11 @@ class CpuBackend(Backend):
         _submit(state, outcome, uses, copy, array.size <= BRIEF)
 
     def copy(self, state: Caller, outcome: Outcome, uses: list[Use], array: Any, out: Any) -> None:
+        heir = watchers.heir(uses)
+
         def copy() -> None:
             if out is None:
-                outcome.value = own(pool.copy(array._data, array.dtype), running.device)
+                outcome.value = heir(own(pool.copy(array._data, array.dtype), running.device))
                 outcome.value._block.writer = outcome.segment  # which passes a failure on
             else:
                 np.copyto(out._data, array._data)

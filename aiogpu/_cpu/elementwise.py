@@ -15,6 +15,7 @@ from aiogpu._cpu.jobs import BRIEF, NOT_NOW, is_idle, is_quiet
 from aiogpu._cpu.memory import Block, running
 from aiogpu._cpu.operations import Operation, inheriting
 from aiogpu._cpu.traits import Traits
+from aiogpu._runtime import watchers
 from aiogpu._runtime.current import current
 from aiogpu._runtime.failures import Outcome
 from aiogpu._runtime.hazards import lock
@@ -55,7 +56,7 @@ class Ufunc(Operation):
                 for arg in args:
                     if type(arg) is ndarray:
                         block, view = arg._block, arg._view
-                        used = block.writer or block.parts or block.failure
+                        used = block.writer or block.parts or block.failure or block.watcher
                         if used and not is_quiet(state, block, False):
                             break
                         if view is None:
@@ -104,9 +105,10 @@ class Ufunc(Operation):
             compute(out._data)
             return out
 
+        heir = watchers.heir(uses)
         result = jobs.try_now(state, uses, now, math.prod(shape) <= self.brief)
         if result is not NOT_NOW:
-            return inheriting(state, result)
+            return heir(inheriting(state, result))
 
         # NumPy checks the dtypes and the scalars as well on no elements as on many.
         empties = [_empty(arg.dtype) if type(arg) is ndarray else arg for arg in args]
@@ -114,7 +116,7 @@ class Ufunc(Operation):
         if out is not None:
             _check_writable(layouts[-1], "output array")
             jobs.queue(state, self.traits.name, uses, lambda: compute(out._data))
-            return out
+            return heir(out)
         check_dtype(dtype)
         state.prepare()
         result = promise(pool.blank(shape, dtype), running.device)
@@ -122,7 +124,7 @@ class Ufunc(Operation):
         jobs.queue(
             state, self.traits.name, uses, partial(_compute, ufunc, [*args], block), (block,)
         )
-        return result
+        return heir(result)
 
 
 def _compute(ufunc: Callable[..., Any], args: list[Any], block: Block) -> None:

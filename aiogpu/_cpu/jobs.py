@@ -11,6 +11,7 @@ import numpy as np
 
 from aiogpu._cpu.memory import Block, running
 from aiogpu._cpu.streams import CpuStream
+from aiogpu._runtime import watchers
 from aiogpu._runtime.blocks import Segment
 from aiogpu._runtime.current import current
 from aiogpu._runtime.failures import Failures, Outcome
@@ -90,6 +91,8 @@ def is_idle(state: State) -> bool:
 
 def is_quiet(state: State, block: Block, write: bool) -> bool:
     """Whether all that a use would have to follow is over. The state is idle."""
+    if block.watcher is not None:
+        return False
     if block.failure is not None or (write and running.outcome is not None):
         return False  # the tracker must know what a launch wrote, in case that fails
     if (writer := block.writer) is not None:
@@ -102,8 +105,6 @@ def is_quiet(state: State, block: Block, write: bool) -> bool:
     if write:
         others += block.readers.values() if block.readers else ()
         if parts:
-            if parts.watcher is not None:
-                return False
             others += parts.readers.values()
     for other in others:
         if not other.is_over() and (other.owner is not state or other.failure is not None):
@@ -120,14 +121,15 @@ def try_now(state: State, uses: Uses, work: Callable[[], T], brief: bool) -> T:
         return work()
     if not brief and current.runs_a_loop():
         return NOT_NOW  # type: ignore[no-any-return]
+    watched = [(use[0], use[0].watcher) for use in uses] if watchers.exist else ()
     stream: CpuStream = state.begin(uses)  # type: ignore[assignment]
     try:
-        if stream.busy() or _problem(uses):
+        if stream.busy() or _problem(uses) or not (brief or stream.take()):
+            for block, watcher in watched:  # which will hear of it again when it is queued
+                block.watcher = watcher
             return NOT_NOW  # type: ignore[no-any-return]
         if brief:
             return work()
-        if not stream.take():
-            return NOT_NOW  # type: ignore[no-any-return]
     finally:
         state.end()
     return _as_job(stream, work)

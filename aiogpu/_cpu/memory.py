@@ -118,6 +118,9 @@ class Block(blocks.Block):
         self.ptr = self.ptr or self.root.ctypes.data
         return (id(self) << 12) + view.ctypes.data - self.ptr
 
+    def start(self) -> int:
+        return self.ptr if self.exported else self.address(None)
+
     def export(self, view: HostArray) -> HostArray:
         """A view for another library, which counts as sharing the memory while it keeps that."""
         if not self.exported:

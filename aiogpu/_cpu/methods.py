@@ -17,6 +17,7 @@ from aiogpu._cpu.operations import Operation, read
 from aiogpu._cpu.proxies import Method, operation_for
 from aiogpu._cpu.refusals import check_name
 from aiogpu._cpu.traits import Traits
+from aiogpu._runtime import watchers
 from aiogpu._runtime.current import current
 from aiogpu._runtime.layouts import is_basic_index
 
@@ -206,7 +207,7 @@ class Methods:
         state, block = current.state or current.find(), self._block
         # The first export changes the addresses by which the block's regions are known.
         uses = uses_of([self], True) if block.exported else [(block, None, True)]
-        view = jobs.wait_for(state, uses, lambda: block.export(self._data))
+        view = jobs.wait_for(state, watchers.partly(uses), lambda: block.export(self._data))
         state.expose(uses_of([self], True))
         return view.__dlpack__(**kwargs)
 

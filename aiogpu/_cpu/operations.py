@@ -15,7 +15,7 @@ from aiogpu._cpu.jobs import BRIEF, NOT_NOW
 from aiogpu._cpu.memory import Block, running
 from aiogpu._cpu.traits import FACTS, SOMETIMES_VIEWS, VIEWS_OF_MANY, Traits
 from aiogpu._errors import AiogpuError
-from aiogpu._runtime import hazards
+from aiogpu._runtime import hazards, watchers
 from aiogpu._runtime.blocks import Use
 from aiogpu._runtime.current import current
 from aiogpu._runtime.failures import Outcome
@@ -25,6 +25,7 @@ from aiogpu._runtime.threads import Untracked
 LATER: Any = object()
 """Returned for a call that will give its launch a value when it has run."""
 _BRIEF_IF_MIXED = 4096  # elements
+_STENCILS = {"roll", "diff", "gradient", "convolve", "correlate"}
 
 
 class Operation:
@@ -65,6 +66,8 @@ class Operation:
         if kwargs or len(args) > traits.harmless:
             written = arrays_in(traits.written(call.args, call.kwargs))
             uses += uses_of(written, True)
+            if self.function is np.copyto and len(call.arrays) <= len(args) == 2 and written:
+                del uses[: all(written[0].shape)]  # it reads nothing of what it overwrites
         call.copies = traits.keeps_arrays and not written
         if call.states:
             uses += [(block, None, True) for block in call.states]
@@ -72,6 +75,23 @@ class Operation:
             uses.append(self.own_use)
         if not uses and (call.foreign or not self._is_worth_queueing(call, launch)):
             return self._view(state, call)
+        if not watchers.exist:
+            return self._compute(state, call, uses, written, launch, compute)
+        if traits.name in _STENCILS or (traits.scipys and _is_a_filter(self.function)):
+            watchers.tell(uses, reads_neighbours=True)
+        heir = watchers.heir(uses)
+        return heir(self._compute(state, call, uses, written, launch, lambda: heir(compute())))
+
+    def _compute(
+        self,
+        state: State,
+        call: Call,
+        uses: list[Use],
+        written: list[ndarray],
+        launch: Outcome | None,
+        compute: Callable[[], Any],
+    ) -> Any:
+        traits = self.traits
         if call.foreign or traits.runs_users_code:
             jobs.wait_for(state, uses, _nothing)
             return self._call_here(call)
@@ -99,7 +119,8 @@ class Operation:
         if type(state) is not Untracked and state.several_devices:
             state.enter()
         if self.traits.name in FACTS:  # which must not make a queued result take memory early
-            return call.wrap(call.run(self.function, lambda array: array._layout))
+            fact = call.wrap(call.run(self.function, lambda array: array._layout))
+            return watchers.heir(uses_of(call.arrays, True))(fact) if watchers.exist else fact
         result = self._call_here(call)
         if self.traits.name == "diagonal":  # CuPy's can be written
             result._data.flags.writeable = call.arrays[0]._data.flags.writeable
@@ -250,6 +271,10 @@ def _volume(value: Any) -> float:
     if type(value) in (tuple, list):
         return math.prod(max(_volume(item), 1) for item in value[:32])
     return abs(float(value)) if isinstance(value, int | float | np.integer | np.floating) else 1
+
+
+def _is_a_filter(function: Any) -> bool:
+    return str(getattr(function, "__module__", "")).startswith(("scipy.ndimage", "scipy.signal"))
 
 
 def _nothing() -> None:

@@ -23,6 +23,7 @@ from aiogpu._cuda.stopwatch import CudaStopwatch
 from aiogpu._cuda.streams import PRIORITIES, CudaStream
 from aiogpu._cuda.transfers.routes import Transfers
 from aiogpu._errors import AiogpuError
+from aiogpu._runtime import watchers
 from aiogpu._runtime.addresses import block_at
 from aiogpu._runtime.backend import Backend, Caller, Memory, Shortcut
 from aiogpu._runtime.blocks import Use
@@ -138,6 +139,7 @@ class CudaBackend(Backend):
 
     def copy(self, state: Caller, outcome: Outcome, uses: list[Use], array: Any, out: Any) -> None:
         self.transfers.copy(state, outcome, uses, array, out)
+        watchers.heir(uses)(outcome.value)
 
     def fixed_transfer(
         self, uses: list[Use], array: Any, host: HostArray, up: bool

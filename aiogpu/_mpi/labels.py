@@ -26,11 +26,15 @@ def check(end: NDArray[np.uint8], dtype: np.dtype[Any]) -> bool:
         return False
     if found != label(dtype).tobytes():
         theirs = found[len(_START) + _DIGEST :].decode(errors="ignore").rstrip()
-        raise ValueError(
-            f"a receive expected {_name(dtype)}, and {theirs} arrived: "
-            "the arrays on both ranks need the same size and dtype"
-        )
+        raise mismatch(_name(dtype), theirs)
     return True
+
+
+def mismatch(expected: object, arrived: object) -> ValueError:
+    return ValueError(
+        f"a receive expected {expected}, and {arrived} arrived: "
+        "the arrays on both ranks need the same size and dtype"
+    )
 
 
 def _name(dtype: np.dtype[Any]) -> str:

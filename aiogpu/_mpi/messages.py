@@ -97,18 +97,11 @@ async def _room(nbytes: int) -> Any:
 def _as_array(data: Any, out: Any, dtype: np.dtype[Any]) -> Any:
     if out is None:
         if data.nbytes % dtype.itemsize:
-            raise _wrong_size(f"a multiple of {dtype.itemsize}", data.nbytes)
+            raise labels.mismatch(f"a multiple of {dtype.itemsize} bytes", data.nbytes)
         return data.view(dtype.base).reshape(data.nbytes // dtype.itemsize, *dtype.shape)
     if data.nbytes != out.nbytes:
-        raise _wrong_size(out.nbytes, data.nbytes)
+        raise labels.mismatch(f"{out.nbytes} bytes", data.nbytes)
     return data.view(out.dtype).reshape(out.shape)
-
-
-def _wrong_size(expected: object, arrived: object) -> ValueError:
-    return ValueError(
-        f"a receive expected {expected} bytes, and {arrived} arrived: "
-        "the arrays on both ranks need the same size and dtype"
-    )
 
 
 @contextlib.asynccontextmanager

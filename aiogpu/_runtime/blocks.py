@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import bisect
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from operator import itemgetter
-from typing import Protocol, TypeAlias
+from typing import Any, Protocol, TypeAlias
 
 from aiogpu._runtime.layouts import Region, bounds, overlap
 from aiogpu._runtime.streams import Event, Stream
@@ -33,6 +33,16 @@ class Failure(Protocol):
 
     def spoil(self, segment: Segment) -> None: ...
     def see(self) -> BaseException | None: ...
+
+
+class Watcher(Protocol):
+    """What a grid knows about the fields in a block. It is a value, so a graph can keep it."""
+
+    def hear(self, uses: Sequence[Use], reads_neighbours: bool) -> None: ...
+    def heir(self, uses: Sequence[Use]) -> Callable[[Any], Any]: ...
+
+    def launching(self, name: str, entry: Any, args: Any, addresses: Any, blocks: Any) -> Any:
+        """Takes the place of `hear` for a kernel, and gives the plan to launch."""
 
 
 class Segment:
@@ -81,6 +91,17 @@ class Block(Usage):
 
     That segment's further reads need no ordering, nor do its writes if it is also the writer.
     """
+    watcher: Watcher | None = None
+    """A block that has one is never marked, so that no use passes it by."""
+    ptr: int
+
+    def start(self) -> int:
+        """The address at which its regions begin."""
+        return self.ptr
+
+    def is_shared(self) -> bool:
+        """Whether code that we do not see may touch it at any time."""
+        return False
 
 
 class Parts:
@@ -89,7 +110,6 @@ class Parts:
     __slots__ = (
         "writers",
         "readers",
-        "watcher",
         "follows",
         "_usages",
         "_sorted",
@@ -98,15 +118,8 @@ class Parts:
         "_prune_at",
     )
 
-    def __init__(
-        self,
-        watcher: Callable[[Region | None], None] | None = None,
-        follows: Callable[[Segment], Iterable[Segment]] | None = None,
-    ) -> None:
-        # Is told of each write, until one of the whole block has marked it. A block that has a
-        # watcher keeps its parts, so that other blocks pay nothing for this.
-        self.watcher = watcher
-        # Is told of each use, and says what else that must follow. Its block keeps its parts too.
+    def __init__(self, follows: Callable[[Segment], Iterable[Segment]] | None = None) -> None:
+        # Is told of each use, and says what else that must follow. Its block keeps its parts.
         self.follows = follows
         self.writers: Latest = {}  # of any region
         self.readers: Latest = {}

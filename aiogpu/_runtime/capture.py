@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from contextvars import ContextVar
-from typing import Any, Protocol, TypeAlias
+from typing import Any, Protocol
 from weakref import WeakKeyDictionary, ref
 
 from aiogpu._compiler.ir import full_width
@@ -19,10 +19,6 @@ from aiogpu._runtime.traced import Traced, frozen, is_traced
 from aiogpu._runtime.unseen import within_a_graph
 
 _MOST_OPERATIONS = 200_000  # a loop that queues more is waiting for something to stop it
-
-
-Notes: TypeAlias = WeakKeyDictionary[Block, set[Region]]
-"""What something remembers about blocks, as a grid does about the halos that are out of date."""
 
 
 class KernelReads(Protocol):
@@ -49,7 +45,6 @@ class Capture(Runtime):
         self.tasks: list[Any] = []
         self.touched: dict[Block, set[tuple[Region | None, bool]]] = {}
         """How the work uses the inputs, and other memory that was there before."""
-        self.notes: dict[int, tuple[Notes, Notes]] = {}  # each table, and a copy from before
         self._copies: WeakKeyDictionary[Block, list[tuple[ref[Block], Traced]]]
         self._copies = WeakKeyDictionary()
         self._operations = 0
@@ -76,12 +71,6 @@ class Capture(Runtime):
             shadowed.append((block, region, write))
         return shadowed
 
-    def consult(self, notes: Notes) -> None:
-        """The work depends on this table, and may change it."""
-        if self.recording and id(notes) not in self.notes:
-            before = WeakKeyDictionary({block: set(regions) for block, regions in notes.items()})
-            self.notes[id(notes)] = notes, before
-
     def copied_for_a_view(self, source: Block, copy: Block, index: Traced) -> None:
         """A view cannot move from one replay to the next, so `x[index]` has made a copy."""
         for block in (source, copy):
@@ -97,7 +86,7 @@ class Capture(Runtime):
     def close(self) -> None:
         """Its tasks and pools refer back to it, which would leave their arrays to the collector."""
         self.open, self.pools, self.recording, self.tasks = False, None, None, []
-        self.touched, self._shadows, self.notes = {}, {}, {}
+        self.touched, self._shadows = {}, {}
         vars(self).pop("kernels", None)
 
     def take_stream(self, place: Place) -> Stream:

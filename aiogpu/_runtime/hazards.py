@@ -62,8 +62,7 @@ def order(segment: Segment, uses: Iterable[Use], waits: list[Event]) -> None:
                 if parts.follows is not None:
                     mark = None  # it must hear of every use
                 if write:
-                    keeps = parts.watcher is not None or parts.follows is not None
-                    block.parts = Parts(parts.watcher, parts.follows) if keeps else None
+                    block.parts = None if parts.follows is None else Parts(parts.follows)
         else:
             parts = block.parts = block.parts or Parts()
             usage = parts.usage(region)
@@ -76,7 +75,7 @@ def order(segment: Segment, uses: Iterable[Use], waits: list[Event]) -> None:
             if stream not in readers and len(readers) % _PRUNE_EVERY == 0:
                 readers = usage.readers = unfinished(readers)
             readers[stream] = segment
-        if mark is segment:
+        if mark is segment and block.watcher is None:
             block.mark = segment
 
 
@@ -119,8 +118,6 @@ def _follow_parts(
     segment: Segment,
     waits: list[Event],
 ) -> None:
-    if write and parts.watcher is not None:
-        parts.watcher(region)
     stream, writers = segment.stream, parts.writers
     if parts.follows is not None:
         for earlier in parts.follows(segment):
@@ -138,7 +135,7 @@ def _follow_parts(
         _follow_all(writers, stream, waits)
         if write:
             _follow_all(parts.readers, stream, waits)
-        if not (writers or parts.readers or parts.follows) and parts.watcher is None:
+        if not (writers or parts.readers or parts.follows):
             block.parts = None
         return
     for usage in usages:

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Literal, Protocol, TypeAlias
 
+from aiogpu._runtime.blocks import Watcher
 from aiogpu._runtime.streams import Event, Stream
 
 Kind: TypeAlias = Literal["launch", "transfer", "plain", "wait"]
@@ -42,6 +43,5 @@ class Observers:
 
 observers = Observers()
 
-KERNEL_OBSERVER: ContextVar[Callable[..., None] | None] = ContextVar("aiogpu.kernels", default=None)
-"""Sees each kernel before it is queued: its name and plan, and its arguments, their addresses and
-their blocks. A grid's step checks footprints with it."""
+KERNEL_OBSERVER: ContextVar[Watcher | None] = ContextVar("aiogpu.kernels", default=None)
+"""Within a grid's step, this sees each kernel, also one that has no watched argument."""

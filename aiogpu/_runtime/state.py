@@ -6,7 +6,7 @@ import threading
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
-from aiogpu._runtime import hazards
+from aiogpu._runtime import hazards, watchers
 from aiogpu._runtime.blocks import Owner, Segment, Use
 from aiogpu._runtime.capture import Capture
 from aiogpu._runtime.failures import Failures, Outcome
@@ -37,6 +37,7 @@ class State(Placement):
         "blocked",
         "contenders",
         "closes_each_operation",
+        "has_told",
     )
 
     def __init__(self, pools: Pools, capture: Capture | None = None) -> None:
@@ -50,6 +51,7 @@ class State(Placement):
         self.blocked = False  # whether it is waiting for another thread's operation
         self.contenders: tuple[threading.Lock, ...] = ()  # threads that wait for its operation
         self.closes_each_operation = False
+        self.has_told = False  # whether watchers know already what its present launch does
 
     def prepare(self) -> Segment:
         """Put this thread on the state's stream, and return the open segment."""
@@ -122,6 +124,8 @@ class State(Placement):
 
     def expose(self, uses: Sequence[Use]) -> Stream:
         """Order memory that code beyond our sight may use at any time until the step ends."""
+        if watchers.exist:
+            uses = watchers.partly(uses)
         stream = self.begin(uses if self.depth else ())
         try:
             if self.depth == 1:
@@ -139,6 +143,8 @@ class State(Placement):
 
     def order(self, segment: Segment, uses: Sequence[Use]) -> list[Event]:
         """Note `uses` under a segment, and return the events that they must follow."""
+        if watchers.exist and not self.has_told and self.depth < 2:  # an outer one has told
+            watchers.tell(uses)
         if self.capture is not None:
             uses = self.capture.shadows(uses)
         elif self.user_streams and segment.stream.takes_into_graph(uses):
@@ -176,6 +182,14 @@ class State(Placement):
         if stream is None:  # the function ended by leaving a scope
             outcome.event = self.claim().record()
             self._close_at(outcome.event, not (exposed or self.lent))
+
+    def launch_told(self, outcome: Outcome, kind: Kind, queue: Any, *args: Any) -> None:
+        """The same, for work whose effect on a grid's fields the caller has seen to."""
+        self.has_told = True
+        try:
+            self.launch(outcome, kind, queue, *args)
+        finally:
+            self.has_told = False
 
     def read_back(self, uses: Sequence[Use], read: Callable[[], T]) -> T:
         """Make a blocking read. It raises the error of a launch that failed to write its memory."""

@@ -76,7 +76,7 @@ def _before_a_use(number: int | None, segment: Segment) -> Iterator[Segment]:
 
 
 _MARKER = Block()
-_MARKER.parts = Parts(None, lambda s: _devices[s.stream.place.device].before_unseen_work(s))
+_MARKER.parts = Parts(lambda s: _devices[s.stream.place.device].before_unseen_work(s))
 
 UNSEEN: Use = (_MARKER, None, False)
 """Among an operation's uses, it stands for a write of every escaped block."""

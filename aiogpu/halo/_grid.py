@@ -13,8 +13,9 @@ from aiogpu import mpi  # noqa: F401  # which starts MPI
 from aiogpu._mpi.meetings import team_of
 from aiogpu._mpi.reductions import Reduction
 from aiogpu._mpi.world import MPI, communicator
-from aiogpu.halo import _boxes, _checkpoints, _fields, _walls, _whole
-from aiogpu.halo._partition import Axis, Box, Part, Stagger, as_box, split
+from aiogpu.halo import _boxes, _checkpoints, _fields, _halos, _walls, _whole
+from aiogpu.halo._layers import layers_of
+from aiogpu.halo._partition import Axis, Box, Stagger, as_box, split
 from aiogpu.halo._stepping import Stepper
 
 
@@ -82,12 +83,13 @@ class Grid:
         )
         divisible = map(operator.not_, whole)
         axes = tuple(map(Axis, self.shape, self.periodic, self.width, self.parts, divisible))
-        self._part = part = Part(axes, self.rank)
+        self._layers = layers_of(axes, self.rank)
+        self._part = part = self._layers.part
         self.coords = part.coords
         self.owned = as_box(part.cells)
         self.local_shape = part.shape(part.centred)
         self.offset = _boxes.offset(part)
-        self._stepper = Stepper(part, team)
+        self._stepper = Stepper(self._layers, team)
 
     def __repr__(self) -> str:
         return f"<Grid {self.shape} in {' x '.join(map(str, self.parts))} parts, rank {self.rank}>"
@@ -120,7 +122,7 @@ class Grid:
         item = np.dtype(dtype)
         sizes = (*map(operator.index, np.atleast_1d(components)), *item.shape)
         field = _fields.zeros(self._part, _fields.Kind(item.base, extras, sizes))
-        self._stepper.adopt(field)
+        _halos.field_of(self._layers, field, state=0)
         return field
 
     def interior(self, field: Any) -> Any:
@@ -130,6 +132,7 @@ class Grid:
 
             grid.interior(u)[...] = 1.0
         """
+        self._stagger(field)
         return _fields.interior(self._part, field)
 
     def indices(self, field: Any = None) -> tuple[Any, ...]:
@@ -282,7 +285,11 @@ class Grid:
         return Reduction(self._team, ours, op).number()
 
     def _stagger(self, field: Any) -> Stagger:
-        return self._part.centred if field is None else _fields.kind_of(self._part, field).stagger
+        if field is None:
+            return self._part.centred
+        stagger = _fields.kind_of(self._part, field).stagger
+        _halos.meet(self._layers, field, any(stagger))
+        return stagger
 
     def _per_axis(self, name: str, value: Any) -> list[Any]:
         values = list(value) if np.ndim(value) else [value] * len(self.shape)

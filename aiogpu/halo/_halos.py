@@ -1,135 +1,258 @@
-"""Learns from the tracker where each field has been written since its last exchange."""
+"""Hears of each use of a field, and refuses a read of a halo that is out of date."""
 
 from __future__ import annotations
 
 import functools
+import linecache
 import math
-import weakref
-from typing import Any
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeAlias
 
-from aiogpu._runtime import hazards
-from aiogpu._runtime.blocks import Block, Parts
-from aiogpu._runtime.layouts import Region, overlap
+from aiogpu._compiler.ir import Plan
+from aiogpu._runtime import watchers
+from aiogpu._runtime.blocks import Block, Use
+from aiogpu._runtime.entries import Entry
+from aiogpu._runtime.footprints import uses_of
+from aiogpu._runtime.frames import is_from
+from aiogpu._runtime.layouts import Region
+from aiogpu._runtime.observers import KERNEL_OBSERVER
 from aiogpu._startup import runtime
+from aiogpu.halo._accesses import accesses_of
 from aiogpu.halo._fields import stagger_of
-from aiogpu.halo._partition import Part, Ranges, replaced
+from aiogpu.halo._layers import RIM, UNKNOWN, Layers
+from aiogpu.halo._partition import Ranges
+from aiogpu.halo._planes import Effect, Planes, planes_of
 
-# Where a field has been written.
-OWNED = 1
-RIM = 2  # owned points of which some halo has a copy
-GHOST = 4  # any point that is not owned
-WRAP = 8  # the halo behind a periodic edge of the whole grid
-WRAP_ALONE = 16  # the same, by a write that touched no owned point
-ALL = OWNED | RIM | GHOST | WRAP
+Touch: TypeAlias = tuple[Any, Effect]
+"""A block whose watcher is a `Halo`, and what an operation does to it."""
+Field: TypeAlias = tuple[Any, int]
+"""A block whose watcher is a `Halo`, and the lowest bit of each of a field's planes."""
 
-_REGIONS = 256  # whose verdict each field keeps
-
-
-class Halo:
-    """What is known of one field's halo. `written` has the flags above."""
-
-    def __init__(self, part: Part, view: Region, is_whole: bool, written: int) -> None:
-        self.written, self.view, self.is_whole = written, view, is_whole
-        self._part = part
-        self._verdicts: dict[Region | None, int] = {None: ALL}
-
-    def note(self, region: Region | None) -> None:
-        if (flags := self._verdicts.get(region)) is None:
-            if len(self._verdicts) > _REGIONS:
-                self._verdicts = {None: ALL}
-            assert region is not None
-            flags = self._verdicts[region] = self._judge(region)
-        self.written |= flags
-
-    def _judge(self, region: Region) -> int:
-        address, shape, strides, itemsize = self.view
-        if not overlap(region, self.view):
-            return ALL if self.is_whole else 0  # the CPU's addresses change at an export
-        found = 0
-        for flags, box in _zones(self._part, shape):
-            start = address + sum(r.start * step for r, step in zip(box, strides, strict=False))
-            if overlap(region, (start, (*map(len, box), *shape[len(box) :]), strides, itemsize)):
-                found |= flags
-        return found | WRAP_ALONE if found & (WRAP | OWNED) == WRAP else found
+_new = tuple.__new__
 
 
-class _Watcher(dict[Region, Halo]):
-    """The fields in one block of memory."""
+class Halo(NamedTuple):
+    """A block's watcher: the flags and the layers that are out of date, for each of its planes."""
 
-    def __call__(self, region: Region | None) -> None:
-        for halo in self.values():
-            halo.note(region)
+    planes: Planes
+    state: int
 
+    def hear(self, uses: Sequence[Use], reads_neighbours: bool) -> None:
+        listener: Any = KERNEL_OBSERVER.get() or _OUTSIDE
+        listener.hear(uses, reads_neighbours)
 
-class Halos:
-    """Finds a field's `Halo`, which all views with its layout share."""
+    def launching(self, name: str, entry: Entry, args: Any, addresses: Any, blocks: Any) -> Any:
+        return _OUTSIDE.launching(name, entry, args, addresses, blocks)
 
-    def __init__(self, part: Part) -> None:
-        self._part = part
-        self._by_id: dict[int, tuple[Halo, _Watcher, weakref.ref[Any]]] = {}
-
-    def of(self, field: Any) -> Halo:
-        """A field that is seen for the first time counts as written all over."""
-        return (self._by_id.get(id(field)) or self._watch(field))[0]
-
-    def peek(self, field: Any) -> int:
-        """Where it has been written. This does not begin to watch it."""
-        return self.of(field).written if self.knows(field) else ALL
-
-    def knows(self, field: Any) -> bool:
-        if id(field) in self._by_id:
-            return True
-        (block,) = runtime().backend.describe((field,))[2]
-        return bool(block.parts and block.parts.watcher)
-
-    def clear(self, field: Any) -> None:
-        """Its halo is up to date."""
-        halo, watcher, _ = self._by_id.get(id(field)) or self._watch(field)
-        halo.written = 0
-        if halo.is_whole and len(watcher) > 1:
-            for other in list(watcher.values()):
-                other.written = 0
-
-    def _watch(self, field: Any) -> tuple[Halo, _Watcher, weakref.ref[Any]]:
-        ((dtype, shape, strides, _),), (address,), (block,) = runtime().backend.describe((field,))
-        view = address, shape, strides, dtype.itemsize
-        with hazards.lock:
-            watcher = _watcher_of(block)
-            if (halo := watcher.get(view)) is None:
-                wholes = (h.written for h in watcher.values() if h.is_whole)
-                is_whole = math.prod(shape) * dtype.itemsize == block.size
-                halo = watcher[view] = Halo(self._part, view, is_whole, next(wholes, ALL))
-        known, key = self._by_id, id(field)
-        found = known[key] = halo, watcher, weakref.ref(field, lambda _: known.pop(key, None))
-        return found
+    def heir(self, uses: Sequence[Use]) -> Callable[[Any], Any]:
+        layers, carried = self.planes.layers, 0
+        for block, region, write in uses:
+            if not write and (halo := _halo(block)) and halo.state and halo.planes.layers is layers:
+                for effect in halo.planes.of_array(_inside(block, region), False, None, False):
+                    carried |= halo.planes.joined(halo.state & effect.carries)
+        return functools.partial(_inherit, layers, UNKNOWN | carried)
 
 
-def _watcher_of(block: Block) -> _Watcher:
-    if block.size < 0:  # it stands for all memory that other libraries own, and cannot tell
-        return _Watcher()
-    parts = block.parts = block.parts or Parts()
-    if not isinstance(parts.watcher, _Watcher):
-        parts.watcher, block.mark = _Watcher(), None
-    return parts.watcher
+def put(block: Any, state: int) -> None:
+    block.watcher = _new(Halo, (block.watcher[0], state))
 
 
-@functools.lru_cache(64)
-def _zones(part: Part, shape: tuple[int, ...]) -> list[tuple[int, Ranges]]:
-    """Boxes of a field, each with the flags that a write there sets."""
-    stagger = stagger_of(part, shape, part.shape(part.centred))
-    assert stagger is not None
-    owned, whole = part.owned(stagger), tuple(map(range, shape[: len(stagger)]))
-    inside_walls = tuple(
-        whole[n] if axis.periodic else owned[n] for n, axis in enumerate(part.axes)
-    )
-    zones = [(OWNED, owned)]
-    for n, (axis, at) in enumerate(zip(part.axes, part.coords, strict=True)):
-        ghosts = whole[n][: owned[n].start], whole[n][owned[n].stop :]
-        rims = owned[n][: axis.width + stagger[n]], owned[n][max(len(owned[n]) - axis.width, 0) :]
-        for side in (0, 1):
-            zones.append((GHOST, replaced(whole, n, ghosts[side])))
-            if axis.periodic and at == side * (axis.parts - 1):
-                zones.append((WRAP, replaced(inside_walls, n, ghosts[side])))
-            if part.neighbour(n, side) is not None:
-                zones.append((RIM, replaced(owned, n, rims[side])))
-    return [(flags, box) for flags, box in zones if all(box)]
+def field_of(layers: Layers, array: Any, state: int = UNKNOWN) -> Field:
+    """Watch an array. `state` is for a field that the grid has not met before."""
+    ((dtype, shape, strides, _),), (address,), (block,) = runtime().backend.describe((array,))
+    return _watch(layers, block, (address, shape, strides, dtype.itemsize), state)
+
+
+def meet(layers: Layers, array: Any, is_staggered: bool) -> None:
+    """The user has asked where a field's points are, and may go on to write just those."""
+    block, _ = field_of(layers, array)
+    if is_staggered:
+        block.watcher = Halo(block.watcher.planes.with_faces(), block.watcher.state)
+
+
+def is_watched(array: Any) -> bool:
+    return runtime().backend.describe((array,))[2][0].watcher is not None
+
+
+def flags_of(field: Field) -> int:
+    """For all of its components together."""
+    block, ones = field
+    planes, state = block.watcher
+    if block.is_shared():
+        state |= (RIM | planes.layers.all) * ones
+    return planes.joined(state & (ones << planes.layers.size) - ones) if state else 0
+
+
+def clear(field: Field, flags: int = -1) -> None:
+    block, ones = field
+    planes, state = block.watcher
+    if state:
+        put(block, state & ~((flags & (1 << planes.layers.size) - 1) * ones))
+
+
+class Listener:
+    """Works out what an operation does to fields. This one is for those outside any step."""
+
+    layers: Layers | None = None
+    frame: Ranges | None = None
+
+    def hear(self, uses: Sequence[Use], reads_neighbours: bool) -> None:
+        self.apply("", self._of_arrays(uses, reads_neighbours))
+
+    def launching(self, name: str, entry: Entry, args: Any, addresses: Any, blocks: Any) -> Plan:
+        assert entry.plan
+        self.apply(name, self.of_kernel(entry, args, addresses, blocks))
+        return entry.plan
+
+    def of_kernel(self, entry: Entry, args: Any, addresses: Any, blocks: Any) -> list[Touch]:
+        """An argument that has the shape of a field is one from now on."""
+        touches: list[Touch] = []
+        left = {footprint.position for footprint in entry.footprints}
+        grids = [b.watcher.planes.layers for b in blocks if b is not None and b.watcher is not None]
+        for layers in dict.fromkeys([self.layers, *grids] if self.layers else grids):
+            frame = self.frame if layers is self.layers else None
+            for access in accesses_of(entry, layers):
+                block, address = blocks[n := access.position], addresses[n]
+                if block.watcher is None:
+                    # In one dimension, a table may happen to be as long as a field.
+                    is_ours = access.follows_items or len(layers.shape) > 1
+                else:
+                    is_ours = bool(frame) or block.watcher.planes.layers is layers
+                if is_ours:
+                    view = address, args[n].shape, *access.components[2:]
+                    block = _watch(layers, block, view, UNKNOWN)[0]
+                    planes = block.watcher.planes
+                    touches.append(
+                        (block, planes.of_kernel(access, address - block.start(), frame))
+                    )
+                    left.discard(n)
+        if left:  # which may be views of fields, such as their interiors
+            footprints = [footprint for footprint in entry.footprints if footprint.position in left]
+            touches += self._of_arrays(uses_of(footprints, addresses, blocks), False)
+        return touches
+
+    def _of_arrays(self, uses: Sequence[Use], reads_neighbours: bool) -> list[Touch]:
+        touches: list[Touch] = []
+        for block, region, write in uses:
+            if halo := _halo(block):
+                frame = self.frame if halo.planes.layers is self.layers else None
+                anywhere = reads_neighbours and (block, region, True) not in uses
+                for effect in halo.planes.of_array(_inside(block, region), write, frame, anywhere):
+                    touches.append((block, effect))
+        if len(touches) > 1:
+            return [(block, _shifted(block, effect, touches)) for block, effect in touches]
+        return touches
+
+    def apply(self, kernel: str, touches: list[Touch]) -> None:
+        carried, source = 0, None
+        for block, effect in touches:
+            if not effect.write:
+                planes, state = block.watcher
+                if effect.needs:
+                    self.check(kernel, block, effect.needs)
+                if state & effect.carries:
+                    carried |= planes.joined(state & effect.carries) | RIM
+                    source = planes.layers
+        for block, effect in touches:
+            if effect.clears:
+                put(block, block.watcher.state & ~effect.clears)
+        for block, effect in touches:
+            if effect.write:
+                planes, state = block.watcher
+                if planes.layers is source:
+                    taken = source.as_ghosts(carried) | RIM if effect.is_ghostly else carried
+                    state |= taken * effect.ones
+                put(block, state | effect.sets)
+
+    def check(self, kernel: str, block: Any, needs: int) -> None:
+        if block.watcher.state & needs:
+            raise refusal(kernel, _STALE)
+        if self.frame is None and block.is_shared():
+            raise refusal(kernel, _SHARED)
+
+
+_OUTSIDE = Listener()
+
+_STALE = (
+    "a field whose halo is older than its cells: call `await grid.update(field)` after changing "
+    "it, or add it to exchange= of the step that writes it"
+)
+_SHARED = (
+    "a field that another library may have written through its view: read them in a grid.step, "
+    "or drop the view and call `await grid.update(field)`"
+)
+
+
+def refusal(kernel: str, subject: str) -> ValueError:
+    """It names the user's line that is running."""
+    frame = sys._getframe(1)
+    while frame.f_back and is_from(frame, ("aiogpu.", "cupy.", "cupyx.", "numpy.", "scipy.")):
+        frame = frame.f_back
+    file, line = frame.f_code.co_filename, frame.f_lineno
+    reader = f"kernel {kernel}" if kernel else "array code"
+    text = linecache.getline(file, line).strip()
+    return ValueError(f"{reader} reads the neighbours in {subject}\n  {file}:{line}: {text}")
+
+
+def _halo(block: Block) -> Halo | None:
+    return block.watcher  # type: ignore[return-value]
+
+
+def _inside(block: Block, region: Region | None) -> Region | None:
+    return region and (region[0] - block.start(), region[1], region[2], region[3])
+
+
+def _watch(layers: Layers, block: Any, view: Region, state: int) -> Field:
+    if block.size < 0:
+        block = _borrowed(view)
+    halo = block.watcher
+    if halo is None or halo.planes.layers is not layers:
+        halo = Halo(planes_of(layers, (), False), 0)
+    planes, ones = halo.planes.with_view((view[0] - block.start(), view[1], view[2], view[3]))
+    if planes is not halo.planes:
+        watchers.watch(block, Halo(planes, halo.state | state * (planes.ones - halo.planes.ones)))
+    return block, ones
+
+
+class _Borrowed(Block):
+    """Stands for a field in another library's memory, whose own block has no bounds."""
+
+    def __init__(self, view: Region) -> None:
+        self.ptr = view[0]
+
+    def is_shared(self) -> bool:
+        return True
+
+
+_borrowed = functools.lru_cache(256)(_Borrowed)
+
+
+def _inherit(layers: Layers, state: int, result: Any) -> Any:
+    backend = runtime().backend
+    for array in result if type(result) in (tuple, list) else (result,):
+        # On the CPU, a shape that depends on values is not known until they are.
+        if type(array) is backend.xp.ndarray and not getattr(_block_of(array), "guessed", False):
+            ((dtype, shape, strides, _),), (address,), (block,) = backend.describe((array,))
+            is_new = block.watcher is None and math.prod(shape) * dtype.itemsize == block.size
+            if is_new and stagger_of(layers.part, shape, layers.shape) is not None:
+                _watch(layers, block, (address, shape, strides, dtype.itemsize), state)
+    return result
+
+
+def _block_of(array: Any) -> Any:
+    return getattr(array, "_block", None)
+
+
+def _shifted(block: Any, read: Effect, touches: list[Touch]) -> Effect:
+    """A view also reads neighbours if it lies a few cells from the output, or from another view."""
+    needs = 0
+    for other_block, other in touches if not read.write else ():
+        if other.box != read.box and (other.write or other_block is block):
+            for ours, theirs, sides in zip(read.box, other.box, read.sides, strict=False):
+                shift = ours.start - theirs.start
+                # Of two views either may be the shifted one, so one sound side will do.
+                counts = other.write or block.watcher.state & sides[shift < 0] * read.ones
+                if counts and len(ours) == len(theirs) > abs(shift) > 0:
+                    needs |= sides[shift > 0]
+    return read._replace(needs=read.needs | needs * read.ones) if needs else read

@@ -14,6 +14,7 @@ import aiogpu
 from aiogpu._asyncio.lookup import current_state
 from aiogpu._compiler.ir import Plan
 from aiogpu._runtime.blocks import Use
+from aiogpu._runtime.entries import Entry
 from aiogpu._runtime.failures import Outcome
 from aiogpu._runtime.footprints import Footprint, uses_of, whole
 from aiogpu._runtime.observers import Kind
@@ -35,15 +36,21 @@ class Planned:
     """A kernel's launch over a box that is not empty, which has yet to be queued."""
 
     def __init__(
-        self, kernel: aiogpu.Kernel, args: Any, box: Any, group: Any = None, kwargs: Any = None
+        self,
+        kernel: aiogpu.Kernel,
+        args: Any,
+        box: Any,
+        group: Any = None,
+        kwargs: Any = None,
+        check: Callable[[str, Entry], Plan] | None = None,
     ) -> None:
-        self._kernel, self._args, self._options = kernel, args, (group, kwargs)
+        self._kernel, self._args, self._options = kernel, args, (group, kwargs, check)
         state = current_state()
         self._backend = state.backend
         planned = kernel._plan(state, args, kwargs or {}, box, group)
         entry, self.leaves, self.addresses, self.blocks = planned
         assert entry.plan is not None
-        self.plan: Plan = entry.plan
+        self.entry, self.plan = entry, check(kernel.__name__, entry) if check else entry.plan
         self._footprints = entry.footprints
 
     def uses(self) -> list[Use]:
@@ -138,5 +145,5 @@ def launch(name: str, kind: Kind, queue: Callable[..., None], *args: Any) -> Eve
     """Call `queue(state, outcome, *args)` as one launch of the running task, and give its end."""
     state = current_state()
     queued: aiogpu.Launch[None] = aiogpu.Launch(name, state)
-    state.launch(queued, kind, queue, *args)
+    state.launch_told(queued, kind, queue, *args)
     return queued.event

@@ -17,11 +17,12 @@ from aiogpu._runtime.capture import CAPTURE, refuse_in_a_graph
 from aiogpu.halo import _walls
 from aiogpu.halo._channel import Channel
 from aiogpu.halo._fields import kind_of, plain, plain_kind
-from aiogpu.halo._halos import GHOST, RIM, WRAP, WRAP_ALONE
+from aiogpu.halo._halos import clear, field_of, flags_of
+from aiogpu.halo._layers import RIM, SPANNED, WRAP, WRAP_ALONE, Layers, layers_of
 from aiogpu.halo._packing import Packing
 from aiogpu.halo._partition import Part, Ranges
 from aiogpu.halo._whole import agreement
-from aiogpu.halo._work import UNSENT, Work, Workshop
+from aiogpu.halo._work import Work, Workshop
 
 SHORTCUT_TO_SELF = True  # whether a rank that is its own neighbour skips the host and MPI
 WORTH_HIDING = {"cuda": 1 << 20, "cpu": 1 << 16}  # cells. Fewer are done before slabs are queued
@@ -60,12 +61,14 @@ class _Session:
     def __init__(self) -> None:
         self.agreed: set[object] = set()
         self.votes: dict[object, Vote] = {}  # for each function that reads halos on some rank
+        self.stencils: dict[object, dict[object, int]] = {}  # what all know of each function
         self.channels: dict[_FieldSet, Channel] = {}
 
 
 class Stepper:
-    def __init__(self, part: Part, team: Team) -> None:
-        self._part, self._team = part, team
+    def __init__(self, layers: Layers, team: Team, is_watching: bool = True) -> None:
+        self._layers, self._team, self._is_watching = layers, team, is_watching
+        self._part = part = layers.part
         wrapped = [bool(a.periodic and a.width and a.parts == 1) for a in part.axes]
         shortcut = SHORTCUT_TO_SELF or team.comm is None
         self._sent = tuple(
@@ -73,15 +76,10 @@ class Stepper:
             for axis, wraps in zip(part.axes, wrapped, strict=True)
         )
         self._edges = _walls.Edges(part, [wraps and shortcut for wraps in wrapped])
-        self._workshop = Workshop(part)
+        self._workshop = Workshop(layers)
         self._sessions: weakref.WeakKeyDictionary[object, _Session] = weakref.WeakKeyDictionary()
         self._field_sets: dict[object, _FieldSet] = {}
         self._unwrapped: Stepper | None = None
-
-    def adopt(self, field: Any) -> None:
-        """Note a field of zeros, whose halo is up to date."""
-        if CAPTURE.get() is None:
-            self._workshop.halos.clear(field)
 
     async def run(
         self,
@@ -99,20 +97,24 @@ class Stepper:
         sends = bool(fields) and any(self._sent)
         if sends and in_a_graph:
             refuse_in_a_graph("a halo exchange with other ranks")
-        if capture is not None:
-            capture.consult(self._workshop.unsent)
 
         if key in session.agreed or in_a_graph:
             known = known or self._learn(fields)
             conditions = _walls.parse(self._part, walls, fields)
             work = self._workshop.prepare(fn, identity, args, group, fields)
             if work and in_a_graph:
-                await self._refresh(self._certainly_behind(work), work)
+                await self._refresh_in_a_graph(work)
             elif work:
-                is_behind = any(flags & (RIM | UNSENT) for _, flags in work.inputs.values())
-                vote = session.votes.get(identity)
-                if await vote.any(is_behind) if vote else is_behind:
+                is_behind = self._is_any_behind(work)
+                if vote := session.votes.get(identity):
+                    learnt = self._workshop.stencils.get(identity)
+                    is_behind = await vote.any(
+                        is_behind or learnt != session.stencils.get(identity)
+                    )
+                if is_behind:
                     await self._compare_halos(session, identity, work)
+                else:
+                    _accept(work)
         else:
             first = self._first(session, fields, walls, fn, identity, args, group)
             known, conditions = await first
@@ -125,12 +127,11 @@ class Stepper:
             await channel.settle()
             await self._exchange(channel, known, plains, work)
         elif work:
-            work.compute(work.box)
-        self._workshop.note(work, fields)
+            _compute(work)
         if fields:
             self._edges.fill(fields, conditions)
-        if capture is None or not capture.recording:
-            self._note_fresh((*fields, *work.grown) if work else fields)
+        for field in fields if self._is_watching else ():
+            clear(field_of(self._layers, field))
         if in_a_graph:
             return
         if current_state().failures.unseen:
@@ -145,17 +146,24 @@ class Stepper:
             # The slabs go first, which costs little on a device that either part would fill.
             # The exchange then needs no kernel, so the interior cannot hold it up.
             slabs, interior = cut
-            work.compute_slabs(slabs, channel.packer(fields))
-            channel.send_beside()
+            is_sent = False
             try:
+                work.compute_slabs(slabs, channel.packer(fields))
+                channel.send_beside()
+                is_sent = True
                 work.compute(interior)
             finally:  # also after an error, or the other ranks would hang, not raise
+                work.finish()
+                if not is_sent:
+                    channel.send(fields)
                 await channel.receive(fields)
         else:
-            if work:
-                work.compute(work.box)
-            channel.send(fields)
-            await channel.receive(fields)
+            try:
+                if work:
+                    _compute(work)
+            finally:
+                channel.send(fields)
+                await channel.receive(fields)
 
     async def _first(
         self,
@@ -179,10 +187,8 @@ class Stepper:
             await self._compare_halos(session, identity, work, problem)
         try:
             if work:
-                work.compute(work.box)
-                self._workshop.note(work, ())
+                _compute(work)
                 await _synchronize()
-                self._note_fresh(work.grown)
         except Exception as error:
             problem = error
             if isinstance(error, aiogpu.KernelError) and "out of bounds" in str(error):
@@ -201,63 +207,70 @@ class Stepper:
         self, session: _Session, identity: object, work: Work | None, problem: Any = None
     ) -> None:
         """Tell the other ranks which inputs this one has written, and update those that any has."""
-        ours = {name: flags for name, (_, flags) in work.inputs.items()} if work else {}
+        ours = _states(work) if work else {}
         if work and self._team.size == 1:
             return await self._refresh(ours, work)
         stencils = self._workshop.stencils
-        detail = ours, bool(work and work.may_read_halos), stencils.get(identity)
-        await (meeting := Meeting(self._team, "step()", detail, problem=problem))
+        meeting = Meeting(self._team, "step()", (ours, stencils.get(identity)), problem=problem)
+        await meeting
         assert work
-        everybodys, reads, learnt = zip(*meeting.details, strict=True)
-        if any(reads):
+        everybodys, learnt = zip(*meeting.details, strict=True)
+        if any(everybodys):
             session.votes[identity] = session.votes.get(identity) or Vote(self._team, meeting)
-        for names in learnt:  # a rank that owns none of a source launches nothing to learn from
-            if names is not None:
-                stencils.setdefault(identity, set()).update(names)
-        joined = {
-            name: functools.reduce(operator.or_, [theirs[name] for theirs in everybodys])
-            for name in everybodys[0]
-            if all(name in theirs for theirs in everybodys)
-        }
+        for theirs in learnt:  # a rank that owns none of a source launches nothing to learn from
+            for name, layers in (theirs or {}).items():
+                known = stencils.setdefault(identity, {})
+                known[name] = known.get(name, 0) | layers
+        if identity in stencils:
+            session.stencils[identity] = dict(stencils[identity])
+        joined = {}
+        for name, (array, field, _) in work.inputs.items():
+            if all(name in theirs for theirs in everybodys):
+                states = zip(*(theirs[name] for theirs in everybodys), strict=True)
+                flags, needs = (functools.reduce(operator.or_, each) for each in states)
+                joined[name], work.inputs[name] = (flags, needs), (array, field, needs)
         await self._refresh(joined, work)
 
-    def _certainly_behind(self, work: Work) -> dict[object, int]:
-        """For a graph, whose replays see no flags. Updating from other ranks is refused there."""
-        return {
-            name: RIM if self._team.size > 1 and flags & (RIM | GHOST) == RIM else flags & UNSENT
-            for name, (_, flags) in work.inputs.items()
-            if not work.is_a_guess
-        }
+    def _is_any_behind(self, work: Work) -> bool:
+        for _, field, needs in work.inputs.values():
+            if needs and _is_behind(flags_of(field), needs):
+                return True
+        return False
 
-    async def _refresh(self, written: dict[object, int], work: Work) -> None:
+    async def _refresh_in_a_graph(self, work: Work) -> None:
+        """It cannot ask other ranks, so there it trusts what code outside a step would."""
+        if self._team.size == 1:
+            await self._refresh(_states(work), work)
+        elif not work.is_a_guess and any(flags & needs for flags, needs in _states(work).values()):
+            refuse_in_a_graph("a halo exchange with other ranks")
+
+    async def _refresh(self, states: dict[object, tuple[int, int]], work: Work) -> None:
         """Where the user has written the halo behind a periodic edge, that stays as it is."""
-        whole: list[Any] = []
-        seams: list[Any] = []
-        for name, flags in written.items():
-            if flags & (RIM | UNSENT):
-                is_the_users = flags & (WRAP_ALONE if flags & UNSENT else WRAP)
-                (seams if is_the_users else whole).append(work.inputs[name][0])
+        whole: dict[int, Any] = {}
+        seams: dict[int, Any] = {}
+        updated = []
+        for name, (flags, needs) in states.items():
+            if needs and _is_behind(flags, needs):
+                array, field, _ = work.inputs[name]
+                is_the_users = flags & (WRAP_ALONE if flags & needs else WRAP_ALONE | WRAP)
+                (seams if is_the_users else whole)[id(array)] = array
+                updated.append((field, field[0].watcher, RIM | SPANNED | WRAP * (not is_the_users)))
         if whole:
-            await self.run(whole, None)
+            await self.run([*whole.values()], None)
         if seams:
-            halos = [self._workshop.halos.of(field) for field in seams]
-            wraps = [halo.written & (WRAP | WRAP_ALONE) for halo in halos]
-            await self._seams().run(seams, None)
-            self._workshop.note(None, seams)
-            for halo, wrap in zip(halos, wraps, strict=True):
-                halo.written = wrap
-
-    def _note_fresh(self, fields: Sequence[Any]) -> None:
-        for field in fields:
-            self._workshop.halos.clear(field)
+            await self._seams().run([*seams.values()], None)
+        # Other layers than it reads stay out of date, as they do where a rank needs no update.
+        for (block, _), watcher, _ in updated:
+            block.watcher = watcher
+        for field, _, flags in updated:
+            clear(field, flags)
+        _accept(work)
 
     def _seams(self) -> "Stepper":
         """Fills only the halos that one rank would not have: a periodic edge's are the user's."""
-        if not any(axis.periodic for axis in self._part.axes):
-            return self
         if self._unwrapped is None:
             axes = tuple(dataclasses.replace(axis, periodic=False) for axis in self._part.axes)
-            self._unwrapped = Stepper(Part(axes, self._part.rank), self._team)
+            self._unwrapped = Stepper(layers_of(axes, self._part.rank), self._team, False)
         return self._unwrapped
 
     def _learn(self, fields: Sequence[Any]) -> _FieldSet:
@@ -271,6 +284,28 @@ class Stepper:
         await channel.open()
         session.channels[field_set] = channel
         return channel
+
+
+def _compute(work: Work) -> None:
+    try:
+        work.compute(work.box)
+    finally:
+        work.finish()
+
+
+def _states(work: Work) -> dict[object, tuple[int, int]]:
+    """The flags of each input, and the layers that the work needs of it."""
+    return {name: (flags_of(field), needs) for name, (_, field, needs) in work.inputs.items()}
+
+
+def _is_behind(flags: int, needs: int) -> bool:
+    return bool(flags & (RIM | WRAP) and flags & (SPANNED | needs))
+
+
+def _accept(work: Work) -> None:
+    """No rank has changed what the layers that it reads have copied."""
+    for _, field, needs in work.inputs.values():
+        clear(field, needs)
 
 
 async def _synchronize() -> None:

@@ -1,4 +1,4 @@
-"""Calls the kernel or the function of a step, and watches what it launches."""
+"""Calls the kernel or the function of a step, and refuses what a cut would change."""
 
 import asyncio
 import functools
@@ -8,35 +8,32 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 import aiogpu
-from aiogpu._runtime.layouts import Region, overlap
+from aiogpu._compiler.ir import Plan
+from aiogpu._runtime.entries import Entry
 from aiogpu._runtime.observers import KERNEL_OBSERVER
-from aiogpu._startup import runtime
+from aiogpu.halo._accesses import accesses_of
+from aiogpu.halo._branches import checked
 from aiogpu.halo._fields import kind_of, stagger_of
-from aiogpu.halo._footprints import Footprints, Sequel, Use
-from aiogpu.halo._halos import GHOST, OWNED, RIM, Halos
+from aiogpu.halo._halos import Field, Listener, Touch, field_of, is_watched, put, refusal
 from aiogpu.halo._launches import Planned, Queue, launch
+from aiogpu.halo._layers import Layers
 from aiogpu.halo._naming import named_arrays
-from aiogpu.halo._partition import Part, Ranges, as_box
-
-UNSENT = 32
-"""Beside a halo's flags: an earlier step wrote the field, and did not exchange it."""
+from aiogpu.halo._partition import Ranges, as_box
+from aiogpu.halo._planes import Effect
 
 
 class Workshop:
     """What a grid has learnt from its steps so far."""
 
-    def __init__(self, part: Part) -> None:
-        self.part = part
-        self.footprints = Footprints(part)
-        self.owned = functools.cache(part.owned)
+    def __init__(self, layers: Layers) -> None:
+        self.layers, self.part = layers, layers.part
+        self.owned = functools.cache(self.part.owned)
         self.boxes: dict[aiogpu.Kernel, Ranges] = {}  # that kernels covered the last time
         self.in_one_piece: set[object] = set()  # the functions that cannot be run box by box
-        # For each block of memory, what steps have written there since its last exchange.
-        self.unsent: WeakKeyDictionary[Any, set[Region]] = WeakKeyDictionary()
-        self.halos = Halos(part)
+        # For each function, the layers that it has read in each array that it names.
+        self.stencils: dict[object, dict[object, int]] = {}
+        self._plans: WeakKeyDictionary[Plan, Plan | None] = WeakKeyDictionary()
         self._shapes: set[tuple[int, ...]] = set()  # of fields
-        # For each function, the names of the arrays in which its kernels have read neighbours.
-        self.stencils: dict[object, set[object]] = {}
 
     def prepare(
         self, fn: Any, identity: object, args: Sequence[Any], group: Any, fields: Sequence[Any]
@@ -53,54 +50,40 @@ class Workshop:
         return None if fn is None else _FunctionWork(self, fn, identity, args, fields)
 
     def is_field(self, array: Any) -> bool:
+        """In one dimension, a table may happen to be as long as a field."""
         if (shape := array.shape) not in self._shapes:
-            if stagger_of(self.part, shape, self.part.shape(self.part.centred)) is None:
+            if stagger_of(self.part, shape, self.layers.shape) is None:
                 return False
             self._shapes.add(shape)
-        return 0 not in array.strides
+        return 0 not in array.strides and (len(self.part.axes) > 1 or is_watched(array))
 
-    def is_no_table(self, array: Any) -> bool:
-        """In one dimension, a table may happen to be as long as a field."""
-        return len(self.part.axes) > 1 or self.halos.knows(array)
-
-    def is_stale(self, use: Use) -> bool:
-        """Whether it reads a halo that lacks what a step has written."""
-        if not use.access.reads_halo or use.block not in self.unsent:
-            return False
-        return any(overlap(use.region(), region) for region in self.unsent[use.block])
-
-    def is_unsent(self, field: Any) -> bool:
-        """The same for any part of a field."""
-        if not self.unsent:
-            return False
-        (block,), view = runtime().backend.describe((field,))[2], self.halos.of(field).view
-        return any(overlap(view, region) for region in self.unsent.get(block, ()))
-
-    def note(self, work: "Work | None", fields: Sequence[Any]) -> None:
-        """Call this when a step has computed, and has exchanged `fields`."""
-        for use in work.written if work else ():
-            if id(use.field) not in map(id, fields):
-                self.unsent.setdefault(use.block, set()).add(use.region())
-        if self.unsent and fields:
-            described = runtime().backend.describe(tuple(fields))
-            for (dtype, shape, strides, _), address, block in zip(*described, strict=True):
-                if regions := self.unsent.pop(block, None):
-                    sent = (address, shape, strides, dtype.itemsize)
-                    if left := {region for region in regions if not overlap(region, sent)}:
-                        self.unsent[block] = left
+    def plan(self, name: str, entry: Entry) -> Plan:
+        """The plan to launch. Only the device can tell where a write under an `if` lands."""
+        assert entry.plan
+        if entry.plan not in self._plans:
+            unsure: dict[int, set[int]] = {}
+            for access in accesses_of(entry, self.layers):
+                # In one dimension, a table that is indexed by data may be as long as a field.
+                axes = access.displaced | (access.scattered if len(self.part.axes) > 1 else set())
+                for n in axes if access.write else ():
+                    if access.is_certain:
+                        raise ValueError(_DISPLACED.format(name, f" along axis {n}"))
+                    unsure.setdefault(access.position, set()).add(n)
+            message = _DISPLACED.format(name, "")
+            self._plans[entry.plan] = (
+                checked(entry.plan, self.part, unsure, message) if unsure else None
+            )
+        return self._plans[entry.plan] or entry.plan
 
 
-class Work:
+class Work(Listener):
     """The computation of one step."""
 
+    layers: Layers
     box: Ranges
-    written: list[Use]
     can_be_cut = True
-    inputs: dict[object, tuple[Any, int]]
-    """The fields whose halos it may read, by names that all ranks share, each with its flags."""
-    grown: Sequence[Any] = ()
-    """Fields that it has computed over a larger box, which brings their halos along."""
-    may_read_halos = True
+    inputs: dict[object, tuple[Any, Field, int]]
+    """The fields whose halos it may read, by names that all ranks share, each with those layers."""
     is_a_guess = False
     """Whether it may well read none of `inputs`."""
 
@@ -112,116 +95,152 @@ class Work:
             self.compute(box)
         launch("pack_halos", "launch", pack)
 
+    def finish(self) -> None:
+        """Note what it has written, once all of its boxes are queued."""
+
 
 class _KernelWork(Work):
     def __init__(
         self, shop: Workshop, kernel: aiogpu.Kernel, args: Any, kwargs: Any, group: Any
     ) -> None:
+        self.layers, self.frame, self._name = shop.layers, shop.part.cells, kernel.__name__
         self.box = shop.boxes.get(kernel, shop.part.cells)
-        planned = Planned(kernel, args, self.box, group, kwargs)
-        described = planned.leaves, planned.addresses, planned.blocks
-        uses = shop.footprints.uses(kernel.__name__, planned.plan, *described)
-        self.written = [use for use in uses if use.access.write]
-        box = shop.owned(self.written[0].access.stagger) if self.written else shop.part.cells
+        planned = Planned(kernel, args, self.box, group, kwargs, shop.plan)
+        accesses = accesses_of(planned.entry, shop.layers)
+        box = next((shop.owned(a.stagger) for a in accesses if a.write), shop.part.cells)
         if box != self.box:
             self.box = shop.boxes[kernel] = box
-            planned = Planned(kernel, args, box, group, kwargs)
-        self._launch = planned
+            planned = Planned(kernel, args, box, group, kwargs, shop.plan)
+        self._launch, leaves = planned, planned.leaves
+        self._touches = self.of_kernel(planned.entry, leaves, planned.addresses, planned.blocks)
+        _refuse_races(self._name, self._touches)
         self.inputs = {}
-        for use in uses:
-            if use.access.reads_halo and (use.access.is_near or shop.is_no_table(use.field)):
-                flags = shop.halos.of(use.field).written | UNSENT * shop.is_stale(use)
-                self.inputs[use.access.position] = use.field, flags
-        self.may_read_halos = bool(self.inputs)
+        for block, effect in self._touches:
+            if effect.needs and effect.access:
+                n, needs = effect.access.position, block.watcher.planes.joined(effect.needs)
+                _, (_, ones), others = self.inputs.get(n, (None, (None, 0), 0))
+                self.inputs[n] = leaves[n], (block, ones | effect.ones), others | needs
 
     def compute(self, box: Ranges) -> None:
         if box is self.box:
+            self.apply(self._name, self._touches)
             self._launch.queue()
         else:
             self._launch.queue_pieces((box,))
 
     def compute_slabs(self, slabs: tuple[Ranges, ...], pack: Queue) -> None:
+        self.apply(self._name, self._touches)
         self._launch.queue_pieces(slabs, pack)
 
 
 class _FunctionWork(Work):
+    """Each box is judged as if it were all that the rank owns, from the state before the step."""
+
     def __init__(
         self, shop: Workshop, fn: Any, identity: object, args: Any, fields: Sequence[Any]
     ) -> None:
         self._shop, self._fn, self._identity, self._args = shop, fn, identity, args
-        self.written = []
-        self.grown: list[Any] = []
-        self._sequel: Sequel
-        part = shop.part
-        self.box = shop.owned(kind_of(part, fields[0]).stagger) if fields else part.cells
+        self.layers = layers = shop.layers
+        self.box = shop.owned(kind_of(shop.part, fields[0]).stagger) if fields else shop.part.cells
         self.can_be_cut = identity not in shop.in_one_piece
-        self._seen: set[object] = set()  # the blocks that its kernels have used
-        self._named = named_arrays(fn, args)
-        self.inputs = {}
-        # Until it has launched a kernel, it may read the neighbours in any field that it names.
-        if (stencils := shop.stencils.get(identity)) is None:
-            self.is_a_guess = True
-            stencils = {name for name, array in self._named.items() if shop.is_no_table(array)}
-        self._stencils = set(stencils)
-        for name, array in self._named.items():
-            if name in self._stencils and shop.is_field(array):
-                flags = shop.halos.of(array).written | UNSENT * shop.is_unsent(array)
-                self.inputs[name] = array, flags
-            elif shop.is_field(array):  # other ranks may read it
-                self.inputs[name] = array, shop.halos.peek(array) & ~RIM
+        # Until it has been called, it may read the neighbours in any field that it names.
+        self.is_a_guess = identity not in shop.stencils
+        stencils = shop.stencils.get(identity, {})
+        self.inputs = {
+            name: (array, field_of(layers, array), stencils.get(name, layers.all * self.is_a_guess))
+            for name, array in named_arrays(fn, args).items()
+            if shop.is_field(array)
+        }
+        self._before: dict[Any, int] = {}  # the state of each block that this box has written
+        self._after: dict[Any, int] = {}  # and of those that earlier boxes have
 
     def compute(self, box: Ranges) -> None:
-        self._sequel = sequel = Sequel(self._shop.part, box)
-        token = KERNEL_OBSERVER.set(self._look)
+        cells = self.layers.part.cells
+        self.frame = tuple([r[: c.stop - r.start] for r, c in zip(box, cells, strict=True)])
+        self._reads: list[Touch] = []
+        self._writes: list[tuple[str, Any, Effect]] = []
+        self._stencils = self._shop.stencils.setdefault(self._identity, {})
+        token = KERNEL_OBSERVER.set(self)  # type: ignore[arg-type]
         try:
             result = self._fn(as_box(box), *self._args)
         finally:
             KERNEL_OBSERVER.reset(token)
+            while self._before:
+                block, state = self._before.popitem()
+                self._after[block] = self._after.get(block, 0) | block.watcher.state
+                put(block, state)
         if asyncio.iscoroutine(result):
             result.close()
             raise TypeError("step() takes a kernel or a plain function that launches kernels")
-        if not sequel.can_be_cut:
-            self._shop.in_one_piece.add(self._identity)
-            if box != self.box:
-                raise ValueError(_CHANGED)
-        for use in sequel.uses:
-            if use.access.write and not any(sequel.growth(use)):
-                self.written.append(use)
-            elif use.access.write and all(map(_covers, use.ranges, box)):
-                self.grown.append(use.field)
+        if self._identity in self._shop.in_one_piece and box != self.box:
+            raise ValueError(_CHANGED)
 
-    def _look(self, *launch: Any) -> None:
-        shop = self._shop
-        uses = shop.footprints.uses(*launch)
-        self._sequel.add(uses)
-        stencils = shop.stencils.setdefault(self._identity, set())
-        for use in uses:
-            if use.access.is_near and shop.is_stale(use):
-                raise ValueError(_STALE.format(use.kernel))
-            if use.access.write or use.block in self._seen or not any(self._sequel.need(use)):
-                continue
-            names = self._names_of(use) if use.access.is_near or shop.is_no_table(use.field) else []
-            stencils.update(names)
-            is_behind = shop.halos.peek(use.field) & (OWNED | GHOST) == OWNED
-            may_differ = is_behind and use.access.is_near and use.access.reads_halo
-            if may_differ and self._stencils.isdisjoint(names):
-                raise ValueError(_STALE.format(use.kernel))
-        self._seen.update([use.block for use in uses if use.access.write or any(use.access.reach)])
+    def finish(self) -> None:
+        for block, state in self._after.items():
+            put(block, state)
 
-    def _names_of(self, use: Use) -> list[object]:
-        if names := [name for name, array in self._named.items() if array is use.field]:
-            return names
-        blocks = runtime().backend.describe(tuple(self._named.values()))[2]  # it may be a view
-        return [name for name, block in zip(self._named, blocks, strict=True) if block is use.block]
+    def launching(self, name: str, entry: Entry, args: Any, addresses: Any, blocks: Any) -> Plan:
+        plan = self._shop.plan(name, entry)
+        _refuse_races(name, touches := self.of_kernel(entry, args, addresses, blocks))
+        self.apply(name, touches)
+        return plan
+
+    def apply(self, kernel: str, touches: list[Touch]) -> None:
+        reads = [(block, effect) for block, effect in touches if not effect.write]
+        for block, effect in reads:
+            self._learn(block, effect)
+        for block, effect in touches:
+            if effect.write:
+                self._before.setdefault(block, block.watcher.state)
+        super().apply(kernel, touches)
+        for block, effect in touches:
+            if effect.write:
+                # A write past the box is repeated for the next box, so it must give the same again.
+                for other, read in self._reads + reads * (effect.is_grown or not kernel):
+                    meets = other is block and read.ones & effect.ones
+                    if meets and (effect.is_grown or self._layers_in(block, read)):
+                        self._shop.in_one_piece.add(self._identity)
+                self._writes.append((kernel, block, effect))
+        self._reads += reads
+
+    def check(self, kernel: str, block: Any, needs: int) -> None:
+        for writer, other, effect in self._writes:
+            if other is block and effect.sets & needs & block.watcher.state:
+                raise refusal(kernel, _TOO_SOON.format(f"kernel {writer}" if writer else "it"))
+        super().check(kernel, block, needs)
+
+    def _layers_in(self, block: Any, read: Effect) -> int:
+        return (read.needs | read.carries) & self.layers.all * read.ones
+
+    def _learn(self, block: Any, read: Effect) -> None:
+        layers = self._layers_in(block, read)
+        for _, other, write in self._writes if layers else ():
+            layers &= ~write.clears if other is block else -1
+        for name, (_, (other, ones), _) in self.inputs.items() if layers else ():
+            if other is block and ones & read.ones:
+                known = self._stencils.get(name, 0)
+                self._stencils[name] = known | block.watcher.planes.joined(layers)
 
 
-def _covers(items: range, box: range) -> bool:
-    return items.step == 1 and items.start <= box.start and items.stop >= box.stop
+def _refuse_races(kernel: str, touches: list[Touch]) -> None:
+    for block, read in touches:
+        if (access := read.access) and access.displaced and access.fills and not read.write:
+            for other, write in touches:
+                if other is block and write.write and write.ones & read.ones:
+                    raise ValueError(_IN_PLACE.format(kernel))
 
 
-_STALE = (
-    "kernel {} reads the neighbours in a field whose halo is older than its cells: add the field "
-    "to exchange= of the step that writes it, or call grid.update(field) after changing it"
+_TOO_SOON = (
+    "a field that {} writes in the same step, and another rank may own those: run each in a step "
+    "of its own, with the field in the first one's exchange="
+)
+_DISPLACED = (
+    "kernel {} writes other cells than its own{}, and another rank may own those: "
+    "have each item write its own cell, and read its neighbours"
+)
+_IN_PLACE = (
+    "kernel {} reads the neighbours in a field that it writes, so its result would depend on the "
+    "order of the cells: write to a second field, or to one colour at a time under an `if`"
 )
 _CHANGED = (
     "this step's function overwrites a field whose neighbours it has read, which it did not do in "

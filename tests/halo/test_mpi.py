@@ -28,7 +28,7 @@ OPEN_MPI = {  # lets it run in a container, with more ranks than cores
 }
 
 
-PROGRAMS = ["collectives", "messages", "fields", "steps", "checkpoints"]
+PROGRAMS = ["collectives", "messages", "fields", "steps", "reads", "solvers", "checkpoints"]
 
 
 def on_ranks(name, ranks, *arguments, cwd=ROOT):

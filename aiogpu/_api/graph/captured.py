@@ -11,8 +11,9 @@ from weakref import ref
 
 import numpy as np
 
-from aiogpu._api.graph.inputs import ALIASES, Input, Key, Memory, memory_of
+from aiogpu._api.graph.inputs import ALIASES, Inputs, Key, Memory, memory_of
 from aiogpu._api.launch import Launch
+from aiogpu._runtime import watchers
 from aiogpu._runtime.backend import Backend
 from aiogpu._runtime.blocks import Block, Use, any_overlap
 from aiogpu._runtime.capture import Capture
@@ -27,6 +28,7 @@ _REGIONS = 16  # of one block. A replay that uses more counts as using all of it
 _shape = attrgetter("shape")
 _new = tuple.__new__
 LAYOUT = "the shape, strides or dtype of "
+HALOS = "which halos are out of date"
 
 
 class Match(NamedTuple):
@@ -48,7 +50,7 @@ class Captured:
         capture: Capture,
         device: int,
         script: Script,
-        inputs: list[Input],
+        found: Inputs,
         outputs: list[Any],
         finish: list[str],
     ) -> None:
@@ -56,6 +58,7 @@ class Captured:
         self.backend: Backend = capture.backend
         self.device = device
         self.replays = 0
+        inputs, self._notes = found.arrays, found.notes
         self.used_at = 0
         self._recording = recording = capture.recording
         self._layouts = [given.layout for given in inputs]
@@ -111,6 +114,8 @@ class Captured:
         # Of an array's layout, only its shape can be assigned to.
         key, last = [*map(id, arrays), *map(_shape, arrays)], self._last[:]
         if last and last[0] == key:
+            if watchers.exist and not self._notes.hold(last[1][1]):
+                return HALOS
             return _new(Match, (arrays, numbers, finish, *last[1]))
         if len(set(key[: len(arrays)])) < len(arrays):
             return ALIASES
@@ -121,6 +126,8 @@ class Captured:
         for n, address in self._fixed:
             if addresses[n] != address:
                 return self._keys[n][0]
+        if watchers.exist and not self._notes.hold(blocks):
+            return HALOS
         uses = [(blocks[n], region, write) for n, region, write in self._regions]
         uses += self._others
         if self._footprints:
@@ -148,10 +155,12 @@ class Captured:
     def replay(self, state: State, name: str, match: Match) -> tuple[Launch[Any], Any]:
         """Queue it, and redo the function's writes. Returns the launch and the result."""
         queued: Launch[Any] = Launch(name, state)
-        state.launch(queued, "launch", self._queue, match)
+        state.launch_told(queued, "launch", self._queue, match)
         self._latest = queued.event
         self.replays += 1
         new, queued.value = queued.value, None
+        if watchers.exist:
+            self._notes.redo(match.blocks, new, self.backend)
         return queued, match.finish(new)
 
     def _queue(self, state: State, outcome: Outcome, match: Match) -> None:

@@ -2,7 +2,6 @@
 
 from typing import Any
 
-from aiogpu._api.graph import notes
 from aiogpu._api.graph.captured import Captured, Match
 from aiogpu._api.graph.inputs import History, Inputs, StandIns
 from aiogpu._api.graph.kernels import Kernels
@@ -112,9 +111,8 @@ class _Attempt:
         for table in inputs.tables:
             writes.append(table)
         returned = writes.make(result)
-        made = inputs.describe(writes.outputs)[2]
-        lines = [notes.redo(*tables, script, inputs, made) for tables in capture.notes.values()]
-        lines += *writes.lines, f"return {returned}"
+        inputs.notes.finish(inputs.describe(writes.outputs), inputs.arrays)
+        lines = [*writes.lines, f"return {returned}"]
 
         overwritten = self._kernels.overwritten()
         self._restore()
@@ -124,7 +122,7 @@ class _Attempt:
             raise Unreplayable("it needs the value of a number that keeps changing")
         script.constant(self._kernels.token)
         device = self._state.place.device
-        return Captured(capture, device, script, inputs.arrays, writes.outputs, lines)
+        return Captured(capture, device, script, inputs, writes.outputs, lines)
 
     def _restore(self) -> None:
         if not self._restored:
@@ -132,8 +130,6 @@ class _Attempt:
             self.inputs.restore()
             for holder in self._reads.holders.values():
                 holder.restore()
-            for tables in self._capture.notes.values():
-                notes.restore(*tables)
 
     def _arguments(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any]:
         names, reads = self._target.parameters, self._reads

@@ -13,6 +13,7 @@ from weakref import ref
 
 import numpy as np
 
+from aiogpu._api.graph.notes import Notes
 from aiogpu._api.graph.tables import Table
 from aiogpu._compiler.watching import same
 from aiogpu._errors import Unreplayable
@@ -88,6 +89,7 @@ class Inputs:
         self.describe: Callable[[Any], tuple[list[Any], list[Any], list[Any]]] = backend.describe
         self.arrays: list[Input] = []
         self.tables: list[Table] = []
+        self.notes = Notes()
         self.used = StandIns(0)
         self._allowed = allowed
         self._no_tables: set[type] = set()
@@ -156,11 +158,13 @@ class Inputs:
         history.arrays[key] = memory
         stand_in = its_block = None
         replaceable &= StandIns.ARRAYS in self._allowed and type(value) is self.ndarray
+        replaceable &= block.watcher is None or value.nbytes == block.size
         if replaceable and key in history.changing:
             stand_in = self._recording.stand_in(len(self.arrays), value)
         if stand_in is not None:
             self.used |= StandIns.ARRAYS
             (its_block,) = self.describe((stand_in,))[2]
+        self.notes.find(block, its_block)
         self.arrays.append(Input(key, source, layout, address, block, stand_in, its_block))
         self._given.append(value if stand_in is None else stand_in)
         return self._given[-1]
@@ -191,6 +195,7 @@ class Inputs:
                 raise Unreplayable(f"it assigns to the shape of {given.key[0]}")
 
     def restore(self) -> None:
+        self.notes.restore()
         if self._environment is not None:
             for name in os.environ.keys() - self._environment.keys():
                 del os.environ[name]

@@ -1,54 +1,49 @@
 """Checks and redoes what a grid has noted about its fields, which no line of the user's shows."""
 
-from collections.abc import Collection
-from typing import TypeAlias
-from weakref import ref
+import math
+from collections.abc import Sequence
+from typing import Any
 
-from aiogpu._api.graph.inputs import Inputs
-from aiogpu._errors import Unreplayable
-from aiogpu._runtime.blocks import Block
-from aiogpu._runtime.capture import Notes
-from aiogpu._runtime.layouts import Region
-from aiogpu._runtime.script import Script
-
-Frozen: TypeAlias = dict["ref[Block]", frozenset[Region]]
-
-_SUBJECT = "which halos are out of date"
+from aiogpu._runtime.backend import Backend
+from aiogpu._runtime.blocks import Block, Watcher
+from aiogpu._runtime.watchers import watch
 
 
-def redo(notes: Notes, before: Notes, script: Script, inputs: Inputs, made: list[Block]) -> str:
-    """The line that changes them as the function did. `made` has the blocks of its results."""
-    moving = [given for given in inputs.arrays if given.stand_in is not None]
-    if any(given.block in before or given.stand_in_block in notes for given in moving):
-        raise Unreplayable("a step leaves a halo out of date in a field that keeps changing")
-    if any(block in notes for block in made):
-        raise Unreplayable("a step leaves a halo out of date in a new field")
-    table, old = script.weak(notes), script.constant(_frozen(before))
-    script.require(f"{script.constant(_are)}({table}, {old})", _SUBJECT)
-    if before and moving:
-        blocks = f"{script.constant(inputs.describe)}([{', '.join(g.source for g in moving)}])[2]"
-        script.require(f"not any(map({table}.__contains__, {blocks}))", _SUBJECT)
-    if (after := _frozen(notes)) == _frozen(before):
-        return "pass"
-    return f"{script.constant(_replace)}({table}, {script.constant(after)})"
+class Notes:
+    """The watchers of a function's arrays, before its capture and after it."""
 
+    def __init__(self) -> None:
+        self._found: dict[Block, Watcher | None] = {}
+        self._before: list[Watcher | None] = []  # for each input
+        self._changed: list[tuple[int, Watcher]] = []
+        self._made: list[tuple[int, Watcher]] = []  # among the outputs
 
-def restore(notes: Notes, before: Notes) -> None:
-    _replace(notes, _frozen(before))
+    def find(self, block: Block, stand_in: Block | None) -> None:
+        """Call this for each input in turn."""
+        self._before.append(watcher := self._found.setdefault(block, block.watcher))
+        if stand_in is not None and watcher is not None:
+            watch(stand_in, block.watcher)
 
+    def finish(self, outputs: tuple[list[Any], ...], inputs: Sequence[Any]) -> None:
+        """`outputs` is from `Backend.describe`."""
+        for n, given in enumerate(inputs):
+            used = given.stand_in_block or given.block
+            if used.watcher not in (None, self._before[n]) and used.size == given.block.size:
+                self._changed.append((n, used.watcher))
+        for n, ((dtype, shape, *_), _, block) in enumerate(zip(*outputs, strict=True)):
+            if block.watcher is not None and math.prod(shape) * dtype.itemsize == block.size:
+                self._made.append((n, block.watcher))
 
-def _frozen(notes: Notes) -> Frozen:
-    return {ref(block): frozenset(regions) for block, regions in notes.items()}
+    def restore(self) -> None:
+        while self._found:
+            block, watcher = self._found.popitem()
+            block.watcher = watcher
 
+    def hold(self, blocks: Sequence[Block]) -> bool:
+        return [block.watcher for block in blocks] == self._before
 
-def _alive(frozen: Frozen) -> Collection[tuple[Block, frozenset[Region]]]:
-    return [(block, regions) for weak, regions in frozen.items() if (block := weak())]
-
-
-def _are(notes: Notes, frozen: Frozen) -> bool:
-    return not (notes or frozen) or dict(notes) == dict(_alive(frozen))
-
-
-def _replace(notes: Notes, frozen: Frozen) -> None:
-    notes.clear()
-    notes.update({block: set(regions) for block, regions in _alive(frozen)})
+    def redo(self, blocks: Sequence[Block], outputs: Sequence[Any], backend: Backend) -> None:
+        for n, watcher in self._changed:
+            watch(blocks[n], watcher)
+        for n, watcher in self._made:
+            watch(backend.describe((outputs[n],))[2][0], watcher)

@@ -82,7 +82,7 @@ COPIES = [
     Hook(_ARRAY, "copy", copies.duplication),
     Hook(_ARRAY, "get", copies.download),
     Hook(_ARRAY, "set", copies.upload),
-    Hook(_ARRAY, "fill", operation("self")),
+    Hook(_ARRAY, "fill", operations.overwriting),
     Hook(_ARRAY, "__setitem__ _scatter_op", operations.assignment),
     Hook("cupy._core._routines_manipulation", "concatenate_method", operations.concatenation),
     Hook(_POINTER, "memset memset_async", byte_copy()),
@@ -158,10 +158,15 @@ BINDINGS = [
 
 # Python code that takes `x.data`, which would count as a write. These rows only add overlap.
 READERS = [
-    Hook("cupy._creation.basic", "zeros zeros_like", using_no_elements),
+    Hook("cupy._creation.basic", "zeros", using_no_elements),
+    Hook(
+        "cupy._creation.basic",
+        "empty_like zeros_like ones_like full_like",
+        operations.making_a_likeness,
+    ),
     Hook("cupy.lib.stride_tricks", "as_strided", using_no_elements),
     Hook("cupy.fft._fft", "_align_real_input", using_no_elements, _NEW),
-    Hook("cupy._manipulation.basic", "copyto", operation("dst")),
+    Hook("cupy._manipulation.basic", "copyto", operations.overwriting),
     Hook("cupy._sorting.sort", "lexsort", reading),
     Hook("cupy._core._cuda_compute_histogram", "cuda_compute_bincount", operation("b"), _NEW),
     Hook("cupy.cublas", "iamax iamin asum dot dotu dotc nrm2 gemm geam dgmm syrk", reading),

@@ -33,6 +33,7 @@ from aiogpu._cuda.cupy.sources import Access
 from aiogpu._cuda.cupy.states import find, is_the_users_call, running, running_stream
 from aiogpu._cuda.memory.allocator import Allocation
 from aiogpu._patches import Function
+from aiogpu._runtime import watchers
 from aiogpu._runtime.addresses import FOREIGN, block_at
 from aiogpu._runtime.blocks import Block, Use
 from aiogpu._runtime.current import current
@@ -97,6 +98,8 @@ def ufunc(original: Function) -> Function:
                 if uses:
                     for event in state.order(segment, uses):
                         state.wait(event)
+                    if watchers.exist:
+                        return watchers.heir(uses)(original(kernel, *args))
                 return original(kernel, *args)
         finally:
             if state.contenders or state.closes_each_operation:
@@ -165,6 +168,10 @@ def _call(
     for name, value in kwargs.items():
         if name in ("out", "_where", "a"):
             add_uses(uses, (value,), name == "out")
+    if watchers.exist and (type(kernel) is not cupy.ufunc or "_where" in kwargs):
+        uses = watchers.partly(uses)
+        if kernel.name.startswith(("cupyx_scipy_ndimage", "cupyx_scipy_signal")):
+            watchers.tell(uses, reads_neighbours=True)
     return run(uses, original, given, kwargs, kwargs.get("stream"))
 
 
@@ -176,6 +183,8 @@ def raw_kernel(original: Function) -> Function:
         accesses, changes_variables, loads = sources.raw_kernel(code, name, len(args))
         state = current.state or find()
         uses = _raw_uses(args, accesses, not state.depth, (code, name, grid, block))
+        if watchers.exist:
+            uses = watchers.partly(uses)
         if loads and is_the_users_call():
             has_variables = (code and changes_variables) or (code or kernel.file_path) in _variables
             if has_variables or any(map(_may_hold_addresses, args)):

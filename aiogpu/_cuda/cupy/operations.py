@@ -22,6 +22,7 @@ from aiogpu._cuda.cupy.signatures import argument, parameters_of
 from aiogpu._cuda.cupy.states import find, is_outside, running
 from aiogpu._cuda.memory.allocator import Allocation
 from aiogpu._patches import Function, Wrapper
+from aiogpu._runtime import watchers
 from aiogpu._runtime.addresses import export
 from aiogpu._runtime.blocks import Use
 from aiogpu._runtime.current import current
@@ -45,6 +46,8 @@ def run(
     state = current.state or find()
     state.begin(uses)
     try:
+        if watchers.exist:
+            return watchers.heir(uses)(original(*args, **kwargs))
         return original(*args, **kwargs)
     finally:
         state.end()
@@ -83,6 +86,33 @@ reading = operation()
 def using_no_elements(original: Function) -> Function:
     """For Python code that takes an array's address, but only to test it or to make a view."""
     return lambda *args, **kwargs: run((), original, args, kwargs)
+
+
+def making_a_likeness(original: Function) -> Function:
+    """`zeros_like` and its kin use no elements either. What is like a grid's field is a field."""
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        like: list[Use] = []
+        if watchers.exist:
+            add_uses(like, args[:1], True)
+        return watchers.heir(like)(run((), original, args, kwargs))
+
+    return call
+
+
+def overwriting(original: Function) -> Function:
+    """`fill` and `copyto` read nothing of their first argument, unless they have a mask."""
+    partly = operation(next(iter(parameters_of(original))))(original)
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        if kwargs or len(args) != 2:
+            return partly(*args, **kwargs)
+        uses: list[Use] = []
+        add_uses(uses, args[1:], False)
+        add_uses(uses, args[:1], True)
+        return run(uses, original, args, kwargs)
+
+    return call
 
 
 def on_the_stream(original: Function) -> Function:

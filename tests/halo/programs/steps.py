@@ -147,7 +147,7 @@ async def check_what_a_cut_would_change_is_refused():
 
         for ranges in (..., inner):
             for exchange in ([], [new]):
-                with pytest.raises(ValueError, match="neighbours of cells that kernel blur writes"):
+                with pytest.raises(ValueError, match="a field that kernel blur writes"):
                     await grid.step(two_stages, ranges, exchange=exchange)
         with pytest.raises(ValueError, match="writes other cells than its own along axis 0"):
             await grid.step(push, new, u, exchange=[new])

@@ -1,0 +1,51 @@
+"""Tells a grid of each use of its fields, so that it knows which halos are out of date."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, TypeVar
+
+from aiogpu._runtime.blocks import Block, Use, Watcher
+
+T = TypeVar("T")
+
+exist = False
+"""Whether any block has had a watcher. Until then, each way into the tracker pays one test."""
+
+
+def watch(block: Block, watcher: Watcher | None) -> None:
+    global exist
+    exist = True
+    block.watcher, block.mark = watcher, None
+
+
+def among(blocks: Iterable[Block | None]) -> Watcher | None:
+    """Any one watcher speaks for all the fields of an operation."""
+    for block in blocks:
+        if block is not None and block.watcher is not None:
+            return block.watcher
+    return None
+
+
+def tell(uses: Sequence[Use], reads_neighbours: bool = False) -> None:
+    """Of an operation that is about to be ordered. This raises if a watcher refuses it."""
+    for block, _, _ in uses:
+        if block.watcher is not None:
+            return block.watcher.hear(uses, reads_neighbours)
+
+
+def partly(uses: Sequence[Use]) -> list[Use]:
+    """For an operation that may write only some of its outputs: the rest is as if copied."""
+    return [*uses, *[(b, region, False) for b, region, write in uses if write and b.watcher]]
+
+
+def heir(uses: Sequence[Use]) -> Callable[[T], T]:
+    """A function for an operation's result, which makes it a field if it has the shape of one."""
+    for block, _, _ in uses:
+        if block.watcher is not None:
+            return block.watcher.heir(uses)
+    return _unchanged
+
+
+def _unchanged(result: Any) -> Any:
+    return result

@@ -1,0 +1,184 @@
+"""Which layers of a halo a read needs, and which a write leaves out of date. Pure arithmetic.
+
+The answer is the same on any number of ranks: a write to any owned cell counts against all layers
+along its axes, at walls too, so one rank refuses what two would get wrong.
+"""
+
+import functools
+from typing import NamedTuple, TypeAlias
+
+from aiogpu.halo._partition import Axis, Part, Ranges, Stagger
+
+# What is known of one component of a field is an integer, with these flags and then its layers.
+RIM = 1  # a cell that some halo copies has been written since the last exchange
+SPANNED = 2  # one write has covered cells and halos, which are right if its inputs' were
+WRAP = 4  # that write covered the halo behind a periodic edge
+WRAP_ALONE = 8  # that halo has been written by itself, so it is the user's
+UNKNOWN = RIM | SPANNED | WRAP
+
+Reach: TypeAlias = tuple[tuple[int, int] | None, ...]
+"""For each axis, how far below and above its own cell an item reads. None if it has no own cell."""
+ANYWHERE = (1 << 30, 1 << 30)
+
+
+class Span(NamedTuple):
+    """How an access lies in a field, along each axis."""
+
+    box: Ranges  # a kernel's items where it has a reach, and otherwise the points that it uses
+    reach: Reach
+
+
+class Read(NamedTuple):
+    needs: int  # layers on which owned cells of its result depend
+    carries: int  # layers that only pass into the halo of its result
+    sides: tuple[tuple[int, int], ...]  # the first layers along each axis, unless it is at a wall
+
+
+class Write(NamedTuple):
+    sets: int
+    clears: int
+    is_ghostly: bool  # whether it touches no owned point
+
+
+class Layers:
+    """Numbers the layers of one rank's halos. Each has two bits.
+
+    The first says that it lacks the owner's cells. The second says that it lacks the ghost cells at
+    its ends, which only a read of corners needs.
+    """
+
+    def __init__(self, part: Part) -> None:
+        self.part = part
+        self.shape = part.shape(part.centred)
+        self._walls = [  # where the cells end, along each axis on which a wall follows them
+            cells.stop if part.neighbour(n, 1) is None else None
+            for n, cells in enumerate(part.cells)
+        ]
+        self._depth = max(axis.width for axis in part.axes) + 1
+        self._count = count = 2 * len(part.axes) * self._depth
+        self.size = 4 + 2 * count
+        """Bits for each component."""
+        self._cells = (1 << count) - 1 << 4
+        self.all = self._cells | self._cells << count
+
+    def of_read(self, span: Span, stagger: Stagger, frame: Ranges) -> Read:
+        """`frame` has the cells that are being computed: the owned ones, or a step's box."""
+        needs, carries, sides, beyond = [], [], [], []
+        for n, (axis, used, reach, cells) in enumerate(
+            zip(self.part.axes, *span, frame, strict=True)
+        ):
+            below, above = cells.start - used.start, used.stop - cells.stop
+            low, high = reach or (0, 0)
+            if used.stop - 1 == cells.stop == self._walls[n] and (
+                below <= 0 if reach else below == 0 and stagger[n]
+            ):
+                above = 0  # it takes in the face on the wall, as no other rank does
+            if not axis.divisible or self.is_at_a_wall(n, used, cells, 1 if reach else 2):
+                needs.append(0)
+                carries.append(0)
+                sides.append((0, 0))
+                beyond.append(below + low > 0 or above + high > stagger[n])
+                continue
+            touched = self._layers(n, below, above)
+            is_whole = len(used) == self.part.shape(stagger)[n]
+            if reach is ANYWHERE:
+                needs.append(touched)
+            elif reach:
+                needs.append(self._layers(n, *map(_farthest, (below, above), reach)))
+            elif is_whole or below == above or (stagger[n] and above == below + 1):
+                needs.append(0)
+            else:  # array code shifts a view to get at the neighbours
+                needs.append(touched)
+            carries.append(touched)
+            sides.append((self._layers(n, 1, 0), self._layers(n, 0, 1)))
+            beyond.append(bool(touched or needs[-1]))
+        with_corners = functools.partial(self._with_corners, beyond)
+        wraps = WRAP_ALONE * (tuple(map(len, span.box)) == self.part.shape(stagger))
+        return Read(with_corners(needs), with_corners(carries) | wraps, tuple(sides))
+
+    def of_write(self, box: Ranges, stagger: Stagger, frame: Ranges, to_the_wall: bool) -> Write:
+        """With `to_the_wall`, the last rank's extra point counts as owned, and not as a layer."""
+        part, owned = self.part, self.part.owned(stagger)
+        stale = flags = valid = 0
+        is_ghostly, covers = False, True
+        for n, (axis, used, cells) in enumerate(zip(part.axes, box, frame, strict=True)):
+            growth = [cells.start - used.start, used.stop - cells.stop]
+            covers = covers and min(growth) >= 0
+            is_outside = used.stop <= owned[n].start or used.start >= owned[n].stop
+            is_ghostly |= is_outside
+            rims = self._rims(n, used, stagger)
+            if not axis.divisible or (self.is_at_a_wall(n, used, cells) and not any(rims)):
+                continue
+            widths = axis.width, axis.width + stagger[n]
+            wraps = [axis.periodic and part.coords[n] == at for at in (0, axis.parts - 1)]
+            if is_outside and wraps[used.start >= owned[n].stop]:
+                flags |= WRAP_ALONE
+                continue
+            if to_the_wall and cells.stop == owned[n].stop - 1 == used.stop - 1:
+                growth[1] = 0
+            growth = growth if min(growth) >= 0 else [0, 0]
+            valid |= self._layers(n, *growth)
+            stale |= self._layers(n, *widths) & ~self._layers(n, *growth)
+            for side, touches in enumerate(rims):
+                flags |= RIM * touches | SPANNED * (touches and growth[side] > 0)
+                flags |= WRAP * (wraps[side] and growth[side] > 0)
+        if is_ghostly:
+            seams = self._layers_at_seams(box, owned)
+            flags &= ~(SPANNED | WRAP) if stale else WRAP_ALONE
+            return Write(flags | seams | RIM * bool(seams) | self.as_ghosts(stale), 0, True)
+        is_whole = tuple(map(len, box)) == part.shape(stagger)
+        return Write(flags | stale, self.all | WRAP_ALONE if is_whole else valid * covers, False)
+
+    def as_ghosts(self, layers: int) -> int:
+        return (layers | layers << self._count) & self._cells << self._count
+
+    def _layers(self, axis: int, below: int, above: int) -> int:
+        low, high = ((1 << min(max(n, 0), self._depth)) - 1 for n in (below, above))
+        return (low | high << self._depth) << 4 + 2 * axis * self._depth
+
+    def _with_corners(self, beyond: list[bool], axes: list[int]) -> int:
+        return sum(
+            layers | self.as_ghosts(layers) * any(beyond[:n] + beyond[n + 1 :])
+            for n, layers in enumerate(axes)
+        )
+
+    def _layers_at_seams(self, box: Ranges, owned: Ranges) -> int:
+        """Halos that a write has filled with other values than their owner's."""
+        layers = 0
+        for n, axis in enumerate(self.part.axes):
+            if box[n].stop <= owned[n].start and self.part.coords[n]:
+                layers |= self._layers(n, axis.width, 0)
+            if box[n].start >= owned[n].stop and self.part.coords[n] < axis.parts - 1:
+                layers |= self._layers(n, 0, axis.width)
+        return layers
+
+    def _rims(self, axis: int, used: range, stagger: Stagger) -> tuple[bool, bool]:
+        """On each side, whether it reaches the cells that a neighbour copies, or their halo."""
+        part, width = self.part, self.part.axes[axis].width
+        cells = part.cells[axis]
+        return (
+            used.start < cells.start + width + stagger[axis]
+            and part.neighbour(axis, 0) is not None,
+            used.stop > cells.stop - width and part.neighbour(axis, 1) is not None,
+        )
+
+    def is_at_a_wall(self, axis: int, used: range, frame: range, layers: int = 1) -> bool:
+        """A boundary condition may use the cells beside a wall, where no cut falls."""
+        part, cells = self.part, self.part.cells[axis]
+        depth = layers * (part.axes[axis].width + 1)
+        low, high = (part.neighbour(axis, side) is None for side in (0, 1))
+        if (low and used.stop <= cells.start) or (high and used.start >= cells.stop):
+            return True
+        low = low and used.stop <= min(cells.start + depth, cells.stop)
+        high = high and used.start >= max(cells.stop - depth, cells.start)
+        return (low or high) and (len(used) < len(frame) or len(used) == 1 < len(cells))
+
+
+@functools.cache
+def layers_of(axes: tuple[Axis, ...], rank: int) -> Layers:
+    """Grids that are alike share their fields."""
+    return Layers(Part(axes, rank))
+
+
+def _farthest(growth: int, reach: int) -> int:
+    return reach and max(growth, 0) + reach

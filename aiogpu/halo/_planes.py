@@ -1,0 +1,160 @@
+"""Finds which components of which fields some memory is part of, and what its use does to them."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from aiogpu._runtime.layouts import Region, bounds, overlap
+from aiogpu.halo._accesses import Access
+from aiogpu.halo._fields import stagger_of
+from aiogpu.halo._layers import ANYWHERE, RIM, SPANNED, WRAP, Layers, Span
+from aiogpu.halo._partition import Ranges, Stagger
+
+_REMEMBERED = 1024  # effects
+
+
+class Effect(NamedTuple):
+    """What one use of a block reads of its state, and changes. The masks are for all planes."""
+
+    write: bool
+    ones: int  # the lowest bit of each plane that it uses
+    box: Ranges
+    needs: int = 0
+    carries: int = 0
+    sides: tuple[tuple[int, int], ...] = ()
+    sets: int = 0
+    clears: int = 0
+    is_ghostly: bool = False
+    is_grown: bool = False  # whether it writes past the frame
+    access: Access | None = None  # if it is a kernel's
+
+
+class Planes:
+    """The components of the fields in a block, each of which is an array over the grid.
+
+    Addresses count from the block's start, so blocks that are laid out alike share one of these.
+    """
+
+    def __init__(self, layers: Layers, planes: tuple[Region, ...], faces: bool) -> None:
+        self.layers, self._planes = layers, planes
+        self._faces = faces  # whether the user has asked the grid which faces are owned
+        self.ones = sum(1 << n * layers.size for n in range(len(planes)))
+        self.with_view = functools.lru_cache(_REMEMBERED)(self._with_view)
+        self.of_array = functools.lru_cache(_REMEMBERED)(self._of_array)
+        self.of_kernel = functools.lru_cache(_REMEMBERED)(self._of_kernel)
+
+    def with_faces(self) -> Planes:
+        return planes_of(self.layers, self._planes, True)
+
+    def joined(self, state: int) -> int:
+        """What holds for any of the planes."""
+        size, found = self.layers.size, 0
+        while state:
+            found, state = found | state & (1 << size) - 1, state >> size
+        return found
+
+    def _with_view(self, view: Region) -> tuple[Planes, int]:
+        """These and any of the view's components that are new, and the view's lowest bits."""
+        offset, shape, strides, itemsize = view
+        ndim, planes = len(self.layers.shape), self._planes
+        for index in itertools.product(*map(range, shape[ndim:])):
+            start = offset + sum(n * step for n, step in zip(index, strides[ndim:], strict=True))
+            plane = start, shape[:ndim], strides[:ndim], itemsize
+            if not any(overlap(plane, other) for other in self._planes):
+                planes += (plane,)
+        wider = planes_of(self.layers, planes, self._faces)
+        return wider, sum(one for one, _, _ in wider._within(view))
+
+    def _of_array(
+        self, region: Region | None, write: bool, frame: Ranges | None, anywhere: bool
+    ) -> list[Effect]:
+        """For array code. The `frame` is that of a step."""
+        found: dict[tuple[Span, Stagger], int] = {}
+        for one, plane, stagger in self._within(region):
+            box = _box_in(plane, region)
+            key = Span(box, (ANYWHERE if anywhere else None,) * len(box)), stagger
+            found[key] = found.get(key, 0) | one
+        points = sum(math.prod(map(len, key[0].box)) * n.bit_count() for key, n in found.items())
+        fills = region is None or math.prod(region[1]) * region[3] >= points * self._planes[0][3]
+        return [
+            self._effect([span], write, ones, stagger, frame, fills)
+            for (span, stagger), ones in found.items()
+        ]
+
+    def _of_kernel(self, access: Access, address: int, frame: Ranges | None) -> Effect:
+        region = (address + access.components[0], *access.components[1:])
+        ones = sum(one for one, _, _ in self._within(region))
+        effect = self._effect(access.spans, access.write, ones, access.stagger, frame, access.fills)
+        effect = effect._replace(access=access)
+        if frame is None:
+            return effect
+        # A step has checked the inputs, so a kernel that goes past its box gets the halos right.
+        return effect._replace(sets=effect.sets & ~((SPANNED | WRAP) * ones))
+
+    def _effect(
+        self,
+        spans: Sequence[Span],
+        write: bool,
+        ones: int,
+        stagger: Stagger,
+        frame: Ranges | None,
+        fills: bool,
+    ) -> Effect:
+        layers, cells = self.layers, frame or self.layers.part.cells
+        box = spans[0].box
+        if not write:
+            needs = carries = 0
+            for span in spans:
+                read = layers.of_read(span, stagger, cells)
+                needs, carries = needs | read.needs, carries | read.carries
+            return Effect(False, ones, box, needs * ones, carries * ones, read.sides)
+        sets = clears = 0
+        writes = [layers.of_write(s.box, stagger, cells, self._faces or bool(frame)) for s in spans]
+        for written in writes:
+            sets, clears = sets | written.sets, clears | written.clears * fills
+        if not sets & (layers.all | SPANNED):
+            sets &= ~RIM
+        return Effect(
+            True,
+            ones,
+            box,
+            sets=sets * ones,
+            clears=clears * ones,
+            is_ghostly=all(written.is_ghostly for written in writes),
+            is_grown=any(written.clears for written in writes),
+        )
+
+    def _within(self, region: Region | None) -> list[tuple[int, Region, Stagger]]:
+        layers = self.layers
+        return [
+            (1 << n * layers.size, plane, stagger_of(layers.part, plane[1], layers.shape) or ())
+            for n, plane in enumerate(self._planes)
+            if region is None or overlap(region, plane)
+        ]
+
+
+planes_of = functools.lru_cache(256)(Planes)
+
+
+def _box_in(plane: Region, region: Region | None) -> Ranges:
+    """The least box of a plane that holds its part of a region."""
+    _, shape, strides, _ = plane
+    if region is None:
+        return tuple(map(range, shape))
+    start, (low, high) = bounds(plane)[0], bounds(region)
+    axes = sorted(range(len(shape)), key=lambda n: (-abs(strides[n]), -shape[n]))
+    pitch, period = abs(strides[axes[-1]]), abs(strides[axes[0]]) * shape[axes[0]]
+    # The region may begin and end in other planes, which lie before this one or between its points.
+    first = -(-(low - start - plane[3] + 1) // pitch) * pitch % period
+    last = (high - 1 - start) % period
+    box = list(map(range, shape))
+    for n in axes:
+        (a, first), (b, last) = divmod(first, abs(strides[n])), divmod(last, abs(strides[n]))
+        if a <= b:  # or else it is no box, as a slice of a flattened field is not
+            box[n] = box[n][:: 1 if strides[n] > 0 else -1][a : b + 1] or box[n]
+            box[n] = box[n][:: box[n].step]
+    return tuple(box)
