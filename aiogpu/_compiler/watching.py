@@ -1,6 +1,7 @@
 """Notes what a kernel has read from outside itself, to tell when Python would see a change."""
 
 from collections.abc import Callable, Hashable
+from datetime import timedelta
 from fractions import Fraction
 from operator import is_
 from typing import Any, TypeAlias
@@ -14,7 +15,7 @@ Path: TypeAlias = tuple[Hashable, ...]
 """How a value is reached, as `config.time.dt` is: it stays the same when `time` is replaced."""
 
 _INEXACT = (float, complex, np.inexact)
-_COMPARABLE = (*NUMBERS, str, bytes, range, Fraction, np.dtype)
+_COMPARABLE = (*NUMBERS, str, bytes, range, Fraction, timedelta, np.dtype)
 
 
 class Watches:

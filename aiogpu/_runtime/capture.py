@@ -42,6 +42,7 @@ class Capture(Runtime):
         self.recording = recording
         self.pools: Pools | None = _Pools(self, home) if recording else None
         self.open = True
+        self.refusal: Uncapturable | None = None  # the first, which the function may have caught
         self.tasks: list[Any] = []
         self.touched: dict[Block, set[tuple[Region | None, bool]]] = {}
         """How the work uses the inputs, and other memory that was there before."""
@@ -85,6 +86,7 @@ class Capture(Runtime):
 
     def close(self) -> None:
         """Its tasks and pools refer back to it, which would leave their arrays to the collector."""
+        self.refusal = None
         self.open, self.pools, self.recording, self.tasks = False, None, None, []
         self.touched, self._shadows = {}, {}
         vars(self).pop("kernels", None)
@@ -133,4 +135,6 @@ CAPTURE: ContextVar[Capture | None] = ContextVar("aiogpu.capture", default=None)
 
 def refuse_in_a_graph(call: str) -> None:
     if (capture := CAPTURE.get()) is not None and capture.open:
-        raise Uncapturable(call)
+        refusal = Uncapturable(call)
+        capture.refusal = capture.refusal or refusal
+        raise refusal

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import copy
 import math
 import operator
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -66,6 +67,15 @@ class Traced:
             return getattr(ufunc, method)(*map(frozen, args), **kwargs)
         return follow(ufunc, *args)
 
+    def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
+        for arg in filter(_is_on_a_device, (*args, *kwargs.values())):
+            return arg.__array_function__(function, (type(arg),), args, kwargs)
+        if not {Traced, np.ndarray}.issuperset(types):
+            return NotImplemented
+        if _NUMBERS.issuperset(map(type, kwargs.values())) and all(map(_can_be_followed, args)):
+            return follow(with_options(function._implementation, kwargs), *args)
+        return function._implementation(*args, **kwargs)
+
     def __reduce_ex__(self, protocol: object) -> Any:
         return type(self.value), (self.freeze(),)
 
@@ -97,24 +107,56 @@ def frozen(value: Any) -> Any:
     return value.freeze() if type(value) is Traced else value
 
 
+class _WithOptions(NamedTuple):
+    """As a partial, but equal to its like in the next attempt."""
+
+    function: Callable[..., Any]
+    options: tuple[tuple[str, Any], ...]
+
+    def __call__(self, *args: Any) -> Any:
+        return self.function(*args, **dict(self.options))
+
+
+def with_options(function: Callable[..., Any], options: dict[str, Any]) -> Any:
+    return _WithOptions(function, tuple(options.items())) if options else function
+
+
 def follow(function: Callable[..., Any], *args: Any) -> Any:
-    """Call a pure function of numbers, now and before each replay."""
+    """Call a pure function of numbers, now and before each replay.
+
+    It may also take tables, as `np.interp` does. All that those were made from has been checked.
+    """
     args = tuple([arg if is_traced(arg) else frozen(arg) for arg in args])
     first = next(filter(is_traced, args), None)
-    if first is None or not all(type(arg) is Traced or type(arg) in _NUMBERS for arg in args):
+    if first is None or not all(map(_can_be_followed, args)):
         return function(*map(frozen, args))
+    values = [arg.value if type(arg) is Traced else copy.copy(arg) for arg in args]
     try:
-        value = function(*[arg.value if type(arg) is Traced else arg for arg in args])
+        value = function(*values)
     except Exception:  # which the user's code may catch
         return function(*map(frozen, args))
+    items = value if type(value) is tuple else (value,)
+    if not all(type(item) in _NUMBERS or isinstance(item, np.dtype) for item in items):
+        return function(*map(frozen, args))
     script, subject = first.script, first.subject
-    sources = (arg.source if type(arg) is Traced else script.constant(arg) for arg in args)
+    sources = (
+        arg.source if type(arg) is Traced else script.constant(its_value)
+        for arg, its_value in zip(args, values, strict=True)
+    )
     source = script.assign(f"{script.constant(function)}({', '.join(sources)})", subject)
     origin = hash((function, *[arg.origin if type(arg) is Traced else repr(arg) for arg in args]))
     if type(value) is not tuple:
         return trace(value, script, source, subject, origin)
+    script.require(f"len({source}) == {len(value)}", subject)
     names = [script.assign(f"{source}[{n}]", subject) for n in range(len(value))]  # as of `divmod`
     return tuple(trace(value[n], script, names[n], subject, origin + n) for n in range(len(value)))
+
+
+def _can_be_followed(value: Any) -> bool:
+    if type(value) in (list, tuple):
+        return _NUMBERS.issuperset(map(type, value))
+    is_a_table = type(value) is np.ndarray and value.dtype.kind in "biufc"
+    return is_a_table or type(value) is Traced or type(value) in _NUMBERS
 
 
 def _is_on_a_device(value: object) -> bool:

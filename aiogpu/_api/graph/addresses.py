@@ -4,12 +4,15 @@ Any other object is checked only by its contents.
 """
 
 import types
-from typing import Any
+from typing import Any, NoReturn
 
 from aiogpu._api.graph import libraries
 from aiogpu._api.graph.names import Names
+from aiogpu._errors import Unreplayable
 from aiogpu._patches import Patches
 from aiogpu._runtime.script import Script
+
+OF_A_NEW_OBJECT = "it takes the id of an object that it has made"
 
 
 class Addresses:
@@ -26,7 +29,7 @@ class Addresses:
             if name == "any" or type(value) in (object, types.FunctionType):
                 self.hashed(given)
             else:
-                self._watch_repr(type(value))
+                self._watch_repr(value if isinstance(value, type) else type(value))
 
         self._uses.add(use)
 
@@ -72,6 +75,27 @@ class WatchedRepr:
         self._addresses, self._owner = addresses, owner
 
     def __get__(self, instance: Any, kind: Any) -> Any:
+        found = super(self._owner, kind if instance is None else instance).__repr__
         if instance is not None and self._addresses._script.is_being_written():
-            self._addresses.require(instance)
-        return super(self._owner, kind if instance is None else instance).__repr__
+            is_default = type(found) is types.MethodWrapperType
+            if is_default and self._addresses.require(instance) is None:
+                return NewId(instance).__repr__  # Python would ignore an error from here
+        return found
+
+
+class NewId:
+    """The `id` of an object that the function has made. It can only be compared, or be a key."""
+
+    def __init__(self, value: object) -> None:
+        self._value = value
+
+    def __hash__(self) -> int:
+        return id(self._value)
+
+    def __eq__(self, other: object) -> bool:
+        if isinstance(other, int) and other == id(self._value):  # it is not new, as `x.base` is not
+            raise Unreplayable(OF_A_NEW_OBJECT)
+        return type(other) is NewId and other._value is self._value
+
+    def __repr__(self) -> NoReturn:
+        raise Unreplayable(OF_A_NEW_OBJECT)

@@ -92,6 +92,8 @@ class _Attempt:
                     result = run_at_once(self._capture, function(*args, **kwargs))
             finally:
                 self._state.enter()  # the tasks have taken the thread off its device
+        if self._capture.refusal:
+            raise self._capture.refusal
         if self._recording.interrupted:
             raise Unreplayable("it waits for the whole device, as a new FFT plan does")
         if watcher.catches_kernel_errors and self._recording.can_fail():

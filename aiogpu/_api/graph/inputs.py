@@ -14,7 +14,7 @@ from weakref import ref
 import numpy as np
 
 from aiogpu._api.graph.notes import Notes
-from aiogpu._api.graph.tables import Table
+from aiogpu._api.graph.tables import KINDS, Table, Visit
 from aiogpu._compiler.watching import same
 from aiogpu._errors import Unreplayable
 from aiogpu._runtime.backend import Backend
@@ -49,7 +49,7 @@ class History:
     """What a function's earlier captures have found."""
 
     def __init__(self) -> None:
-        self.numbers: dict[Key, Any] = {}
+        self.numbers: dict[object, Any] = {}
         self.arrays: dict[Key, Memory] = {}
         self.changing: set[Key] = set()
         self.captures = 0
@@ -106,8 +106,9 @@ class Inputs:
 
     def number(self, value: Any, source: str, subject: str, replaceable: bool) -> Any:
         history, key = self._history, self._key(subject)
-        last, history.numbers[key] = history.numbers.get(key, value), value
-        if type(last) is type(value) and not same(last, value):
+        typed = key, type(value)  # a sum that starts as 0 has not changed by becoming 0.0
+        last, history.numbers[typed] = history.numbers.get(typed, value), value
+        if not same(last, value):
             history.changing.add(key)
         if replaceable and StandIns.NUMBERS in self._allowed and key in history.changing:
             self.used |= StandIns.NUMBERS
@@ -115,8 +116,8 @@ class Inputs:
         self._script.require_value(source, value, subject)
         return value
 
-    def table(self, value: Any, source: str, subject: str) -> Table | None:
-        """A stand-in for a list, a host array or a string, if that may spare captures."""
+    def table(self, value: Any, source: str, subject: str, visit: Visit) -> Table | None:
+        """A stand-in for a container, a host array or a string, if that may spare captures."""
         history, key = self._history, self._key(subject)
         summary = _summary(value)
         if history.numbers.setdefault(key, summary) != summary:
@@ -134,10 +135,10 @@ class Inputs:
         ):
             return None
         self.used |= StandIns.NUMBERS
-        self.tables.append(Table(value, self._script, source, subject, hash(key)))
+        self.tables.append(Table(value, self._script, source, subject, hash(key), visit))
         return self.tables[-1]
 
-    def forbid_tables(self, kinds: tuple[type, ...] = (list, np.ndarray, str)) -> None:
+    def forbid_tables(self, kinds: tuple[type, ...] = KINDS) -> None:
         """The next attempt gets the real thing for each that has been made."""
         self._no_tables.update(kinds)
         self._script.frozen.update(
@@ -217,9 +218,9 @@ class Inputs:
 def _summary(value: Any) -> object:
     if type(value) is np.ndarray:
         return value.nbytes <= _HOST_BYTES and hash(value.tobytes())
-    if type(value) is list:
-        return hash(tuple(value)) if _is_a_list_of_numbers(value) else len(value)
-    return hash(value)
+    if type(value) is str:
+        return hash(value)
+    return hash(tuple(value)) if _is_a_list_of_numbers(value) else len(value)
 
 
 def _is_a_list_of_numbers(value: Any) -> bool:

@@ -1,5 +1,6 @@
 """The kinds of value that are checked as a whole: by equality, by their parts, or by identity."""
 
+import datetime
 import enum
 import fractions
 import functools
@@ -14,7 +15,7 @@ from aiogpu._api.graph import libraries
 from aiogpu._runtime.traced import TRACEABLE
 
 VALUES = TRACEABLE | {bool, bytes, str, range, type(None), type(...), type(NotImplemented)}
-VALUES |= {np.bool_, np.str_, np.longdouble, fractions.Fraction}
+VALUES |= {np.bool_, np.str_, np.longdouble, fractions.Fraction, datetime.timedelta}
 PARTS: dict[type, tuple[str, ...]] = {
     types.MethodType: ("__func__", "__self__"),
     functools.partial: ("func", "args", "keywords"),

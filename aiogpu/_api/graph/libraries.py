@@ -15,7 +15,7 @@ _OTHERS = "aiogpu anyio cuda cupy cupy_backends cupyx jax numba numpy nvmath sci
 # The longest prefix of a function's or a class's full name decides.
 _PURE = """
     abc builtins cmath collections contextlib copy dataclasses enum fractions functools heapq bisect
-    itertools math numbers operator reprlib types typing argparse.Namespace
+    itertools math numbers operator reprlib types typing argparse.Namespace datetime.timedelta
     aiogpu cupy cupyx numpy scipy.special
     cupy.cuda.stream.get_current_stream cupy.cuda.cufft cupy.cuda.function cupy.cuda.nvtx
     asyncio.exceptions asyncio.locks asyncio.queues asyncio.taskgroups asyncio.tasks

@@ -37,7 +37,7 @@ class Line:
     identities: list[tuple[str, ...]] = field(default_factory=list)
     """What follows each `is`, as a name and its attributes. Empty if it is anything else."""
     matches_class: bool = False
-    matches_sequence: bool = False
+    matches_container: bool = False
     compares: bool = False  # something that is not a constant
     formats: bool = False
 
@@ -71,8 +71,8 @@ def lines_of(code: CodeType) -> dict[int, Line]:
         elif instruction.opname == "IS_OP":
             if not _is_a_singleton(previous):
                 line.identities.append(_name_before(instructions, position))
-        elif instruction.opname == "MATCH_SEQUENCE":
-            line.matches_sequence = True
+        elif instruction.opname in ("MATCH_SEQUENCE", "MATCH_MAPPING"):
+            line.matches_container = True
         elif instruction.opname.startswith("FORMAT_"):
             line.formats = True
         elif _compares(instruction, previous):

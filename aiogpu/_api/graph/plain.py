@@ -20,8 +20,10 @@ async def run_plainly(
         result = await target.function(*args, **kwargs)
         while unfinished := [task for task in capture.tasks if not task.done()]:
             await asyncio.wait(unfinished)
+        if capture.refusal:
+            raise capture.refusal
     except Exception as error:
-        target.refuse(error)
+        target.refuse(capture.refusal or error)
         raise
     finally:
         capture.close()

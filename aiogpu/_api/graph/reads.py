@@ -27,6 +27,7 @@ from aiogpu._api.graph.inputs import ALIASES, Inputs
 from aiogpu._api.graph.kinds import PARTS, VALUES, is_constant
 from aiogpu._api.graph.modules import Modules
 from aiogpu._api.graph.objects import Objects
+from aiogpu._api.graph.tables import KINDS
 from aiogpu._api.graph.walk import Walk
 from aiogpu._errors import Unreplayable
 from aiogpu._runtime.script import Script
@@ -139,8 +140,8 @@ class Reads(Walk):
             return None
         if kind is functools._lru_cache_wrapper:
             given = asking(value, source, subject, self.script, self.sources, self.visit)
-        elif kind in (list, np.ndarray, str):
-            given = self.inputs.table(value, source, subject)
+        elif kind in KINDS:
+            given = self.inputs.table(value, source, subject, self.visit)
         if given is not None:
             self.script.require(f"type({source}) is {self.script.constant(kind)}", subject)
             self.sources[id(given)] = source

@@ -10,11 +10,10 @@ import functools
 import math
 from collections.abc import Callable
 from types import FrameType
-from typing import Any, NamedTuple
-
-import numpy as np
+from typing import Any
 
 from aiogpu._api.graph import libraries
+from aiogpu._api.graph.addresses import OF_A_NEW_OBJECT, NewId
 from aiogpu._api.graph.holders import ABSENT
 from aiogpu._api.graph.inputs import StandIns
 from aiogpu._api.graph.lines import Line, Load
@@ -22,7 +21,7 @@ from aiogpu._api.graph.names import Chain
 from aiogpu._api.graph.reads import Reads
 from aiogpu._api.graph.tables import Table, as_a_number
 from aiogpu._errors import Unreplayable
-from aiogpu._runtime.traced import TRACEABLE, Traced, follow
+from aiogpu._runtime.traced import TRACEABLE, Traced, follow, with_options
 
 _ACCESSORS: dict[str, tuple[Chain, ...]] = {
     "getattr": ((),),
@@ -32,10 +31,7 @@ _ACCESSORS: dict[str, tuple[Chain, ...]] = {
 }
 _OF_NUMBERS = {
     id(function)
-    for function in (
-        *(*vars(math).values(), *vars(cmath).values(), *TRACEABLE),
-        *(min, max, np.clip, np.isclose, np.ndim, np.round, np.sinc),
-    )
+    for function in (*vars(math).values(), *vars(cmath).values(), *TRACEABLE, min, max)
     if callable(function)
 }
 
@@ -90,12 +86,17 @@ class Shadows:
                 return functools.partial(self._access, value, chains)
         return _following(value)
 
-    def _id(self, value: Any) -> int:
+    def _id(self, value: Any) -> object:
         if not self._reads.script.is_being_written():
             return id(value)
-        if (address := self._reads.addresses.require(value)) is None:
-            raise Unreplayable("it takes the id of an object that it has made")
-        return address
+        if (address := self._reads.addresses.require(value)) is not None:
+            return address
+        kind = type(value)
+        if kind is self._reads.inputs.ndarray or (
+            libraries.is_python_class(kind) and not issubclass(kind, tuple | frozenset)
+        ):
+            return NewId(value)
+        raise Unreplayable(OF_A_NEW_OBJECT)
 
     def _hash(self, value: Any) -> int:
         if self._reads.script.is_being_written():
@@ -129,16 +130,6 @@ def _module(module: Any, uses: list[Load]) -> _Module | None:
     return _Module(module, functions) if functions else None
 
 
-class _WithOptions(NamedTuple):
-    """As a partial, but equal to its like in the next attempt."""
-
-    function: Callable[..., Any]
-    options: tuple[tuple[str, Any], ...]
-
-    def __call__(self, *args: Any) -> Any:
-        return self.function(*args, **dict(self.options))
-
-
 def _following(function: Any) -> Callable[..., Any] | None:
     def call(*args: Any, **kwargs: Any) -> Any:
         numbers = tuple(map(as_a_number, args)) if function in (float, int) else args
@@ -146,8 +137,7 @@ def _following(function: Any) -> Callable[..., Any] | None:
             type(arg) is Traced or type(arg) in TRACEABLE for arg in numbers
         ):
             return function(*args, **kwargs)
-        whole: Any = _WithOptions(function, tuple(kwargs.items())) if kwargs else function
-        return follow(whole, *numbers)
+        return follow(with_options(function, kwargs), *numbers)
 
     return call if id(function) in _OF_NUMBERS else None
 

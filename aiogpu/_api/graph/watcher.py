@@ -209,7 +209,7 @@ class Watcher:
                 reads.attributes.use(name, _ACCESSORS[accessor])
             if not line.strings and function != accessor:  # else its caller has named it
                 reads.objects.reflect()
-        if line.matches_sequence:
+        if line.matches_container:
             reads.inputs.forbid_tables()
         if "isscalar" in names:  # which knows a string by its exact type
             reads.inputs.forbid_tables((str,))

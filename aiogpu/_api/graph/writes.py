@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from aiogpu._api.graph import libraries
+from aiogpu._api.graph.addresses import OF_A_NEW_OBJECT, NewId
 from aiogpu._api.graph.holders import ABSENT, CONTAINERS, Dict, Holder, Items
 from aiogpu._api.graph.inputs import Input
 from aiogpu._api.graph.kinds import VALUES
@@ -70,8 +71,9 @@ class Writes:
                 self.lines.append(f"{guard}{self._constant(holder.put)}({target}, {name}, {new})")
 
     def append(self, table: Table) -> None:
-        if table._appended:
-            self.lines.append(f"{table._source}.extend({self._all(table._appended)})")
+        if table._added:
+            method = "update" if type(table._value) is dict else "extend"
+            self.lines.append(f"{table._source}.{method}({self._all(table._added)})")
 
     def make(self, value: Any) -> str:
         """The source of an expression for a value that the function has left somewhere."""
@@ -85,6 +87,8 @@ class Writes:
             return self._reads.sources[id(value)]
         if id(value) in self._made:
             return self._made[id(value)][1]
+        if kind is NewId:
+            raise Unreplayable(OF_A_NEW_OBJECT)
         if kind is tuple:
             return self._all(value)
         if kind is slice:

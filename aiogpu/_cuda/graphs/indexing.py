@@ -1,6 +1,6 @@
-"""Lets an index change from one replay to the next, as `step` does in `energies[step] = e`."""
+"""Lets an index change from one replay to the next, as in `energies[n]` or `data[n : n + 32]`."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import cupy
 import numpy as np
@@ -13,16 +13,32 @@ from aiogpu._runtime.recording import Recording
 from aiogpu._runtime.traced import Traced, follow, frozen, is_traced
 
 
+class _Moving(NamedTuple):
+    """A key that selects `length` items along one axis of a view, or with None a single one."""
+
+    view: Any
+    axis: int
+    start: Traced
+    length: int | None
+
+    def indices(self, recording: Recording) -> Any:
+        start = recording.slot(np.int64, self.start)
+        return start if self.length is None else start + cupy.arange(self.length)
+
+    def shape(self) -> tuple[int, ...]:
+        shape, kept = self.view.shape, () if self.length is None else (self.length,)
+        return *shape[: self.axis], *kept, *shape[self.axis + 1 :]
+
+
 def install(patches: Patches, recording: Recording) -> None:
     def getting(get: Function) -> Function:
         def __getitem__(array: Any, key: Any) -> Any:
-            if (found := _along_an_axis(array, key)) is None:
+            if (moving := _along_an_axis(array, key)) is None:
                 return get(array, _frozen(key))
-            rows, index = found
-            copy, state = rows.take(recording.slot(np.int64, index), axis=0), running()
+            copy, state = moving.view.take(moving.indices(recording), moving.axis), running()
             assert state.capture
             state.close()  # or the tracker would pass over the next writes
-            state.capture.copied_for_a_view(block_of(array), block_of(copy), index)
+            state.capture.copied_for_a_view(block_of(array), block_of(copy), moving.start)
             return copy
 
         return __getitem__
@@ -30,13 +46,12 @@ def install(patches: Patches, recording: Recording) -> None:
     def assigning(assign: Function) -> Function:
         def __setitem__(array: Any, key: Any, value: Any) -> None:
             is_array = isinstance(value, cupy.ndarray)
-            if not (is_array or np.isscalar(value)) or not (found := _along_an_axis(array, key)):
+            if not (is_array or np.isscalar(value)) or not (moving := _along_an_axis(array, key)):
                 return assign(array, _frozen(key), value)  # type: ignore[no-any-return]
-            rows, index = found
-            row = value
+            part = value
             if not is_array or value.dtype != array.dtype or block_of(value) is block_of(array):
-                assign(row := cupy.empty(rows.shape[1:], array.dtype), ..., value)
-            assign(rows, recording.slot(np.int64, index), row)
+                assign(part := cupy.empty(moving.shape(), array.dtype), ..., value)
+            assign(moving.view, (*[slice(None)] * moving.axis, moving.indices(recording)), part)
 
         return __setitem__
 
@@ -44,22 +59,36 @@ def install(patches: Patches, recording: Recording) -> None:
     patches.wrap(cupy.ndarray, "__setitem__", assigning)
 
 
-def _along_an_axis(array: Any, key: Any) -> tuple[Any, Traced] | None:
-    """If one plain index is traced: a view whose first axis that one runs along, and the index."""
+def _along_an_axis(array: Any, key: Any) -> _Moving | None:
+    """If one plain index, or the start of one slice, is traced."""
     parts = key if type(key) is tuple else (key,)
-    traced = [n for n, part in enumerate(parts) if is_traced(part)]
+    traced = [n for n, p in enumerate(parts) if is_traced(p.start if type(p) is slice else p)]
     if len(traced) != 1 or type(array) is not cupy.ndarray or running().depth:
         return None
     before, index, after = parts[: traced[0]], parts[traced[0]], parts[traced[0] + 1 :]
-    if not isinstance(index.value, int | np.integer) or not is_basic_index((*before, *after)):
+    if not is_basic_index((*before, *after)):
         return None
     view = array[(*before, slice(None), *after)]
     if any(part is ... for part in before):
-        axis = -1 - _axes_made_by(after)
+        axis = view.ndim - 1 - _axes_made_by(after)
     else:
         axis = _axes_made_by(before)
-    rows = cupy.moveaxis(view, axis, 0)
-    return (rows, index) if rows.size and follow(_is_inside, index, len(rows)) else None
+    size = view.shape[axis]
+    if type(index) is not slice:
+        is_plain = isinstance(index.value, int | np.integer) and view.size
+        is_inside = is_plain and follow(_is_inside, index, size)
+        return _Moving(view, axis, index, None) if is_inside else None
+    if index.step is not None or index.stop is None or not view.size:
+        return None
+    start, length = follow(_window, index.start, index.stop, size)
+    # Only the start can change. Comparing the length holds the capture to it.
+    count = length.value if type(length) is Traced else length
+    return _Moving(view, axis, start, count) if length == count > 0 and is_traced(start) else None
+
+
+def _window(start: int, stop: int, size: int) -> tuple[int, int]:
+    start, stop, _ = slice(start, stop).indices(size)
+    return start, stop - start
 
 
 def _axes_made_by(parts: tuple[Any, ...]) -> int:

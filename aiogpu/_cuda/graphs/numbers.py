@@ -3,14 +3,15 @@
 The array has the dtype that CuPy would have converted the number to, so the result is the same.
 """
 
+import functools
 from collections.abc import Iterable
+from types import FunctionType
 from typing import Any
 
 import cupy
 import numpy as np
 
 from aiogpu._patches import Function, Patches
-from aiogpu._runtime.layouts import is_basic_index
 from aiogpu._runtime.recording import Recording
 from aiogpu._runtime.traced import TRACEABLE, Traced, follow, frozen, is_traced
 
@@ -83,7 +84,7 @@ def install(patches: Patches, recording: Recording) -> None:
 
     def assigning(assign: Function) -> Function:
         def __setitem__(array: Any, key: Any, value: Any) -> None:
-            assign(array, key, in_memory(value, array.dtype if is_basic_index(key) else None))
+            assign(array, key, in_memory(value, array.dtype))
 
         return __setitem__
 
@@ -106,6 +107,21 @@ def install(patches: Patches, recording: Recording) -> None:
 
         return full_like_
 
+    def spacing(linspace: Any) -> Function:
+        """It would take `float` of its ends."""
+        names = linspace.__globals__ | {"float": functools.partial(follow, float)}
+        return FunctionType(linspace.__code__, names, argdefs=linspace.__defaults__)
+
+    def finding_a_type(result_type: Function) -> Function:
+        def result_type_(*args: Any) -> Any:
+            for number in filter(is_traced, args):
+                dtype_of(number)  # holds the capture to it
+            return result_type(*[arg.value if type(arg) is Traced else arg for arg in args])
+
+        return result_type_
+
+    patches.wrap(cupy._creation.ranges, "_linspace_scalar", spacing)
+    patches.wrap(cupy, "result_type", finding_a_type)
     patches.wrap(cupy.ndarray, "__array_ufunc__", dispatching)
     patches.wrap(cupy.ndarray, "__pow__", raising)
     patches.wrap(cupy.ndarray, "__ipow__", raising)

@@ -61,6 +61,21 @@ def install(patches: Patches, context: Context) -> None:
 
         return call
 
+    def with_a_mask(assign: Function) -> Function:
+        """To assign one number through a mask, CuPy would read how many elements that selects."""
+
+        def __setitem__(array: Any, key: Any, value: Any) -> None:
+            is_one = np.isscalar(value) or (type(value) is cupy.ndarray and not value.ndim)
+            is_a_mask = type(key) is cupy.ndarray and key.dtype == bool
+            if is_one and is_a_mask and key.shape == array.shape[: key.ndim] and running().capture:
+                assign(number := cupy.empty((), array.dtype), ..., value)
+                mask = key.copy()[(..., *[None] * (array.ndim - key.ndim))]
+                cupy.copyto(array, number, where=mask)
+            else:
+                assign(array, key, value)
+
+        return __setitem__
+
     def in_groups(concatenate: Function) -> Function:
         """For many arrays of one dtype, CuPy would upload a table of their addresses."""
 
@@ -86,6 +101,7 @@ def install(patches: Patches, context: Context) -> None:
     patches.wrap(cupy._core, "concatenate_method", in_groups)
     patches.wrap(cupy.ndarray, "__getitem__", with_host_indices)
     patches.wrap(cupy.ndarray, "__setitem__", with_host_indices)
+    patches.wrap(cupy.ndarray, "__setitem__", with_a_mask)
     patches.wrap(cupy.ndarray, "get", refusing)
 
 

@@ -324,6 +324,16 @@ async def test_what_cannot_be_captured_is_named(xp, child):
     assert await read(await aiogpu.graph(chain)(x * 4)) == 159
 
 
+async def test_a_refusal_cannot_be_caught_inside_the_function(xp):
+    @aiogpu.graph
+    async def forgiving(x):
+        await asyncio.gather(downloads(x), return_exceptions=True)
+
+    with pytest.raises(aiogpu.AiogpuError, match="The graph forgiving cannot capture") as caught:
+        await forgiving(xp.ones(2))
+    assert str(caught.value).endswith("# here")
+
+
 def test_it_decorates_only_async_functions():
     with pytest.raises(TypeError, match="async def"):
         aiogpu.graph(len)

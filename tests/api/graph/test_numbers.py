@@ -20,8 +20,13 @@ FOLLOWED = [
     lambda xp, x, a: (x * math.sin(a), x * np.exp(-a), x * xp.cos(a), x * float(abs(a))),
     lambda xp, x, a: (x * max(a, 0.01), x**a, 2.0 ** (x * a), x * divmod(a, 0.5)[1], a * 2),
     lambda xp, x, a: (x * (a * 1j).imag, isinstance(a, float), type(a), np.isscalar(a)),
+    lambda xp, x, a: (xp.linspace(-a, a, 3), xp.gradient(x, a), np.clip(x, a, 3)),
+    lambda xp, x, a: (x * np.interp(a, (0, 4), np.array([1, 9])), x * np.round(a, decimals=1)),
+    lambda xp, x, a: (y := x.copy(), y.__setitem__(y > 3, a), y.__setitem__(xp.arange(2), -a)),
+    lambda xp, x, a: (y := xp.ones((4, 2), int), y.__setitem__(x > 2, 2.7), x * a),
 ]
 FROZEN = [
+    lambda xp, x, a: (x.reshape(-1, *(1,) * int(a)), a * np.ones(2), np.linspace(0, a, 3)),
     lambda xp, x, a: (xp.roll(x, int(a)), xp.arange(int(a)), x[: int(a)], xp.linspace(0, a, 3)),
     lambda xp, x, a: (x * (2.0 if a > 2 else a), f"{a:.1f}", {a: 1}, [1.0] * int(a)),
     lambda xp, x, a: (x.astype("f") + xp.array([a, 1, 2, 3], "f"), x.dtype.type(a) * x),
@@ -81,6 +86,44 @@ async def test_a_step_number_as_an_index(graph, xp):
     for n in range(12):
         await step(u, wavelet, traces, n)
     yield traces, columns
+
+
+@replayed(captures=3)
+async def test_a_window_that_moves(graph, xp):
+    @graph
+    async def step(data, cache, n):
+        batch = data[2 * n : 2 * n + 2]  # the last one is shorter
+        cache[..., n : n + 2] = batch.sum(0)[:, None] + data[-n - 2 : -n - 1, 0]
+        cache[0, n + 1 : n + 3] = n
+        return batch.mean()
+
+    data, cache = xp.arange(45.0).reshape(15, 3), xp.zeros((3, 12), "f")
+    for n in range(8):
+        yield await step(data, cache, n), cache
+
+
+@replayed(captures=4)
+async def test_a_window_that_is_written_or_returned(graph, xp):
+    @graph
+    async def step(x, n):
+        x[n : n + 2] += 1
+        return x[n : n + 3]
+
+    x = xp.zeros(5)
+    for n in (0, 1, 2) * 3:
+        (await step(x, n)).__imul__(2)
+        yield x
+
+
+@replayed(captures=4)
+async def test_a_number_whose_type_alternates(graph, xp):
+    @graph
+    async def step(x, k):
+        return x + k if type(k) is int else x * k
+
+    x = xp.ones(2)
+    for n in range(12):
+        yield await step(x, n if n % 2 else n / 3)
 
 
 @replayed(captures=4)

@@ -2,6 +2,7 @@
 
 import collections
 import copy
+import datetime
 import functools
 import logging
 import math
@@ -266,3 +267,26 @@ async def test_a_cached_helper_needs_one_plain_run(installed):
 
     stats, caught = await compare(program)
     assert not caught and stats.plain_runs == (1 if aiogpu.backend() == "cuda" else 6)
+
+
+@replayed(captures=4)
+async def test_histories_that_grow(graph, xp):
+    class Solver:
+        def __init__(self):
+            self.states, self.times, self.norms, self.snapshots = [xp.ones(2)], [0.0], [], {}
+            self.recent, self.steps = collections.deque(maxlen=8), 0
+            self.dt = datetime.timedelta(seconds=0.5)
+
+        @graph
+        async def step(self):
+            self.states.append(self.states[-1] * 0.5 + wind.item(1))
+            self.times.extend([self.times[-1] + self.dt.total_seconds()])
+            self.norms += [abs(self.states[-1]).max()]
+            self.recent.append(self.times[-1])
+            self.snapshots[self.steps] = self.states[-1] + 1
+            self.steps += 1
+
+    solver, wind = Solver(), np.zeros(2)
+    for wind[1] in range(14):
+        await solver.step()
+    yield vars(solver)

@@ -295,7 +295,7 @@ async def test_the_hash_of_an_object(graph, xp):
 async def test_the_id_of_a_new_object(graph, xp):
     @graph
     async def make():
-        return (x := xp.ones(2)), id(x)  # here
+        return (x := xp.ones(2)), id(x)
 
     for _ in range(2):
         x, address = await make()
@@ -377,3 +377,27 @@ async def test_instances_share_a_capture_that_formats_no_address(graph, xp):
     for patch in [Patch() for _ in range(3)]:
         patch.level = 1
         yield await scale(patch)
+
+
+@replayed
+async def test_new_objects_that_are_told_apart_by_id(graph, xp):
+    @graph
+    async def backward(x):
+        a, b = Patch(), x * 2
+        gradients = {id(a): 1.0, id(b): 2.0}
+        return b * gradients[id(b)], id(a) == id(b), id(x) in gradients
+
+    x = xp.ones(2)
+    for _ in range(4):
+        yield await backward(x)
+
+
+@plain("id of an object that it has made")
+async def test_the_repr_of_a_new_object(graph, xp):
+    @graph
+    async def make():
+        return (patch := Patch()), repr(patch)  # here
+
+    for _ in range(2):
+        patch, text = await make()
+        yield repr(patch) == text
