@@ -4,7 +4,7 @@ import contextlib
 import mmap
 import threading
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 
@@ -16,22 +16,28 @@ _lock = threading.RLock()
 
 
 class ReadOnly:
-    """Holds an array, and the one that it is a view of, until `release`."""
+    """Holds arrays, and those that they are views of, until `release`."""
 
-    def __init__(self, host: HostArray) -> None:
+    def __init__(self, nbytes: int) -> None:
+        self._nbytes = nbytes  # of the upload
+        self._held: dict[int, HostArray] = {}
+        self._released = False
+
+    def add(self, arrays: Iterable[HostArray]) -> None:
         with _lock:
-            self._held = [array for array in _chain(host) if is_writable(array)]
-            for array in self._held:
-                _holds[id(array)] += 1
-                array.flags.writeable = False
-        self._nbytes = host.nbytes
+            for array in () if self._released else (a for view in arrays for a in _chain(view)):
+                if id(array) not in self._held and is_writable(array):
+                    self._held[id(array)] = array
+                    _holds[id(array)] += 1
+                    array.flags.writeable = False
 
     def release(self, only_larger: bool = False) -> None:
         """With `only_larger`, release the arrays that have other elements than the upload's."""
         with _lock:
-            for array in list(self._held):
+            self._released |= not only_larger
+            for array in list(self._held.values()):
                 if not only_larger or array.nbytes > self._nbytes:
-                    self._held = [other for other in self._held if other is not array]
+                    del self._held[id(array)]
                     _holds[id(array)] -= 1
                     if not _holds[id(array)]:
                         del _holds[id(array)]

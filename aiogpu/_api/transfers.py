@@ -1,5 +1,6 @@
 """Copies between the host and the device."""
 
+import asyncio
 import operator
 from collections.abc import Generator, Iterable, Sequence
 from functools import partial
@@ -8,7 +9,7 @@ from typing import Any, overload
 import numpy as np
 from numpy.typing import DTypeLike
 
-from aiogpu._api import host_arrays, nested
+from aiogpu._api import host_arrays, host_views, nested
 from aiogpu._api.array import Array
 from aiogpu._api.dlpack import SupportsDLPack
 from aiogpu._api.launch import Launch
@@ -32,15 +33,23 @@ from aiogpu._startup import runtime
 class _HeldUpload(Launch[Any]):
     """An upload that reads its host array later, and keeps it read-only until then."""
 
-    __slots__ = ("hold", "sample")
+    __slots__ = ("hold", "sample", "source")
 
     hold: host_arrays.ReadOnly
-    sample: bytes  # of the array at the call, since its older views cannot be locked
+    sample: bytes  # of the array at the call, since other tasks may have older views of it
+    source: HostArray | None  # until it has been read
 
     def __await__(self) -> Generator[Any, None, Any]:
         # Its task cannot change the array now, and other tasks may be filling the array's base.
         self.hold.release(only_larger=True)
-        return super().__await__()
+        try:
+            return (yield from super().__await__())
+        except asyncio.CancelledError:
+            if (source := self.source) is not None:  # the task goes on, and the upload too
+                self.hold.add(filter(host_arrays.can_be_held, host_views.views_in_reach(source)[0]))
+            raise
+        finally:
+            del self  # the traceback holds this frame
 
     def queue(self, state: State, _: Outcome, uses: list[Use], host: HostArray, out: Any) -> None:
         try:
@@ -54,6 +63,7 @@ class _HeldUpload(Launch[Any]):
             message = "upload()'s host array was changed through another view while it was read"
             self.fail(AiogpuError(f"{message}: await the upload first, or upload a copy"))
         self.hold.release()
+        self.source = None
 
 
 class _Download(Launch[HostArray]):
@@ -90,7 +100,8 @@ def upload(host: Any, out: Any = None) -> Launch[Any]:
 
     `host` is a NumPy array in any layout or byte order, a list of numbers, an array with DLPack,
     or nested dicts, lists, tuples and dataclasses of those. Up to 1 MiB is copied at once. A
-    larger NumPy array is read-only until the launch is done, also if an await is cancelled. ::
+    larger NumPy array is read-only until the launch is done, also if an await is cancelled, and so
+    are the task's views of it. ::
 
         x = await aiogpu.upload(np.load("signal.npy", mmap_mode="r"))
     """
@@ -121,13 +132,11 @@ def upload(host: Any, out: Any = None) -> Launch[Any]:
     memory = state.runtime.host
     behind = memory.parts is not None and _is_due(memory, source)
     if behind or source.nbytes > SMALL:
-        # We cannot stop writes to what NumPy only borrows, such as a bytearray or a tensor.
-        is_ours = isinstance(host, np.ndarray) or source.flags.owndata
-        holds = is_ours and host_arrays.can_be_held(source)
-        if holds or behind:
+        arrays, is_safe = _to_hold(host, source)
+        if is_safe or behind:
             held = _HeldUpload("upload", state)
-            named = host if isinstance(host, np.ndarray) else source
-            held.hold = host_arrays.ReadOnly(named if holds else np.empty(0))
+            held.hold, held.source = host_arrays.ReadOnly(source.nbytes), source
+            held.hold.add(arrays)
             held.sample = b"" if behind else host_arrays.sample(source)
             state.launch(held, "transfer", held.queue, uses, source, out)
             Call(state.driver.poller, held.event, bool)  # a GPU's progress shows only when polled
@@ -240,6 +249,19 @@ def _uses(state: TaskState, call: str, array: Any, host: Any) -> list[Use]:
     if array.nbytes == blocks[0].size:
         return [(blocks[0], None, up)]
     return uses_of([whole(0, kind, up)], addresses, blocks)
+
+
+def _to_hold(host: Any, source: HostArray) -> tuple[list[HostArray], bool]:
+    """The arrays to make read-only, and whether the task then cannot change `source`."""
+    # We cannot stop writes to what NumPy only borrows, such as a bytearray or a tensor.
+    if not (isinstance(host, np.ndarray) or source.flags.owndata):
+        return [], False
+    arrays, is_safe = [host if isinstance(host, np.ndarray) else source], True
+    if not (isinstance(host, list | tuple) or host_views.is_awaited_at_once()):
+        views, is_safe = host_views.views_in_reach(source)
+        arrays += views
+    lockable = list(filter(host_arrays.can_be_held, arrays))
+    return lockable, is_safe and len(lockable) == len(arrays)
 
 
 def _use_host(state: State, host: HostArray, write: bool) -> None:

@@ -101,5 +101,9 @@ def within_a_graph(uses: Sequence[Use], escaped: Block) -> Iterator[Use]:
     for block, _, _ in uses:
         if block is _MARKER:
             yield escaped, None, True
-        elif block is FOREIGN or any(block in each.escaped for each in list(_devices.values())):
+        elif has_escaped(block):
             yield escaped, None, False
+
+
+def has_escaped(block: Block) -> bool:
+    return block is FOREIGN or any(block in each.escaped for each in list(_devices.values()))

@@ -257,17 +257,6 @@ class TestHostArrays:
         view[:] = buffer[-1] = 2
         assert [await read(queued.result()) for queued in uploads] == [1, 1]
 
-    @pytest.mark.parametrize("alias", [lambda a: a.reshape(2, -1), lambda a: np.asarray(a.data)])
-    async def test_a_write_through_an_older_view_fails_the_upload(self, alias):
-        buffer = aiogpu.empty_pinned(300_000)
-        buffer[:] = 1
-        view = alias(buffer)
-        with Latch():
-            queued = aiogpu.upload(buffer)
-            view[...] = 2
-        with pytest.raises(aiogpu.AiogpuError, match="changed through another view"):
-            await queued
-
     @pytest.mark.parametrize("make", [np.empty, aiogpu.empty_pinned])
     async def test_a_download_may_follow_it_into_the_buffer(self, xp, make):
         buffer, twos = make(300_000), xp.full(300_000, 2.0)
