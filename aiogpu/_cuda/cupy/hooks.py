@@ -248,6 +248,7 @@ def table(
         "is_capturing is_non_blocking priority",
         lending.keeping_the_ptr,
     )
+    yield Hook("cupy.cuda.stream:Stream", "__del__", lending.keeping_the_ptr)
 
     # Debug mode reports these. One task's capture must not make another's call fail.
     yield Hook("cupy.cuda.stream:_BaseStream Event", "synchronize", waiting.for_a_stream_or_event)

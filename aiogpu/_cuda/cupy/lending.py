@@ -14,6 +14,7 @@ from aiogpu._cuda.cupy.operations import run
 from aiogpu._cuda.cupy.signatures import argument, parameters_of
 from aiogpu._cuda.cupy.states import is_outside, is_the_users_call, running
 from aiogpu._patches import Function
+from aiogpu._runtime.threads import Untracked
 from aiogpu._runtime.unseen import UNSEEN
 
 _QUEUES_NOTHING = re.compile(r"^_|^check|[Cc]reate|[Dd]estroy|[Bb]ufferSize|[GSgs]et[A-Z]")
@@ -27,6 +28,8 @@ def _read_ptr(handle: Any) -> int:
     ptr: int = attributes["ptr"]
     if ptr > streamLegacy and is_outside(sys._getframe(1)) and not (state := running()).depth:
         attributes["_aiogpu_lent"] = True  # for whoever enters it later
+        if type(state) is Untracked:
+            return ptr
         streams = (*state.user_streams, *(lease.stream for lease in state.leases.values()))
         if any(stream.ptr == ptr for stream in streams):  # type: ignore[attr-defined]
             state.lend()
