@@ -7,9 +7,14 @@ Both backends offer the functions that CuPy has. ::
     blurred = await aiogpu.launch(ndimage.gaussian_filter, image, 2.0)
 """
 
+import copy
+import functools
 import sys
+from collections.abc import Callable
 from types import ModuleType
 from typing import Any
+
+import numpy as np
 
 from aiogpu._startup import runtime
 
@@ -17,11 +22,44 @@ __all__ = ["fft", "linalg", "ndimage", "signal", "special", "stats"]
 __path__: list[str] = []  # so that `import aiogpu.scipy.fft` finds the modules below
 
 
+@functools.cache
+def _entropy(entropy: Callable[..., Any]) -> Callable[..., Any]:
+    """CuPy's divides its arguments by their sums, in place."""
+
+    @functools.wraps(entropy, updated=())
+    def on_copies(pk: Any, qk: Any = None, *args: Any, **kwargs: Any) -> Any:
+        return entropy(copy.copy(pk), copy.copy(qk), *args, **kwargs)
+
+    return on_copies
+
+
+@functools.cache
+def _lfilter(lfilter: Callable[..., Any]) -> Callable[..., Any]:
+    """CuPy's takes a state of SciPy's length too, and then gives wrong values."""
+
+    @functools.wraps(lfilter, updated=())
+    def checked(b: Any, a: Any, x: Any, axis: int = -1, zi: Any = None) -> Any:
+        if not (np.ndim(b) and np.ndim(a)):
+            raise TypeError("lfilter() takes arrays for `b` and `a`: write xp.ones(1) for 1")
+        if zi is not None and np.shape(zi)[axis] != (length := len(b) + len(a) - 2):
+            raise ValueError(
+                f"`zi` needs {length} values along the axis, not {np.shape(zi)[axis]}: as in CuPy, "
+                "it holds the last len(b) - 1 inputs, and then the last len(a) - 1 outputs"
+            )
+        return lfilter(b, a, x, axis, zi)
+
+    return checked
+
+
+_MENDED = {"entropy": _entropy, "lfilter": _lfilter}
+
+
 class _Submodule(ModuleType):
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__"):
             raise AttributeError(name)
-        return getattr(self._target(), name)
+        value = getattr(self._target(), name)
+        return _MENDED[name](value) if name in _MENDED else value
 
     def __dir__(self) -> list[str]:
         return dir(self._target())

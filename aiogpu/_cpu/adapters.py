@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from aiogpu._cpu import pool
+from aiogpu._cpu import filters, pool
 from aiogpu._cpu.jobs import BRIEF
 from aiogpu._cpu.names import words
 
@@ -16,10 +16,13 @@ Function: TypeAlias = Callable[..., Any]
 
 _TAKE_A_DTYPE = words("integers randint random standard_exponential standard_gamma standard_normal")
 _BELOW_ONE = words("rand random random_sample")
+_POWERS: dict[float, Function] = {2: np.square, 0.5: np.sqrt, -1: np.reciprocal}
+_LONG_ROW = 512  # elements, from which a stable sort is slower than a quick one and its repair
 
 
 def adapted(function: Function) -> Function:
-    adapter = _ADAPTERS.get(getattr(function, "__name__", ""))
+    is_ndimages = "ndimage" in (getattr(function, "__module__", None) or "")
+    adapter = (_NDIMAGES if is_ndimages else _ADAPTERS).get(getattr(function, "__name__", ""))
     return function if adapter is None else functools.partial(adapter, function)
 
 
@@ -36,7 +39,81 @@ def _copied(function: Function, *args: Any, **kwargs: Any) -> Any:
 
 def _stable(function: Function, a: Any, axis: Any = -1, kind: Any = None) -> Any:
     """CuPy keeps equal elements in their order."""
-    return function(a, axis, kind or "stable")
+    if axis is None or not a.ndim:
+        a, axis = a.ravel(), -1 if axis is None else axis
+    rows = a.swapaxes(axis, -1)
+    if a.itemsize <= 2 or a.dtype.kind == "c" or not _LONG_ROW <= rows.shape[-1] < 1 << 31:
+        return function(a, axis, "stable")
+    order = rows.argsort()
+    ranked = np.take_along_axis(rows, order, -1)
+    before = ranked[..., :-1]
+    rises = (ranked[..., 1:] != before) & (before == before)  # NaNs come last, and are all equal
+    if not rises.all():  # sort again, by rank and then by position
+        order[..., 1:] |= rises.cumsum(-1) << 32
+        order.sort()
+        order &= (1 << 32) - 1
+    return order.swapaxes(axis, -1)
+
+
+def _sorted(function: Function, x: Any) -> Any:
+    return np.sort(function(x))
+
+
+def _power(function: Function, base: Any, exponent: Any, *args: Any, **kwargs: Any) -> Any:
+    """Takes the short ways that NumPy's `**` takes."""
+    is_inexact = type(base) is np.ndarray and base.dtype.kind in "fc"
+    if is_inexact and type(exponent) in (int, float) and exponent in _POWERS:
+        return _POWERS[exponent](base, *args, **kwargs)
+    return function(base, exponent, *args, **kwargs)
+
+
+def _histogram(
+    function: Function,
+    a: Any,
+    bins: Any = 10,
+    range: Any = None,
+    density: Any = None,
+    weights: Any = None,
+) -> Any:
+    """CuPy adds weights in 64 bits. A call that gave `bins` itself back could not be queued."""
+    if weights is not None:
+        weights = weights.astype({"f": float, "c": complex}.get(weights.dtype.kind, int))
+    counts, edges = function(a, bins, range, density, weights)
+    return counts, edges.copy()
+
+
+def _wrapping(function: Function, *args: Any, **kwargs: Any) -> Any:
+    """CuPy's default `mode`."""
+    before_mode = 3 if function.__name__ == "put" else 2
+    return function(*args, **(kwargs if len(args) > before_mode else {"mode": "wrap"} | kwargs))
+
+
+def saturated(data: Any, dtype: np.dtype[Any]) -> Any:
+    """`data`, ready to be cast as a GPU does it: floats saturate at 32 or 64 bits, and then wrap.
+
+    What NumPy makes of a float that the type cannot hold depends on the processor.
+    """
+    if dtype.kind not in "iu" or type(data) is not np.ndarray or data.dtype.kind != "f":
+        return data
+    wide = np.dtype(f"{dtype.kind}{max(dtype.itemsize, 4)}")
+    least, most, half = np.iinfo(wide).min, np.iinfo(wide).max, 1 << 8 * wide.itemsize - 1
+    if not data.size or (least <= float(data.min()) and float(data.max()) < half):
+        return data
+    with np.errstate(invalid="ignore"):
+        result = data.astype(wide)
+    nan = (least or half) if 8 in (data.itemsize, wide.itemsize) else 0
+    np.copyto(result, least, where=data <= np.float64(least))
+    np.copyto(result, most, where=data >= np.float64(most))
+    np.copyto(result, nan, where=np.isnan(data))
+    return result
+
+
+def astype(a: Any, dtype: np.dtype[Any], order: Any, casting: Any = "unsafe") -> Any:
+    return (saturated(a, dtype) if casting == "unsafe" else a).astype(dtype, order, casting)
+
+
+def _setitem(function: Function, a: Any, key: Any, value: Any) -> None:
+    function(a, key, saturated(value, a.dtype))
 
 
 def _on_the_host(function: Function, *args: Any, **kwargs: Any) -> Any:
@@ -47,11 +124,18 @@ def _on_the_host(function: Function, *args: Any, **kwargs: Any) -> Any:
     return [tuple(map(int, position)) for position in found]
 
 
+_NDIMAGES = dict.fromkeys(words("maximum_position minimum_position"), _on_the_host)
 _ADAPTERS: dict[str, Function] = {
     **dict.fromkeys(words("allclose array_equal array_equiv count_nonzero matrix_rank"), _as_array),
-    **dict.fromkeys(words("maximum_position minimum_position"), _on_the_host),
+    **dict.fromkeys(words("put ravel_multi_index"), _wrapping),
+    **{name: getattr(filters, name) for name in words("lfilter lfilter_zi lfiltic")},
+    **{name: getattr(filters, name) for name in words("sosfilt sosfilt_zi")},
     "argsort": _stable,
     "diag": _copied,
+    "histogram": _histogram,
+    "power": _power,
+    "setitem": _setitem,
+    "unique_values": _sorted,
 }
 
 
@@ -63,6 +147,8 @@ def drawing(method: Any) -> Function:
 
     def draw(*args: Any, **kwargs: Any) -> Any:
         dtype = kwargs.pop("dtype", None) if converts else None
+        if converts and args and isinstance(args[-1], str | type | np.dtype):
+            args, dtype = args[:-1], args[-1]
         result = _as_array(method, *args, **kwargs)
         if dtype is None:
             return result

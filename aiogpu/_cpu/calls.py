@@ -94,7 +94,7 @@ class Call:
         elif kind in _PLAIN or kind is slice:
             pass
         elif kind is tuple or kind is list:
-            return kind(map(self._capture, value))
+            return kind(value if _is_plain(value) else map(self._capture, value))
         elif isinstance(value, np.generic):
             self.foreign |= kind is np.void
         elif isinstance(value, _HOSTS):
@@ -162,12 +162,16 @@ class Call:
         return array
 
 
+def _is_plain(items: Any) -> bool:
+    return _PLAIN.issuperset(map(type, items))
+
+
 def _unwrap(value: Any, get: Callable[[ndarray], Any]) -> Any:
     kind = type(value)
     if kind is ndarray:
         return get(value)
     if kind is tuple or kind is list:
-        return kind([_unwrap(item, get) for item in value])
+        return value if _is_plain(value) else kind([_unwrap(item, get) for item in value])
     if kind is dict:
         return {name: _unwrap(item, get) for name, item in value.items()}
     return value

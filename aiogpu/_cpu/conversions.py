@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from aiogpu._cpu import adapters
 from aiogpu._cpu.arrays import check_dtype, ndarray, view_of
 from aiogpu._cpu.elementwise import assign
 from aiogpu._cpu.operations import Operation
@@ -15,7 +16,7 @@ from aiogpu._cpu.refusals import refuse_mixture
 from aiogpu._cpu.traits import Traits
 from aiogpu._runtime.failures import Outcome
 
-_astype = Operation(np.ndarray.astype, Traits(np.ndarray.astype, "numpy"))
+_astype = Operation(adapters.astype, Traits(np.ndarray.astype, "numpy"))
 _flatten = Operation(np.ndarray.flatten, Traits(np.ndarray.flatten, "numpy"))
 _empty_like = Operation(np.empty_like, Traits(np.empty_like, "numpy"))
 

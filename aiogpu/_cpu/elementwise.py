@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from aiogpu._cpu import jobs, pool
+from aiogpu._cpu.adapters import adapted, saturated
 from aiogpu._cpu.arrays import check_dtype, ndarray, own, promise, release, uses_of
 from aiogpu._cpu.jobs import BRIEF, NOT_NOW, is_idle, is_quiet
 from aiogpu._cpu.memory import Block, running
@@ -30,7 +31,7 @@ class Ufunc(Operation):
     """Takes a short way for device arrays and scalars, with no option but `out`."""
 
     def __init__(self, ufunc: np.ufunc) -> None:
-        super().__init__(ufunc, Traits(ufunc, "numpy"))
+        super().__init__(adapted(ufunc), Traits(ufunc, "numpy"))
         self.inputs = ufunc.nin if ufunc.nout == 1 and ufunc.signature is None else -1
         self.brief = max(self.traits.brief, BRIEF)
 
@@ -144,7 +145,7 @@ def assign(target: ndarray, value: Any) -> None:
     on_device = type(value) is ndarray
 
     def work() -> None:
-        view[...] = value._data if on_device else value
+        view[...] = saturated(value._data, view.dtype) if on_device else value
 
     if view.size <= 4 * BRIEF and is_idle(state):
         with lock:

@@ -10,6 +10,7 @@ import numpy as np
 
 from aiogpu._compiler.ir import HostArray
 from aiogpu._cpu import jobs
+from aiogpu._cpu.adapters import adapted
 from aiogpu._cpu.arrays import ndarray, uses_of, view_of
 from aiogpu._cpu.elementwise import SCALARS, Ufunc, assign
 from aiogpu._cpu.jobs import NOT_NOW
@@ -40,7 +41,7 @@ _BINARY |= {"lshift": np.left_shift, "rshift": np.right_shift, "matmul": np.matm
 def _operation(function: Callable[..., Any], exact: bool) -> Operation:
     traits = Traits(function, "operator")
     traits.exact = exact
-    return Operation(function, traits)
+    return Operation(adapted(function), traits)
 
 
 def _flat_getitem(array: HostArray, key: Any) -> Any:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -53,6 +54,8 @@ class Operation:
         """With `launch`, the call is all of that launch, so nobody needs its result yet."""
         traits = self.traits
         traits.rules.check(args, kwargs)
+        if traits.rules.converts and not traits.takes_host:
+            args, kwargs = self._with_uploads(args, kwargs)
         call = Call(args, kwargs, traits.takes_host)
         call.keeps_order = traits.keeps_order
         state = current.state or current.find()
@@ -107,6 +110,22 @@ class Operation:
         if forecast is None or forecast is trials.VIEW:
             return jobs.wait_for(state, uses, compute)
         return self._queue(state, call, uses, forecast)
+
+    def _with_uploads(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any]:
+        """Copy the host arrays that CuPy would convert. `Call` refuses any that are left."""
+        if np.ndarray not in map(type, (*args, *kwargs.values())):
+            return args, kwargs
+        rules, written = self.traits.rules, self.traits.written(args, kwargs)
+
+        def upload(parameter: str | None, value: Any) -> Any:
+            converts = type(value) is np.ndarray and rules.takes_host(parameter)
+            if not converts or any(value is output for output in written):
+                return value
+            check_dtype(value.dtype)
+            return own(value.copy("K"), running.device)
+
+        names = itertools.chain(self.traits.parameters or (), itertools.repeat(None))
+        return tuple(map(upload, names, args)), {k: upload(k, v) for k, v in kwargs.items()}
 
     def _is_view(self, call: Call) -> bool:
         """Its other arguments, such as the places to split at, would have to be read."""

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import inspect
 import re
+from collections import defaultdict
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,6 +16,15 @@ from aiogpu._cpu.names import SHARED, words
 
 _AS_ON_A_GPU = "on a GPU, so the CPU backend refuses it too"
 
+
+def _by_name(table: dict[str, str]) -> defaultdict[str, frozenset[str]]:
+    found = defaultdict[str, frozenset[str]](frozenset)
+    for names, text in table.items():
+        for name in names.split():
+            found[name] |= words(text)
+    return found
+
+
 _UFUNC_METHODS = {
     "accumulate": words("add multiply"),
     "at": words("add bitwise_and bitwise_or bitwise_xor maximum minimum subtract"),
@@ -20,10 +32,9 @@ _UFUNC_METHODS = {
     "reduceat": words("add"),
 }
 _UFUNC_OPTIONS = words("order signature subok where")
-_OPTIONS = words("correction initial like nan_policy orthogonalize stable where workers")
-_OPTIONS_BY_NAME = {
-    name: words(options)
-    for names, options in {
+_OPTIONS = words("correction initial like orthogonalize stable where workers")
+_OPTIONS_BY_NAME = _by_name(
+    {
         "arange array asanyarray asarray astype empty eye full full_like linspace": "device",
         "ones ones_like zeros zeros_like fftfreq rfftfreq": "device",
         "nanstd nanvar std var": "mean",
@@ -32,30 +43,75 @@ _OPTIONS_BY_NAME = {
         "argpartition isin partition": "kind",
         "lexsort trim_zeros": "axis",
         "cholesky": "upper",
-        "count_nonzero": "keepdims",
+        "clip": "max min",
+        "count_nonzero entropy trim_mean": "keepdims",
+        "entropy trim_mean": "nan_policy",
+        "gaussian_filter1d": "radius",
         "indices": "sparse",
         "take": "mode",
         "unique": "sorted",
         "unpackbits": "count",
-    }.items()
-    for name in names.split()
-}
+    }
+)
 
 # Parameters of these names take device arrays only...
 _OPERANDS = words("""
     A a a1 a2 a_max a_min ar ar1 ar2 array ary b condition element fp in1 in2 input labels m mask
     prototype src structure test_elements v weights x x1 x2 xp y z
 """)
-# ...but for these functions, which CuPy lets convert a list.
+# ...but for these functions, which CuPy lets convert a list or a host array.
 _CONVERT = words("""
     allclose array around asanyarray asarray asarray_chkfinite average bandwidth beta choice
     compress csd czt diag diff extract fftshift gauss_spline ifftshift imag isclose iscomplex
     iscomplexobj isreal isrealobj isscalar iterable iterate_structure lu_factor min_scalar_type ndim
     place polyval put real require resize round shape tile tril triu unwrap vander
+    append block_diag chirp cross decimate einsum find_peaks periodogram resample resample_poly
+    spectrogram stft welch
 """)
+# It converts parameters of these names in any function...
+_CONVERTED = words("bins footprint indices obj pad_width q shift zi")
+# ...and never these.
+_OPERANDS_BY_NAME = _by_name(
+    {
+        "affine_transform map_coordinates": "coordinates matrix",
+        "center_of_mass mean standard_deviation sum sum_labels variance": "index",
+        "choose": "choices",
+        "compress": "a",
+        "delete extract": "arr",
+        "digitize": "bins",
+        "entropy": "pk qk",
+        "hilbert medfilt": "volume x",
+        "lexsort": "keys",
+        "lfilter lfilter_zi lfiltic sosfilt sosfilt_zi": "a b sos",
+        "polyval": "p",
+        "toeplitz": "c r",
+    }
+)
+_REPEATED = words("binary_closing binary_dilation binary_erosion binary_opening")
 _TAKE_NUMBERS = words("array_equiv kron")
 _IS_STRICT = re.compile(r"numpy(\.fft|\.linalg)?|scipy\..*")
 _OPERANDS_OF_SIGNAL = words("in1 in2")  # most of its functions convert
+
+
+def _at(ufunc: str, a: Any, *_: Any) -> str | None:
+    is_sum = ufunc == "add"
+    types = "iI" if ufunc == "subtract" else "iIlLqQ" + "fd" * ("bit" not in ufunc) + "e" * is_sum
+    if a.dtype.char in types:
+        return None
+    return f"{ufunc}.at() takes no {a.dtype} {_AS_ON_A_GPU}. Use add.at(), on 32 or 64 real bits"
+
+
+def _morphology(function: Callable[..., Any], *args: Any, **kwargs: Any) -> str | None:
+    given = inspect.signature(function).bind(*args, **kwargs).arguments
+    if given.get("iterations", 1) == 1 or given.get("brute_force"):
+        return None
+    return f"`iterations` is not offered without brute_force=True {_AS_ON_A_GPU}"
+
+
+def _choice(a: Any, size: Any = None, replace: bool = True, p: Any = None) -> str | None:
+    if size is not None and (replace or p is None):
+        return None
+    return f"choice() needs a size, and takes no `p` with replace=False, {_AS_ON_A_GPU}"
 
 
 def check_name(owner: str, name: str) -> None:
@@ -74,23 +130,39 @@ class Rules:
         self, function: Callable[..., Any], module: str, parameters: tuple[str, ...]
     ) -> None:
         self.name = name = getattr(function, "__name__", "")
-        self.missing = ""
-        self.options = _OPTIONS | _OPTIONS_BY_NAME.get(name, frozenset())
+        self.lacks: Callable[..., str | None] | None = None
+        """Takes a call's arguments, and says why CuPy does not."""
+        self.options = _OPTIONS | _OPTIONS_BY_NAME[name]
         operands = _OPERANDS_OF_SIGNAL if module.startswith("scipy.signal") else _OPERANDS
         owner = getattr(function, "__self__", None)
         if isinstance(function, np.ufunc):
             self.options, operands = _UFUNC_OPTIONS, frozenset(parameters)
         elif isinstance(owner, np.ufunc):
-            operands = words("array A B")
+            operands = words("array")
             if name in _UFUNC_METHODS and owner.__name__ not in _UFUNC_METHODS[name]:
-                self.missing = f"{owner.__name__}.{name}()"
+                self.lacks = lambda *_, **__: (
+                    f"there is no {owner.__name__}.{name}() {_AS_ON_A_GPU}. Write it with other "
+                    "functions, such as max() for maximum.reduce(), or as a kernel"
+                )
+            elif name == "at":
+                self.lacks = partial(_at, owner.__name__)
         elif name in _CONVERT or not _IS_STRICT.fullmatch(module):
             operands = frozenset()
+        if name in _REPEATED:
+            self.lacks = partial(_morphology, function)
+        elif name == "choice":
+            self.lacks = _choice
         if module == "numpy.fft":
             self.options |= {"out"}
         elif name == "copyto":
             self.options -= {"where"}
+        elif function is np.ndarray.clip:
+            self.options -= {"max", "min"}
+        if _IS_STRICT.fullmatch(module):
+            operands |= _OPERANDS_BY_NAME[name]
         self.operands = operands - {"out"}
+        self.converts_all = name in _CONVERT
+        self.converts = self.converts_all or not _CONVERTED.isdisjoint(parameters)
         first = {*parameters[:1]} & self.operands
         self.needs_array = first <= {"a", "ar", "input"} and first and name not in _TAKE_NUMBERS
         self.counts = words({"numpy": "shape", "numpy.random": "size"}.get(module, ""))
@@ -100,11 +172,8 @@ class Rules:
         self.positions = [(n, p) for n, p in enumerate(parameters) if p in watched]
 
     def check(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        if self.missing:
-            raise NotImplementedError(
-                f"there is no {self.missing} {_AS_ON_A_GPU}. Write it with other functions, such "
-                "as max() for maximum.reduce(), or as a kernel"
-            )
+        if self.lacks and (reason := self.lacks(*args, **kwargs)):
+            raise NotImplementedError(reason)
         if self.needs_array and args and type(args[0]) in (int, float, complex, bool):
             raise TypeError(
                 f"{self.name}() takes no number for an array {_AS_ON_A_GPU}. Write xp.asarray(n)"
@@ -115,6 +184,9 @@ class Rules:
             self._check(parameter, args[position])
         for parameter, value in kwargs.items():
             self._check(parameter, value)
+
+    def takes_host(self, parameter: str | None) -> bool:
+        return parameter not in self.operands and (self.converts_all or parameter in _CONVERTED)
 
     def _check(self, parameter: str, value: Any) -> None:
         if parameter in self.options:

@@ -51,7 +51,7 @@ EXACT = words("""
     accumulate all allclose amax amin angle any append argmax argmin argpartition argsort around
     array array_equal array_equiv astype average choose clip column_stack concat concatenate
     conj conjugate convolve copy copyto corrcoef correlate count_nonzero cov cross cumprod cumsum
-    cumulative_prod cumulative_sum diag diagflat diff digitize dot dstack ediff1d einsum fill
+    cumulative_prod cumulative_sum diagflat diff digitize dot dstack ediff1d einsum fill
     fill_diagonal fix flatten getitem gradient hstack i0 inner interp isclose iscomplex isin
     isneginf isposinf isreal kron lexsort matmul max mean median meshgrid min nan_to_num
     nanargmax nanargmin nancumprod nancumsum nanmax nanmean nanmedian nanmin nanprod
@@ -165,10 +165,14 @@ class Traits:
         name = self.name
         if name == "where":
             return len(args) == 3
+        if name == "diag":  # any but the main one may end at either edge
+            return len(args) == 1 and not kwargs
         if name == "arange":
             return len(args) < 3 and set(kwargs) <= {"dtype"} and all(type(n) is int for n in args)
         if name.startswith("histogram"):  # bins may be chosen by a named rule
-            return arrays == 1 and not any(type(arg) is str for arg in (*args, *kwargs.values()))
+            return (arrays == 1 or name == "histogram") and not any(
+                type(arg) is str for arg in (*args, *kwargs.values())
+            )
         if name in MAKERS:
             return not name.endswith("_indices") and (not arrays or name in ("full", "linspace"))
         return self.exact or (name in EXACT_FOR_ONE_ARRAY and arrays == 1)

@@ -11,7 +11,7 @@ x.cumsum(); xp.cumprod(x, 0); xp.multiply.accumulate(x); xp.diff(x, 2); xp.gradi
 x.argsort(0); xp.partition(v, 20); xp.searchsorted(v, x); x.copy(); x.astype("f"); x.flatten("F")
 x.T.reshape(-1, 7) + 0; x.T.ravel() + 0; xp.asarray(x, "f"); xp.array([x, y]); xp.roll(x, 11, 0)
 xp.concatenate([x, y]); xp.stack([x, y], 1); xp.hstack([v, v[:11]]); xp.pad(x, 12); xp.tile(v, 3)
-xp.where(x > y, x, 0); x.clip(0.2, y); x.round(2); xp.triu(x, -10); x.repeat(2, 0); xp.diag(v, -12)
+xp.where(x > y, x, 0); x.clip(0.2, y); x.round(2); xp.triu(x, -10); x.repeat(2, 0)
 x[i]; x[i, 1:]; x[[1, 20], [2, 13]]; x.take(i); xp.interp(x, v, v); xp.convolve(v, v[:12], "valid")
 xp.fft.fft(x); xp.fft.rfft(v); xp.fft.irfft(x, 45); xp.fft.fftn(x + 1j); xp.fft.fftshift(x)
 xp.linalg.solve(s, s); xp.linalg.inv(s); xp.linalg.svd(x, False); xp.linalg.eigh(s); xp.linalg.qr(x)
@@ -19,12 +19,14 @@ xp.linalg.cholesky(s); xp.linalg.slogdet(s); xp.histogram(x, 30); xp.meshgrid(v,
 sp.ndimage.gaussian_filter(x, 2); sp.ndimage.median_filter(x, 3); sp.fft.dct(x); sp.special.erf(x)
 sp.signal.fftconvolve(x, y); sp.linalg.lu_factor(s); sp.stats.zscore(x); xp.full_like(x, x[0, 0])
 sp.signal.filtfilt(v[:3], v[3:4], v); sp.special.logsumexp(x, 0); xp.nan_to_num(x)
+xp.histogram(x, v); xp.histogram(x, np.linspace(0, 1, 30)); xp.allclose(x, np.ones(14)); xp.diag(x)
 """
 # Their shapes are waited for.
 SHAPED_LATER = """
 x[x > 0.5]; xp.nonzero(x > y); xp.unique(x); xp.bincount(i, v[:25]); xp.kron(x, y); xp.append(s, s)
 sp.ndimage.zoom(x, 1.5); xp.sort(x[x > 0.5] * 2).cumsum(); xp.linalg.eigvals(s); x.flat[3:40:2]
 xp.packbits(x > y); sp.signal.welch(v, nperseg=16); xp.unique(x, return_counts=True)
+xp.diag(v, -12); xp.diag(x, -9); xp.diag(x.T, 10); xp.diag(x, k=-6)
 """
 # What they return is known only when they have run.
 WAIT = """

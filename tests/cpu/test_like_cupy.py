@@ -30,6 +30,11 @@ xp.add(x, 1, out=x, where=x > 1); xp.add(x, 1, order="F"); x.sum(where=x > 1); x
 xp.zeros(2, like=x); xp.asarray(x, device=None); xp.take(x, i, mode="clip"); xp.fft.fft(x, out=x)
 xp.fft.fft(x, 3, 1, None, x); sp.fft.fft(x, workers=2); xp.sort(x, kind="heapsort"); x.T.sort()
 xp.maximum.reduce(x); np.maximum.accumulate(x); xp.multiply.at(x, i, 2); x[:, 0].partition(1)
+xp.add.at(x + 0j, i, 1); xp.subtract.at(x, i, 1); xp.lexsort((i, i)); xp.choose(i, [i, i])
+xp.clip(x, min=1); xp.polyval([1, 2], x); xp.digitize(x, h[0]); xp.put(h, i, 1); xp.random.choice(3)
+sp.ndimage.binary_opening(x > 1, None, 2); sp.ndimage.map_coordinates(x, [i, i])
+sp.signal.lfilter(h[1], x[1], x); sp.signal.lfilter(x[1], 1, x); sp.ndimage.mean(x, x > 1, [0, 1])
+sp.signal.lfilter(x[1], x[1], x[0], zi=xp.zeros(2)); xp.take(x, i, 0, h)
 """
 TRUE = """
 (np.float64(2) < x).get().sum() == 3; (x == np.array(2.0)).get().sum() == 1
@@ -47,6 +52,12 @@ np.array(sp.ndimage.maximum_position(x)).tolist() == [1, 2]
 xp.random.rand(2, dtype="f").dtype == xp.random.normal(size=2, dtype="f").dtype == "f"
 xp.random.RandomState(1).randn(2, dtype="f").dtype == xp.random.random(2, dtype="f").dtype == "f"
 xp.diff([1, 3]).tolist() == [2]; xp.asarray([i[0], i[1]]).tolist() == [0, 1]
+xp.allclose(x, h); xp.histogram(x, h[1])[0].tolist() == [1, 2]; x.clip(min=4).get().sum() == 25
+xp.take(x, np.array([5])).item() == 5; xp.pad(i, np.array([1, 2])).shape == (5,)
+xp.histogram(x, 1, weights=x > 1)[0].item() == 4; xp.unique_values(i * -3).tolist() == [-3, 0]
+xp.put(x, i + 6, 9) or x[0].tolist() == [9, 9, 2]; xp.random.normal(0, 1, 2, "f").dtype == "f"
+sp.stats.entropy(x[0], x[1]) > 0 and (x.get() == h).all()
+sp.signal.lfiltic(x[1], x[1], x[0], x[1]).tolist() == [4, 3, 1, 0]
 """
 
 
@@ -81,6 +92,36 @@ def test_a_narrow_draw_is_never_rounded_up_to_one(xp):
 
 def test_results(xp):
     assert [expression for expression in each(TRUE) if not evaluate(expression, xp)] == []
+
+
+@pytest.mark.parametrize(
+    ("source", "target", "expected"),
+    [
+        ("f4", "u1", [0, 0, 2, 44, 255, 0]),
+        ("f8", "i4", [-(2**31), -1, 2, 300, 2**31 - 1, -(2**31)]),
+        ("f4", "i8", [-(2**63), -1, 2, 300, 2**63 - 1, -(2**63)]),
+    ],
+)
+def test_a_float_that_an_integer_type_cannot_hold(xp, source, target, expected):
+    x = xp.asarray(np.array([-1e20, -1.5, 2.5, 300, np.inf, np.nan], source))
+    assigned, scattered = put(xp.empty(6, target), ..., x), put(xp.empty(6, target), range(6), x)
+    assert x.astype(target).tolist() == assigned.tolist() == scattered.tolist() == expected
+
+
+@pytest.mark.backends("cpu")
+@pytest.mark.parametrize("axis", [0, 1, None])
+def test_a_long_argsort_is_stable(xp, axis):
+    values = np.random.default_rng(0).choice([np.nan, -0.0, 0.0, 1.0, np.inf], (520, 2))
+    for host in values, values.T, np.isnan(values) * 7, np.arange(1040.0).reshape(-1, 2)[::-1]:
+        assert (xp.argsort(xp.asarray(host), axis).get() == host.argsort(axis, "stable")).all()
+
+
+@pytest.mark.backends("cpu")
+def test_the_powers_that_take_a_short_way(xp):
+    for host in np.arange(1, 5), np.arange(1, 5, dtype="f"), np.arange(1, 5) * 1j:
+        for exponent in 2, 2.0, 0.5, -1.0:
+            result = (xp.asarray(host) ** exponent).get()
+            np.testing.assert_allclose(result, np.power(host, exponent), 1e-6, 1e-9, strict=True)
 
 
 @pytest.mark.backends("cuda")

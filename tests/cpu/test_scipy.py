@@ -44,3 +44,31 @@ async def test_results_with_names_and_methods_hold_device_arrays(xp):
     results = [peaks, properties["peak_heights"], system.num, counted.counts.max()]
     assert all(isinstance(result, xp.ndarray) for result in results)
     assert [result.tolist() for result in results] == [[1, 3], [2, 3], [2, 1], 2]
+
+
+@pytest.mark.parametrize("axis", [0, 1])
+async def test_a_filters_state_is_its_last_inputs_and_outputs(xp, axis):
+    host = np.random.default_rng(0).random((12, 12))
+    b, a, lfilter = np.array([1, 0.5, 0.2]), np.array([2, -0.5]), aiogpu.scipy.signal.lfilter
+    expected = scipy.signal.lfilter(b, a, host, axis)
+    state, pieces = xp.zeros((12, 3) if axis else (3, 12)), []
+    for chunk in np.split(host, 2, axis):
+        piece, state = lfilter(xp.asarray(b), xp.asarray(a), xp.asarray(chunk), axis, state)
+        pieces.append(piece.get())
+    np.testing.assert_allclose(np.concatenate(pieces, axis), expected)
+    latest = [host.take([-2, -1], axis), expected.take([-1], axis)]
+    np.testing.assert_allclose(state.get(), np.concatenate(latest, axis))
+
+
+@pytest.mark.hardware("most of cuSOLVER")
+async def test_filters_start_in_their_steady_state(xp):
+    signal, host = aiogpu.scipy.signal, np.random.default_rng(0).random(20)
+    sos, (b, a) = scipy.signal.butter(4, 0.2, output="sos"), scipy.signal.butter(2, 0.2)
+    for name, taps in ("sosfilt", [sos]), ("lfilter", [b, a]):
+        start = getattr(scipy.signal, f"{name}_zi")(*taps)
+        expected, _ = getattr(scipy.signal, name)(*taps, host, zi=start)
+        taps = [xp.asarray(tap) for tap in taps]
+        state = getattr(signal, f"{name}_zi")(*taps)
+        for part in slice(0, 9), slice(9, 20):
+            piece, state = getattr(signal, name)(*taps, xp.asarray(host[part]), zi=state)
+            np.testing.assert_allclose(piece.get(), expected[part])
