@@ -8,7 +8,7 @@ import functools
 import os
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from types import MethodType
 from typing import Any, cast
 
@@ -27,7 +27,7 @@ from aiogpu._cpu.streams import CpuStream
 from aiogpu._cpu.workers import Workers
 from aiogpu._errors import AiogpuError
 from aiogpu._runtime import watchers
-from aiogpu._runtime.backend import Backend, Caller, Memory
+from aiogpu._runtime.backend import Backend, Caller, KernelCall, Memory
 from aiogpu._runtime.blocks import Use
 from aiogpu._runtime.failures import Outcome
 from aiogpu._runtime.layouts import upload_layout
@@ -146,6 +146,15 @@ class CpuBackend(Backend):
             outcome.compute(kernels.run, (plan, args), {})
 
         _submit(state, outcome, uses, run, kernels.is_brief(plan))
+
+    def run_all(
+        self, state: Caller, outcome: Outcome, uses: list[Use], calls: Sequence[KernelCall]
+    ) -> None:
+        def run() -> None:
+            for plan, args, _ in calls:
+                outcome.compute(kernels.run, (plan, args), {})
+
+        _submit(state, outcome, uses, run, all(kernels.is_brief(call[0]) for call in calls))
 
     def upload(
         self, state: Caller, outcome: Outcome, uses: list[Use], host: HostArray, out: Any, now: bool

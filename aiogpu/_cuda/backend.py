@@ -59,6 +59,7 @@ class CudaBackend(Backend):
     block_at = staticmethod(block_at)
     build = staticmethod(kernels.build)
     run = staticmethod(kernels.run)
+    run_all = staticmethod(kernels.run_all)
 
     def __init__(self) -> None:
         super().__init__()

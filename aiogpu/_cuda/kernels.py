@@ -7,6 +7,7 @@ import functools
 import math
 import threading
 import weakref
+from collections.abc import Sequence
 from typing import Any
 
 import cupy
@@ -19,7 +20,7 @@ from aiogpu._compiler import cache, ir
 from aiogpu._compiler.printers import arguments, cuda_c
 from aiogpu._cuda.deferring import defer, queueing, would_block
 from aiogpu._cuda.streams import CudaStream
-from aiogpu._runtime.backend import Caller
+from aiogpu._runtime.backend import Caller, KernelCall
 from aiogpu._runtime.blocks import Use
 from aiogpu._runtime.failures import Outcome
 
@@ -134,6 +135,30 @@ def run(
         defer(state, outcome, uses, queueing(launch, args, compile_))
     if plan.log_words and not stream.captured:
         stream.then(lambda: outcome.compute(plan.read_log, (log,), {}))
+
+
+def run_all(state: Caller, outcome: Outcome, uses: list[Use], calls: Sequence[KernelCall]) -> None:
+    stream: Any = outcome.segment.stream
+    is_plain = not (stream.captured or stream.context.unqueued)
+    for plan, _, _ in calls:
+        is_loaded = plan.prepared and plan.prepared.function
+        if not is_loaded or plan.log_words or plan.program.takes_complex:
+            is_plain = False
+    if not is_plain:
+        for call in calls:
+            run(state, outcome, uses, *call)
+        return
+    ptr, (buffer, pointers) = stream.ptr, this_thread.arguments
+    state.begin(uses)
+    try:
+        for plan, _, values in calls:
+            prepared = plan.prepared
+            prepared.pack(buffer, 8, *values, prepared.fixed)
+            driver.launchKernel(prepared.function, *prepared.geometry, ptr, pointers, 0)
+    except RuntimeError as error:
+        outcome.fail(error)
+    finally:
+        state.end()
 
 
 def _launch(stream: CudaStream, prepared: Prepared, values: list[Any]) -> None:

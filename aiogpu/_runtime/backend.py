@@ -43,6 +43,10 @@ Shortcut: TypeAlias = Callable[[Any, tuple[Any, ...], Any, Any], Any]
 """Takes a `State`, and a kernel's arguments, `ndrange` and `group`. Gives None, or the launch."""
 
 
+KernelCall: TypeAlias = tuple[Plan, tuple[Any, ...], list[Any]]
+"""The last three arguments of `Backend.run`."""
+
+
 class Caller(Protocol):
     """The `State` of the task or thread that queues some work. Its methods are explained there."""
 
@@ -113,6 +117,12 @@ class Backend(ABC):
         values: list[Any],
     ) -> None:
         """Queue a kernel, compiling it in a thread if need be. `values` is from `describe`."""
+
+    @abstractmethod
+    def run_all(
+        self, state: Caller, outcome: Outcome, uses: list[Use], calls: Sequence[KernelCall]
+    ) -> None:
+        """Queue several kernels, which are ordered as one with all of their `uses`."""
 
     @abstractmethod
     def upload(

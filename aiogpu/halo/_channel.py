@@ -1,6 +1,5 @@
 """Carries one task's packed halos to its neighbours, one message each."""
 
-import functools
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -17,7 +16,7 @@ from aiogpu._mpi.world import TAKES_DEVICE_MEMORY
 from aiogpu._runtime.failures import Outcome
 from aiogpu._runtime.state import State
 from aiogpu._runtime.streams import Event, Events
-from aiogpu.halo._launches import Queue, launch
+from aiogpu.halo._launches import Calls, launch
 from aiogpu.halo._packing import Packing
 from aiogpu.halo._transfers import Beside, Transfer
 
@@ -49,7 +48,8 @@ class Channel:
         self._is_beside = False  # whether the latest exchange's copies go there
         self._ready: Event  # once it is reached, the latest exchange's messages can go
         self._emptying: Events = ()
-        self._carrying: Protocol | None = None
+        self.carrying: Protocol | None = None
+        """Await this before `send`: it is an exchange that its task gave up on."""
 
     async def open(self) -> None:
         """Meet the other ranks' channels, and tell them where their messages go."""
@@ -75,21 +75,16 @@ class Channel:
             inbox = inboxes[turn * size : (turn + 1) * size]
             self._turns.append(self._turn(inbox, outbox, near if taken else set(), theirs))
 
-    async def settle(self) -> None:
-        """Wait for an exchange that its task gave up on. Call this before `send`."""
-        if self._carrying is not None:
-            await self._carrying
-
     def send(self, fields: Sequence[Any]) -> None:
         """Queue the packing, and the copies to the host."""
         turn = self._next_turn(beside=False)
         if turn.download is None:
             self._start(turn, self._pack(fields))
         else:
-            self._start(turn, launch("send_halos", "launch", self._send, fields, turn.download))
+            self._start(turn, launch("send_halos", self._send, fields, turn.download))
 
-    def packer(self, fields: Sequence[Any]) -> Queue:
-        return functools.partial(self._pack.queue, fields=fields)
+    def packer(self, fields: Sequence[Any]) -> Calls:
+        return self._pack.calls(fields)
 
     def send_beside(self) -> None:
         """After a launch that ends with the `packer`: copy beside the work that follows."""
@@ -106,11 +101,11 @@ class Channel:
 
     def _start(self, turn: "_Turn", ready: Event, *others: Event) -> None:
         self._ready = ready
-        self._carrying = Protocol(self._carry(turn, (*self._emptying, ready, *others)))
+        self.carrying = Protocol(self._carry(turn, (*self._emptying, ready, *others)))
 
     async def receive(self, fields: Sequence[Any]) -> None:
         """Trade the messages, and queue the unpacking. A cancel does not keep others waiting."""
-        carrying, state = self._carrying, current_state()
+        carrying, state = self.carrying, current_state()
         assert carrying is not None
         if not state.driver.poller.spin_until_done(self._ready):
             try:
@@ -119,24 +114,24 @@ class Channel:
                 carrying.detach()
                 raise
         await carrying
-        self._carrying = None
+        self.carrying = None
         if (upload := self._turns[0].upload) is None:
             self._unpack(fields)
-        elif self._is_beside:
+        elif self._is_beside and state.last is not None and state.last.pending():
             self._emptying = (upload.on(self._beside),)
             self._unpack(fields)
         else:
-            self._emptying = (launch("receive_halos", "launch", self._receive, fields, upload),)
+            self._emptying = (launch("receive_halos", self._receive, fields, upload),)
 
     # On one stream, a kernel and its copies share a launch, which saves the host an event.
 
     def _send(self, state: State, outcome: Outcome, fields: Any, download: Transfer) -> None:
-        self._pack.queue(state, outcome, fields)
+        state.backend.run_all(state, outcome, *self._pack.calls(fields))
         download.queue(state, outcome)
 
     def _receive(self, state: State, outcome: Outcome, fields: Any, upload: Transfer) -> None:
         upload.queue(state, outcome)
-        self._unpack.queue(state, outcome, fields)
+        state.backend.run_all(state, outcome, *self._unpack.calls(fields))
 
     def _carry(self, turn: "_Turn", after: Events) -> Iterator[None]:
         for event in after:

@@ -8,28 +8,25 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable, Sequence
+from operator import itemgetter
 from typing import Any, NamedTuple, TypeAlias
 
 import aiogpu
 from aiogpu._asyncio.lookup import current_state
 from aiogpu._compiler.ir import Plan
+from aiogpu._runtime.backend import KernelCall
 from aiogpu._runtime.blocks import Use
 from aiogpu._runtime.entries import Entry
-from aiogpu._runtime.failures import Outcome
 from aiogpu._runtime.footprints import Footprint, uses_of, whole
-from aiogpu._runtime.observers import Kind
-from aiogpu._runtime.state import State
 from aiogpu._runtime.streams import Event
-from aiogpu.halo._partition import Ranges, paired
+from aiogpu.halo._partition import Cut, paired
 
-Queue: TypeAlias = Callable[[State, Outcome], None]
-"""Adds work to a launch that is under way."""
-_Pieces: TypeAlias = tuple[list[Plan], list[Footprint]]
+Calls: TypeAlias = tuple[list[Use], list[KernelCall]]
+"""Kernels that can be queued as one, and all that they use."""
+Pieces: TypeAlias = tuple[list[Plan], Plan, list[Footprint]]
+"""The plans of a launch's slabs and of its interior, and what they use."""
 
 _BATCH = 16
-
-# For the plan of a whole box, those of its pieces.
-_pieces: weakref.WeakKeyDictionary[Plan, dict[object, _Pieces]] = weakref.WeakKeyDictionary()
 
 
 class Planned:
@@ -42,51 +39,30 @@ class Planned:
         box: Any,
         group: Any = None,
         kwargs: Any = None,
-        check: Callable[[str, Entry], Plan] | None = None,
     ) -> None:
-        self._kernel, self._args, self._options = kernel, args, (group, kwargs, check)
-        state = current_state()
-        self._backend = state.backend
-        planned = kernel._plan(state, args, kwargs or {}, box, group)
-        entry, self.leaves, self.addresses, self.blocks = planned
-        assert entry.plan is not None
-        self.entry, self.plan = entry, check(kernel.__name__, entry) if check else entry.plan
-        self._footprints = entry.footprints
+        self._kernel, self._args, self._options = kernel, args, (group, kwargs)
+        planned = kernel._plan(current_state(), args, kwargs or {}, box, group)
+        self.entry, self.leaves, self.addresses, self.blocks = planned
+        assert self.entry.plan is not None
+        self.plan = self.entry.plan
 
     def uses(self) -> list[Use]:
-        return uses_of(self._footprints, self.addresses, self.blocks)
+        return uses_of(self.entry.footprints, self.addresses, self.blocks)
 
-    def queue(self) -> None:
-        run, call = self._backend.run, (self.uses(), self.plan, self.leaves, self.addresses)
-        launch(self._kernel.__name__, "launch", run, *call)
-
-    def queue_pieces(self, boxes: tuple[Ranges, ...], then: Queue | None = None) -> Event:
-        """Queue some pieces of the box as one launch, which is ordered as its whole arrays are."""
-        known = _pieces.get(self.plan) or _pieces.setdefault(self.plan, {})
-        plans, footprints = known.get(boxes) or known.setdefault(boxes, self._plan_pieces(boxes))
-        # The tracker passes over whole arrays that the same launch has used already.
-        leaves, addresses = self.leaves, self.addresses
-        uses = uses_of(footprints, addresses, self.blocks)
-
-        def queue(state: State, outcome: Outcome) -> None:
-            for plan in plans:
-                state.backend.run(state, outcome, uses, plan, leaves, addresses)
-            if then is not None:
-                then(state, outcome)
-
-        return launch(self._kernel.__name__, "launch", queue)
-
-    def _plan_pieces(self, boxes: Sequence[Ranges]) -> _Pieces:
-        if self.plan.program.group is None:  # or its items may count on lying side by side
-            boxes = paired(boxes)
-        plans = [Planned(self._kernel, self._args, box, *self._options).plan for box in boxes]
+    def pieces(self, cut: Cut, check: Callable[[str, Entry], Plan]) -> Pieces:
+        """They are ordered as their whole arrays are, which the tracker does quickest."""
+        # A kernel with groups of its own may count on its items lying side by side.
+        boxes = cut.slabs if self.plan.program.group else paired(cut.slabs)
+        kernel, args, options = self._kernel, self._args, self._options
+        entries = (Planned(kernel, args, box, *options).entry for box in (*boxes, cut.interior))
+        *slabs, interior = (check(kernel.__name__, entry) for entry in entries)
         used = enumerate(zip(self.plan.layouts, self.plan.boxes, strict=True))
         footprints = [
             whole(position, layout, write)
             for position, (layout, parts) in used
             for write in sorted({write for _, write in parts})
         ]
-        return plans, footprints
+        return slabs, interior, footprints
 
 
 def batches(count: int) -> list[range]:
@@ -105,45 +81,49 @@ class Repeated:
     ) -> None:
         self._kernel, self._ndrange, self._arguments = kernel, ndrange, arguments
         # By the fields' ids, for as long as they all live.
-        self._known: dict[object, tuple[list[_Call], list[weakref.ref[Any]]]] = {}
+        self._known: dict[object, tuple[list[Use], list[_Call], list[weakref.ref[Any]]]] = {}
 
     def __call__(self, fields: Sequence[Any]) -> Event:
-        return launch(self._kernel.__name__, "launch", self.queue, fields)
+        return run(self._kernel.__name__, *self.calls(fields))
 
-    def queue(self, state: State, outcome: Outcome, fields: Sequence[Any]) -> None:
-        """Add it to a launch that is under way."""
-        key, known = (state.place.device, *map(id, fields)), self._known
+    def calls(self, fields: Sequence[Any]) -> Calls:
+        key, known = (current_state().place.device, *map(id, fields)), self._known
         if (found := known.get(key)) is None:
-            calls = [self._plan(fields, batch) for batch in batches(len(fields))]
+            planned = [self._plan(fields, batch) for batch in batches(len(fields))]
             watches = [weakref.ref(field, lambda _: known.pop(key, None)) for field in fields]
-            found = known[key] = calls, watches
-        for uses, plan, others, places, addresses in found[0]:
-            leaves = list(others)
-            for place, position in places:
-                leaves[place] = fields[position]
-            state.backend.run(state, outcome, uses, plan, tuple(leaves), addresses)
+            uses = [use for some, _ in planned for use in some]
+            found = known[key] = uses, [call for _, call in planned], watches
+        return found[0], [(c.plan, c.leaves((*fields, *c.others)), c.addresses) for c in found[1]]
 
-    def _plan(self, fields: Sequence[Any], batch: range) -> _Call:
+    def _plan(self, fields: Sequence[Any], batch: range) -> tuple[list[Use], _Call]:
         planned = Planned(self._kernel, self._arguments(fields, batch), self._ndrange)
-        positions = {id(fields[n]): n for n in batch}
-        places = [(n, positions[id(x)]) for n, x in enumerate(planned.leaves) if id(x) in positions]
-        others = [None if id(leaf) in positions else leaf for leaf in planned.leaves]
-        return _Call(planned.uses(), planned.plan, others, places, planned.addresses)
+        ours = {id(fields[n]) for n in batch}
+        others = [leaf for leaf in planned.leaves if id(leaf) not in ours]
+        positions = {id(leaf): n for n, leaf in enumerate((*fields, *others))}
+        leaves = itemgetter(*(positions[id(leaf)] for leaf in planned.leaves))
+        return planned.uses(), _Call(planned.plan, others, leaves, planned.addresses)
 
 
 class _Call(NamedTuple):
     """A launch without its fields, which it must not keep alive."""
 
-    uses: list[Use]
     plan: Plan
-    others: list[Any]  # its arguments, with None for each field
-    places: list[tuple[int, int]]  # among those, and among the fields
+    others: list[Any]  # its other arguments
+    leaves: Callable[[Any], Any]  # picks its arguments from the fields and those
     addresses: list[Any]
 
 
-def launch(name: str, kind: Kind, queue: Callable[..., None], *args: Any) -> Event:
+def launch(name: str, queue: Callable[..., None], *args: Any) -> Event:
     """Call `queue(state, outcome, *args)` as one launch of the running task, and give its end."""
     state = current_state()
     queued: aiogpu.Launch[None] = aiogpu.Launch(name, state)
-    state.launch_told(queued, kind, queue, *args)
+    state.launch_told(queued, "launch", queue, *args)
+    return queued.event
+
+
+def run(name: str, uses: list[Use], calls: list[KernelCall]) -> Event:
+    """The same for some kernels."""
+    state = current_state()
+    queued: aiogpu.Launch[None] = aiogpu.Launch(name, state)
+    state.launch_told(queued, "launch", state.backend.run_all, uses, calls)
     return queued.event

@@ -97,6 +97,14 @@ class Axis:
                     )
 
 
+@dataclass(eq=False)
+class Cut:
+    """A box, as slabs that hold all that is sent, and the rest."""
+
+    slabs: list[Ranges]
+    interior: Ranges
+
+
 class Part:
     """One rank's share of a grid."""
 
@@ -161,12 +169,10 @@ class Part:
             if owner == self.rank
         ]
 
-    def slabs(
-        self, box: Ranges, sent: tuple[bool, ...], row: int, stagger: Stagger
-    ) -> tuple[tuple[Ranges, ...], Ranges] | None:
-        """Cut `box` into slabs that hold all that is sent, and the rest. None if it is thin.
+    def cut(self, box: Ranges, sent: tuple[bool, ...], row: int, stagger: Stagger) -> Cut | None:
+        """None if the box is thin, or if none of it is sent.
 
-        On the last axis they end at multiples of `row` cells, where there is room. `stagger` has
+        On the last axis the slabs end at multiples of `row` cells, where there is room. `stagger` has
         the axes along which any field that is sent is staggered.
         """
         rest, slabs = box, []
@@ -184,7 +190,7 @@ class Part:
                     ends = rest[n][:cut], rest[n][cut:]
                     slabs.append(replaced(rest, n, ends[side]))
                     rest = replaced(rest, n, ends[not side])
-        return tuple(slabs), rest
+        return Cut(slabs, rest) if slabs else None
 
 
 def paired(boxes: Sequence[Ranges]) -> list[Ranges]:

@@ -7,7 +7,7 @@ import math
 import operator
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import aiogpu
 from aiogpu._asyncio.lookup import current_state
@@ -17,10 +17,10 @@ from aiogpu._runtime.capture import CAPTURE, refuse_in_a_graph
 from aiogpu.halo import _walls
 from aiogpu.halo._channel import Channel
 from aiogpu.halo._fields import kind_of, plain, plain_kind
-from aiogpu.halo._halos import clear, field_of, flags_of
+from aiogpu.halo._halos import clear, field_of, flags_of, put
 from aiogpu.halo._layers import RIM, SPANNED, WRAP, WRAP_ALONE, Layers, layers_of
 from aiogpu.halo._packing import Packing
-from aiogpu.halo._partition import Part, Ranges
+from aiogpu.halo._partition import Cut, Part, Ranges
 from aiogpu.halo._whole import agreement
 from aiogpu.halo._work import Work, Workshop
 
@@ -40,19 +40,26 @@ class _FieldSet:
         self._plain_kinds = [plain_kind(kind) for kind in self.kinds]
         self.cut = functools.cache(self._cut)
 
-    def _cut(self, box: Ranges) -> tuple[tuple[Ranges, ...], Ranges] | None:
+    def _cut(self, box: Ranges) -> Cut | None:
         """The slabs and the interior, if that is worth it."""
         backend = aiogpu.backend()
         if math.prod(map(len, box)) < WORTH_HIDING[backend]:
             return None
         stagger = tuple(map(max, zip(*(kind.stagger for kind in self.kinds), strict=True)))
-        cut = self._part.slabs(box, self._sent, _ROWS[backend], stagger)
-        return cut if cut and cut[0] else None
+        return self._part.cut(box, self._sent, _ROWS[backend], stagger)
 
     @functools.cached_property
     def packings(self) -> tuple[Packing, Packing]:
         packing = functools.partial(Packing, self._part, self._plain_kinds, self._sent)
         return packing(out=True), packing(out=False)
+
+
+class _Seen(NamedTuple):
+    """Some fields that have been exchanged together."""
+
+    known: _FieldSet
+    blocks: list[Any]
+    watches: list[weakref.ref[Any]]
 
 
 class _Session:
@@ -79,6 +86,7 @@ class Stepper:
         self._workshop = Workshop(layers)
         self._sessions: weakref.WeakKeyDictionary[object, _Session] = weakref.WeakKeyDictionary()
         self._field_sets: dict[object, _FieldSet] = {}
+        self._seen: dict[object, _Seen] = {}  # by the fields' ids, for as long as they all live
         self._unwrapped: Stepper | None = None
 
     async def run(
@@ -91,7 +99,9 @@ class Stepper:
     ) -> None:
         task = asyncio.current_task()
         session = self._sessions.get(task) or self._sessions.setdefault(task, _Session())
-        known = self._field_sets.get(_signature(fields))
+        state = current_state()
+        seen = self._seen.get(ids := (state.place.device, *map(id, fields)))
+        known = seen.known if seen else self._field_sets.get(_signature(fields))
         key = (identity := _identity(fn), known.dtypes if known else _dtypes(fields))
         in_a_graph = (capture := CAPTURE.get()) is not None and capture.open
         sends = bool(fields) and any(self._sent)
@@ -124,46 +134,32 @@ class Stepper:
         if sends:
             plains = list(map(plain, fields)) if known.has_records else fields
             channel = session.channels.get(known) or await self._open(session, known)
-            await channel.settle()
-            await self._exchange(channel, known, plains, work)
+            if channel.carrying is not None:
+                await channel.carrying
+                channel.carrying = None
+            try:
+                if work and work.can_be_cut and (cut := known.cut(work.box)):
+                    work.compute_in_pieces(cut, channel.packer(plains), channel.send_beside)
+                elif work:
+                    work.compute(work.box)
+            finally:  # also after an error, or the other ranks would hang, not raise
+                if work:
+                    work.finish()
+                if channel.carrying is None:
+                    channel.send(plains)
+                await channel.receive(plains)
         elif work:
             _compute(work)
         if fields:
             self._edges.fill(fields, conditions)
-        for field in fields if self._is_watching else ():
-            clear(field_of(self._layers, field))
+        if self._is_watching:
+            self._note_fresh(seen or self._see(ids, known, fields), fields)
         if in_a_graph:
             return
-        if current_state().failures.unseen:
+        if state.failures.unseen:
             await _synchronize()
         if not sends:
             await asyncio.sleep(0)
-
-    async def _exchange(
-        self, channel: Channel, known: _FieldSet, fields: Sequence[Any], work: Work | None
-    ) -> None:
-        if work and work.can_be_cut and (cut := known.cut(work.box)):
-            # The slabs go first, which costs little on a device that either part would fill.
-            # The exchange then needs no kernel, so the interior cannot hold it up.
-            slabs, interior = cut
-            is_sent = False
-            try:
-                work.compute_slabs(slabs, channel.packer(fields))
-                channel.send_beside()
-                is_sent = True
-                work.compute(interior)
-            finally:  # also after an error, or the other ranks would hang, not raise
-                work.finish()
-                if not is_sent:
-                    channel.send(fields)
-                await channel.receive(fields)
-        else:
-            try:
-                if work:
-                    _compute(work)
-            finally:
-                channel.send(fields)
-                await channel.receive(fields)
 
     async def _first(
         self,
@@ -265,6 +261,20 @@ class Stepper:
         for field, _, flags in updated:
             clear(field, flags)
         _accept(work)
+
+    def _see(self, ids: object, known: _FieldSet, fields: Sequence[Any]) -> _Seen:
+        seen = self._seen
+        watches = [weakref.ref(field, lambda _: seen.pop(ids, None)) for field in fields]
+        seen[ids] = _Seen(known, [field_of(self._layers, field)[0] for field in fields], watches)
+        return seen[ids]
+
+    def _note_fresh(self, seen: _Seen, fields: Sequence[Any]) -> None:
+        for block, field in zip(seen.blocks, fields, strict=True):
+            planes, state = block.watcher or (None, 0)
+            if planes is None or planes.layers is not self._layers or (state and planes.ones > 1):
+                clear(field_of(self._layers, field))
+            elif state:  # it is the block's only plane
+                put(block, 0)
 
     def _seams(self) -> "Stepper":
         """Fills only the halos that one rank would not have: a periodic edge's are the user's."""

@@ -2,24 +2,27 @@
 
 import asyncio
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from types import MethodType
-from typing import Any
+from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 import aiogpu
 from aiogpu._compiler.ir import Plan
 from aiogpu._runtime.entries import Entry
+from aiogpu._runtime.footprints import uses_of
 from aiogpu._runtime.observers import KERNEL_OBSERVER
 from aiogpu.halo._accesses import accesses_of
 from aiogpu.halo._branches import checked
 from aiogpu.halo._fields import kind_of, stagger_of
 from aiogpu.halo._halos import Field, Listener, Touch, field_of, is_watched, put, refusal
-from aiogpu.halo._launches import Planned, Queue, launch
+from aiogpu.halo._launches import Calls, Pieces, Planned, run
 from aiogpu.halo._layers import Layers
 from aiogpu.halo._naming import named_arrays
-from aiogpu.halo._partition import Ranges, as_box
+from aiogpu.halo._partition import Cut, Ranges, as_box
 from aiogpu.halo._planes import Effect
+
+_RECIPES = 256
 
 
 class Workshop:
@@ -32,6 +35,7 @@ class Workshop:
         self.in_one_piece: set[object] = set()  # the functions that cannot be run box by box
         # For each function, the layers that it has read in each array that it names.
         self.stencils: dict[object, dict[object, int]] = {}
+        self.recipes: dict[object, _Recipe] = {}
         self._plans: WeakKeyDictionary[Plan, Plan | None] = WeakKeyDictionary()
         self._shapes: set[tuple[int, ...]] = set()  # of fields
 
@@ -90,47 +94,100 @@ class Work(Listener):
     def compute(self, box: Ranges) -> None:
         raise NotImplementedError
 
-    def compute_slabs(self, slabs: tuple[Ranges, ...], pack: Queue) -> None:
-        for box in slabs:
+    def compute_in_pieces(self, cut: Cut, pack: Calls, send: Callable[[], None]) -> None:
+        """The slabs go first, which costs little on a device that either part would fill.
+
+        The exchange then needs no kernel, so the interior cannot hold it up.
+        """
+        for box in cut.slabs:
             self.compute(box)
-        launch("pack_halos", "launch", pack)
+        run("pack_halos", *pack)
+        send()
+        self.compute(cut.interior)
 
     def finish(self) -> None:
         """Note what it has written, once all of its boxes are queued."""
+
+
+class _Recipe(NamedTuple):
+    """What holds for all steps of one plan whose fields lie alike in their blocks."""
+
+    plan: Plan
+    effects: list[tuple[int, Effect]]  # each with the position of its argument
+    inputs: list[tuple[int, int, int]]  # a position, its planes, and the layers that are needed
+    pieces: dict[Cut, Pieces]
 
 
 class _KernelWork(Work):
     def __init__(
         self, shop: Workshop, kernel: aiogpu.Kernel, args: Any, kwargs: Any, group: Any
     ) -> None:
-        self.layers, self.frame, self._name = shop.layers, shop.part.cells, kernel.__name__
+        self._shop, self._name = shop, kernel.__name__
+        self.layers, self.frame = shop.layers, shop.part.cells
         self.box = shop.boxes.get(kernel, shop.part.cells)
-        planned = Planned(kernel, args, self.box, group, kwargs, shop.plan)
-        accesses = accesses_of(planned.entry, shop.layers)
-        box = next((shop.owned(a.stagger) for a in accesses if a.write), shop.part.cells)
-        if box != self.box:
-            self.box = shop.boxes[kernel] = box
-            planned = Planned(kernel, args, box, group, kwargs, shop.plan)
-        self._launch, leaves = planned, planned.leaves
-        self._touches = self.of_kernel(planned.entry, leaves, planned.addresses, planned.blocks)
-        _refuse_races(self._name, self._touches)
-        self.inputs = {}
-        for block, effect in self._touches:
-            if effect.needs and effect.access:
-                n, needs = effect.access.position, block.watcher.planes.joined(effect.needs)
-                _, (_, ones), others = self.inputs.get(n, (None, (None, 0), 0))
-                self.inputs[n] = leaves[n], (block, ones | effect.ones), others | needs
+        self._launch = planned = Planned(kernel, args, self.box, group, kwargs)
+        if (recipe := shop.recipes.get(_key(planned))) is None:
+            accesses = accesses_of(planned.entry, shop.layers)
+            box = next((shop.owned(a.stagger) for a in accesses if a.write), shop.part.cells)
+            if box != self.box:
+                self.box = shop.boxes[kernel] = box
+                self._launch = planned = Planned(kernel, args, box, group, kwargs)
+            recipe, blocks = self._learn(planned)
+        else:
+            blocks = planned.blocks
+        self._recipe, self._blocks = recipe, blocks
+        self.inputs = {
+            n: (planned.leaves[n], (blocks[n], ones), needs) for n, ones, needs in recipe.inputs
+        }
 
     def compute(self, box: Ranges) -> None:
-        if box is self.box:
-            self.apply(self._name, self._touches)
-            self._launch.queue()
-        else:
-            self._launch.queue_pieces((box,))
+        self._apply()
+        planned = self._launch
+        run(self._name, planned.uses(), [(self._recipe.plan, planned.leaves, planned.addresses)])
 
-    def compute_slabs(self, slabs: tuple[Ranges, ...], pack: Queue) -> None:
-        self.apply(self._name, self._touches)
-        self._launch.queue_pieces(slabs, pack)
+    def compute_in_pieces(self, cut: Cut, pack: Calls, send: Callable[[], None]) -> None:
+        self._apply()
+        planned, known = self._launch, self._recipe.pieces
+        if (found := known.get(cut)) is None:
+            found = known[cut] = planned.pieces(cut, self._shop.plan)
+        slabs, interior, footprints = found
+        leaves, addresses = planned.leaves, planned.addresses
+        uses = uses_of(footprints, addresses, planned.blocks)
+        run(self._name, uses + pack[0], [(plan, leaves, addresses) for plan in slabs] + pack[1])
+        send()
+        run(self._name, uses, [(interior, leaves, addresses)])
+
+    def _apply(self) -> None:
+        blocks = self._blocks
+        self.apply(self._name, [(blocks[n], effect) for n, effect in self._recipe.effects])
+
+    def _learn(self, planned: Planned) -> tuple["_Recipe", list[Any]]:
+        """A field in another library's memory has a block of ours, so it is learnt at each step."""
+        shop, blocks = self._shop, list(planned.blocks)
+        touches = self.of_kernel(planned.entry, planned.leaves, planned.addresses, blocks)
+        _refuse_races(self._name, touches)
+        effects = []
+        inputs: dict[int, tuple[int, int, int]] = {}
+        for block, effect in touches:
+            n = effect.access.position if effect.access else blocks.index(block)
+            blocks[n] = block
+            effects.append((n, effect))
+            if effect.needs and effect.access:
+                _, ones, needs = inputs.get(n, (n, 0, 0))
+                inputs[n] = n, ones | effect.ones, needs | block.watcher.planes.joined(effect.needs)
+        recipe = _Recipe(shop.plan(self._name, planned.entry), effects, [*inputs.values()], {})
+        if blocks == planned.blocks:
+            if len(shop.recipes) > _RECIPES:
+                shop.recipes.clear()
+            shop.recipes[_key(planned)] = recipe
+        return recipe, blocks
+
+
+def _key(planned: Planned) -> object:
+    return planned.plan, *[
+        block and block.watcher and (block.watcher[0], address - block.start())
+        for block, address in zip(planned.blocks, planned.addresses, strict=True)
+    ]
 
 
 class _FunctionWork(Work):
