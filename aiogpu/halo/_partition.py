@@ -172,8 +172,8 @@ class Part:
     def cut(self, box: Ranges, sent: tuple[bool, ...], row: int, stagger: Stagger) -> Cut | None:
         """None if the box is thin, or if none of it is sent.
 
-        On the last axis the slabs end at multiples of `row` cells, where there is room. `stagger` has
-        the axes along which any field that is sent is staggered.
+        On the last axis the slabs end at multiples of `row` cells, where there is room. `stagger`
+        has the axes along which any field that is sent is staggered.
         """
         rest, slabs = box, []
         for n, axis in enumerate(self.axes):
