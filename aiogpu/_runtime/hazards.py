@@ -98,6 +98,16 @@ def read_again(block: Block, segment: Segment) -> bool:
     return False
 
 
+def only_follow(last: Segment | None, stream: Stream, uses: Iterable[Use]) -> bool:
+    """Whether `order` would find nothing but this finished segment of the stream's own."""
+    if last is None or last.stream is not stream or not last.event:
+        return False
+    for block, _, write in uses:
+        if block.mark is not last or (write and block.writer is not last):
+            return False
+    return last.event.seq <= stream.reached
+
+
 def in_the_way(uses: Iterable[Use]) -> list[Segment]:
     """The segments that these uses would follow. It notes nothing."""
     found: list[Segment] = []

@@ -60,15 +60,16 @@ class Recording(ABC):
         """`read` and `written` are the inputs whose stand-ins have to be copied in, and out."""
 
     @abstractmethod
-    def replay(
-        self,
-        stream: Any,
-        outcome: Outcome,
-        arrays: Sequence[Any],
-        addresses: Sequence[int],
-        numbers: Sequence[bytes],
+    def start(
+        self, stream: Any, arrays: Sequence[Any], addresses: Sequence[int], numbers: Sequence[bytes]
     ) -> None:
-        """Queue the work. The outcome's value is a list with a new array for each output."""
+        """Queue a replay's work."""
+
+    @abstractmethod
+    def collect(
+        self, stream: Any, outcome: Outcome, arrays: Sequence[Any], addresses: Sequence[int]
+    ) -> None:
+        """Queue its copies out. The outcome's value is a list with a new array for each output."""
 
     @abstractmethod
     def release(self, latest: Event) -> None:

@@ -13,7 +13,7 @@ import numpy as np
 
 from aiogpu._api.graph.inputs import ALIASES, Inputs, Key, Memory, memory_of
 from aiogpu._api.launch import Launch
-from aiogpu._runtime import watchers
+from aiogpu._runtime import hazards, watchers
 from aiogpu._runtime.backend import Backend
 from aiogpu._runtime.blocks import Block, Use, any_overlap
 from aiogpu._runtime.capture import Capture
@@ -63,7 +63,8 @@ class Captured:
         self._recording = recording = capture.recording
         self._layouts = [given.layout for given in inputs]
         self._keys = [given.key for given in inputs]
-        self._seen: dict[tuple[int, Memory], int] = {}  # how often, of the arrays that it copies
+        # For each array that it copies and each address: the block there, and how often it came.
+        self._seen: dict[tuple[int, int], tuple[ref[Block], int]] = {}
         self._last: list[Any] = []  # where the latest call's arrays are, while they all live
 
         touched = dict(capture.touched)
@@ -84,8 +85,8 @@ class Captured:
                 self._footprints.append(whole(n, given.layout, any(write for _, write in uses)))
                 self._copied.append(n)
         self.copies = bool(self._copied)
-        # What is left is libraries' arrays. The first is for the graph's own memory.
-        self._others: list[Use] = [(Block(), None, True)]
+        self._own = Block()  # for the graph's own memory
+        self._others: list[Use] = [(self._own, None, True)]  # and what is left: libraries' arrays
         for block, uses in touched.items():
             self._others += [(block, *use) for use in _fewest(uses)]
         recording.finish(outputs, self._copied, {f.position for f in self._footprints if f.write})
@@ -117,6 +118,13 @@ class Captured:
             if watchers.exist and not self._notes.hold(last[1][1]):
                 return HALOS
             return _new(Match, (arrays, numbers, finish, *last[1]))
+        # Buffers that are swapped have a capture for each order, and the others must fail quickly.
+        for n, address in self._fixed if last else ():
+            if key[n] != last[0][n]:
+                (layout,), (its_address,), _ = self.backend.describe((arrays[n],))
+                if layout == self._layouts[n] and its_address != address:
+                    return self._keys[n][0]
+                break
         if len(set(key[: len(arrays)])) < len(arrays):
             return ALIASES
         layouts, addresses, blocks = self.backend.describe(arrays)
@@ -142,20 +150,22 @@ class Captured:
 
     def repeated(self, match: Match, times: int) -> list[tuple[Key, Memory]]:
         """The arrays that it copies, and that it has been given this often before."""
-        seen, found = self._seen, []
+        seen, found, blocks, addresses = self._seen, [], match.blocks, match.addresses
         if len(seen) > 8 * len(self._copied):
             seen.clear()
         for n in self._copied:
-            key = n, memory_of(match.blocks[n], match.addresses[n])
-            count = seen[key] = seen.get(key, 0) + 1
+            entry = seen.get(place := (n, addresses[n]))
+            count = entry[1] + 1 if entry and entry[0]() is blocks[n] else 1
+            seen[place] = ref(blocks[n]), count
             if count > times:
-                found.append((self._keys[n], key[1]))
+                found.append((self._keys[n], memory_of(blocks[n], addresses[n])))
         return found
 
     def replay(self, state: State, name: str, match: Match) -> tuple[Launch[Any], Any]:
         """Queue it, and redo the function's writes. Returns the launch and the result."""
         queued: Launch[Any] = Launch(name, state)
-        state.launch_told(queued, "launch", self._queue, match)
+        launch = state.launch_told if watchers.exist else state.launch
+        launch(queued, "launch", self._queue, match)
         self._latest = queued.event
         self.replays += 1
         new, queued.value = queued.value, None
@@ -164,9 +174,19 @@ class Captured:
         return queued, match.finish(new)
 
     def _queue(self, state: State, outcome: Outcome, match: Match) -> None:
-        stream = state.begin(match.uses)
+        recording, stream = self._recording, outcome.segment.stream
+        arrays, numbers, _, addresses, _, uses = match
+        # In a loop nothing is in the way, so an idle device can begin while the tracker takes note.
+        with hazards.lock:
+            if is_early := not self.copies and hazards.only_follow(self._own.writer, stream, uses):
+                recording.start(stream, arrays, addresses, numbers)
+                state.begin(uses)
+        if not is_early:
+            stream = state.begin(uses)
         try:
-            self._recording.replay(stream, outcome, match.arrays, match.addresses, match.numbers)
+            if not is_early:
+                recording.start(stream, arrays, addresses, numbers)
+            recording.collect(stream, outcome, arrays, addresses)
         finally:
             state.end()
 

@@ -166,10 +166,9 @@ class CudaRecording(Recording, Captured):
         self._output_count = len(outputs)
         self._holds_results = sum(group.nbytes for group in self._results) <= _HELD
 
-    def replay(
+    def start(
         self,
         stream: CudaStream,
-        outcome: Outcome,
         arrays: Sequence[Any],
         addresses: Sequence[int],
         numbers: Sequence[bytes],
@@ -186,11 +185,14 @@ class CudaRecording(Recording, Captured):
         if moves:
             copies.move(stream, self._copy_kernel, moves)
             self._filled = numbers
-
         graphLaunch(self._graph.graphExec, stream.ptr)
 
+    def collect(
+        self, stream: CudaStream, outcome: Outcome, arrays: Sequence[Any], addresses: Sequence[int]
+    ) -> None:
         # While the device works, the last results are freed and the new ones allocated.
-        moves, results = [], [None] * self._output_count
+        moves: list[int] = []
+        results = [None] * self._output_count
         latest: list[Any] = []
         self._latest_results = latest
         for group in self._results:

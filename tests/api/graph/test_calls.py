@@ -1,12 +1,14 @@
 """`@aiogpu.graph`."""
 
 import asyncio
+import concurrent.futures
 import cProfile
 import gc
 import importlib
 import pstats
 import signal
 import sys
+import threading
 import weakref
 
 import numpy as np
@@ -205,6 +207,24 @@ async def test_a_rebound_variable_is_seen_and_a_new_array_is_waited_for(xp):
         weights = xp.empty(4)
         fill_slowly(weights, value)
         assert await read(await shifted(x)) == value
+
+
+async def test_a_replay_in_a_loop_waits_for_another_tasks_write(xp):
+    @aiogpu.graph
+    async def double(x):
+        return 2 * x
+
+    async def write():
+        fill_slowly(x, 3)
+        queued.set_result(None)
+
+    x, queued = await old_array(), concurrent.futures.Future()
+    for _ in range(3):
+        await double(x)
+    (thread := threading.Thread(target=aiogpu.run, args=[write()])).start()
+    queued.result()
+    assert await read(await double(x)) == 6 and captured(double, 1)
+    thread.join()
 
 
 async def test_attributes_of_self_are_seen_and_assigned(xp):
