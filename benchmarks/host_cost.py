@@ -128,35 +128,37 @@ def new_shapes(stream):
     return launch
 
 
-@case("Upload 4 KiB", "asarray", 1.1, 100)
-def upload(stream):
-    async def awaiting():
-        await aiogpu.upload(host)
+def upload(size, to_out):
+    def make(stream):
+        async def awaiting():
+            await aiogpu.upload(host, out)
 
-    async def blocking():
-        cp.asarray(host)
-        stream.synchronize()
+        async def blocking():
+            out.set(host) if to_out else cp.asarray(host)
+            stream.synchronize()
 
-    host = np.ones(512)
-    return blocking if stream else awaiting
+        host, out = np.ones(size), cp.ones(size) if to_out else None
+        return blocking if stream else awaiting
 
-
-@case("Download 4 KiB", "get", 1.1, 100)
-def download(stream):
-    async def call():
-        return x.get() if stream else await aiogpu.download(x)
-
-    x = cp.ones(512)
-    return call
+    return make
 
 
-@case("Download 4 KiB to out=", "get(out=)", 1.1, 100)
-def download_to_out(stream):
-    async def call():
-        return x.get(out=out) if stream else await aiogpu.download(x, out)
+def download(size, to_out):
+    def make(stream):
+        async def call():
+            return x.get(out=out) if stream else await aiogpu.download(x, out)
 
-    x, out = cp.ones(512), np.ones(512)
-    return call
+        x, out = cp.ones(size), np.ones(size) if to_out else None
+        return call
+
+    return make
+
+
+for label, kib, calls in (("4 KiB", 4, 100), ("256 KiB", 256, 20), ("4 MiB", 4096, 3)):
+    case(f"Upload {label}", "asarray", 1.1, calls)(upload(128 * kib, False))
+    case(f"Upload {label} to out=", "set", 1.1, calls)(upload(128 * kib, True))
+    case(f"Download {label}", "get", 1.1, calls)(download(128 * kib, False))
+    case(f"Download {label} to out=", "get(out=)", 1.1, calls)(download(128 * kib, True))
 
 
 def chains(count, length, by_hand):

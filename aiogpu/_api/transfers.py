@@ -13,7 +13,14 @@ from aiogpu._api import host_arrays, host_views, nested
 from aiogpu._api.array import Array
 from aiogpu._api.dlpack import SupportsDLPack
 from aiogpu._api.launch import Launch
-from aiogpu._api.transfer_checks import check_device, check_out, check_supported
+from aiogpu._api.transfer_checks import (
+    as_host_array,
+    check_device,
+    check_download,
+    check_out,
+    check_supported,
+    type_name,
+)
 from aiogpu._asyncio.lookup import current_state
 from aiogpu._asyncio.poller import Call
 from aiogpu._asyncio.tasks import TaskState
@@ -21,13 +28,15 @@ from aiogpu._compiler.ir import HostArray, Layout
 from aiogpu._errors import AiogpuError
 from aiogpu._runtime import hazards
 from aiogpu._runtime.backend import SMALL, Later
-from aiogpu._runtime.blocks import Block, Segment, Use
+from aiogpu._runtime.blocks import Block, Segment, Use, conflicts
 from aiogpu._runtime.capture import refuse_in_a_graph
 from aiogpu._runtime.failures import Outcome
 from aiogpu._runtime.footprints import uses_of, whole
 from aiogpu._runtime.layouts import region_of
 from aiogpu._runtime.state import State
 from aiogpu._startup import runtime
+
+_BRIEF = 64 << 10  # bytes that the device copies in a few microseconds
 
 
 class _HeldUpload(Launch[Any]):
@@ -81,9 +90,13 @@ class _Download(Launch[HostArray]):
     def _outcome(self) -> BaseException | None:
         if self.out is not None:
             self.value = self.out
-        elif type(self.value) is Later:
-            self.value = self.value()
-        if self._error is None and (failed := self._failures.spoiler(self.sources)):
+        elif isinstance(self.value, Later):
+            self.value = self.value.staged.copy()
+        if (
+            self.sources
+            and self._error is None
+            and (failed := self._failures.spoiler(self.sources))
+        ):
             self._take_over(failed.see())
         self.sources = ()
         return Launch._outcome(self)
@@ -107,30 +120,16 @@ def upload(host: Any, out: Any = None) -> Launch[Any]:
     """
     refuse_in_a_graph("upload()")
     state = current_state()
-    is_plain = type(host) is np.ndarray and out is None
-    if not is_plain and nested.is_special("upload", state, host, out):
-        return nested.transfer("upload", _PLAIN, state, host, out)
-    array_type = state.backend.xp.ndarray
-    if isinstance(host, array_type) or hasattr(host, "__cuda_array_interface__"):
-        raise TypeError(
-            "upload() takes host data, and this array is on the device already. "
-            "Use it as it is, or write xp.asarray(array) or array.copy()"
-        )
-    if isinstance(host, np.ma.MaskedArray):
-        raise TypeError("upload() would lose the mask: write upload(array.filled(fill_value))")
-    source = np.asarray(host)
-    check_supported(source.dtype, "upload")
-    if out is not None:
-        if not isinstance(out, array_type):
-            raise TypeError(
-                f"upload(out=) takes a device array, not a {_type_name(out)}: "
-                "make one with xp.empty(shape, dtype)"
-            )
-        if isinstance(host, list | tuple | int | float | complex) and _holds(out.dtype, source):
-            source = np.asarray(host, out.dtype)  # Python's numbers have no width of their own
+    source = host
+    if type(host) is not np.ndarray or not (out is None or type(out) is state.backend.xp.ndarray):
+        if nested.is_special("upload", state, host, out):
+            return nested.transfer("upload", _PLAIN, state, host, out)
+        source = as_host_array(host, out, state.backend.xp.ndarray)
+    elif out is None:
+        check_supported(source.dtype, "upload")
     uses = [] if out is None else _uses(state, "upload", out, source)
     memory = state.runtime.host
-    behind = memory.parts is not None and _is_due(memory, source)
+    behind = memory.parts is not None and _is_in_use(memory) and _is_due(memory, source)
     if behind or source.nbytes > SMALL:
         arrays, is_safe = _to_hold(host, source)
         if is_safe or behind:
@@ -160,29 +159,42 @@ def download(array: Any, out: Any = None) -> Launch[Any]:
     """
     refuse_in_a_graph("download()")
     state = current_state()
-    is_ours = issubclass(type(array), state.backend.xp.ndarray)
-    if (not is_ours or out is not None) and nested.is_special("download", state, array, out):
-        return nested.transfer("download", _PLAIN, state, array, out)
-    if not is_ours:
-        hint = "await it first" if isinstance(array, Launch) else "write xp.asarray(array)"
-        if isinstance(array, np.ndarray):
-            hint = "it is on the host already"
-        raise TypeError(f"download() takes a device array, not a {_type_name(array)}: {hint}")
-    target = None
-    if out is not None:
-        if not isinstance(out, np.ndarray) or isinstance(out, np.ma.MaskedArray):
-            raise TypeError(
-                f"download(out=) takes a NumPy array, not a {_type_name(out)}: "
-                "make one with aiogpu.empty_pinned(shape, dtype)"
-            )
-        if (target := host_arrays.writable_view(out)) is None:
-            raise ValueError("download(out=) cannot write to a read-only array: leave out `out`")
+    array_type = state.backend.xp.ndarray
+    if type(array) is not array_type or not (out is None or type(out) is np.ndarray):
+        if nested.is_special("download", state, array, out):
+            return nested.transfer("download", _PLAIN, state, array, out)
+        check_download(array, out, array_type)
     uses = _uses(state, "download", array, out)
     queued = _Download("download", state)
     queued.sources, queued.out = hazards.in_the_way(uses), out
-    queue = state.backend.download if target is None else queued.queue
-    state.launch(queued, "transfer", queue, uses, array, target)
+    if out is None:
+        state.launch(queued, "transfer", state.backend.download, uses, array, None)
+    elif not _download_at_once(state, queued, uses, array, out):
+        if (target := host_arrays.writable_view(out)) is None:
+            raise ValueError("download(out=) cannot write to a read-only array: leave out `out`")
+        state.launch(queued, "transfer", queued.queue, uses, array, target)
     return queued
+
+
+def _download_at_once(
+    state: TaskState, queued: _Download, uses: list[Use], array: Any, out: HostArray
+) -> bool:
+    """A small copy on an idle stream ends sooner than we could arrange to finish it later."""
+    if out.nbytes > _BRIEF or state.backend.name != "cuda" or not out.flags.writeable:
+        return False
+    last, poller = state.own_work(), state.driver.poller
+    if last and last.pending() and not poller.spin_until_done(last):
+        return False
+    for earlier in (*queued.sources, *state.waits):
+        if earlier.pending():
+            return False
+    if _is_in_use(state.runtime.host):
+        return False
+    state.launch(queued, "transfer", state.backend.download, uses, array, None)
+    if isinstance(queued.value, Later) and queued.event.spin_until_done():
+        out[...], queued.value = queued.value.staged, out
+        return True
+    return queued._error is not None  # else it is queued again, in the usual way
 
 
 @overload
@@ -205,7 +217,7 @@ def copy(array: Any, out: Any = None) -> Launch[Any]:
     for value in arrays:
         if not issubclass(type(value), state.backend.xp.ndarray):
             raise TypeError(
-                f"copy() takes device arrays, not a {_type_name(value)}: "
+                f"copy() takes device arrays, not a {type_name(value)}: "
                 "use upload() or download() for host data"
             )
     kinds, addresses, blocks = state.backend.describe(arrays)
@@ -241,11 +253,12 @@ def _uses(state: TaskState, call: str, array: Any, host: Any) -> list[Use]:
     """Check that an upload's or a download's two sides match, and say what it uses."""
     up = call == "upload"
     (kind,), addresses, blocks = state.backend.describe((array,))
-    if host is not None or kind[3] != state.place.device:
-        layout = Layout(*kind)
-        check_device(state, layout, call)
+    if kind[3] != state.place.device:
+        check_device(state, Layout(*kind), call)
     if host is not None:
-        check_out(host if up else layout, layout if up else host, call)
+        may_be_broadcast = 0 in (kind[2] if up else host.strides)
+        if may_be_broadcast or host.shape != kind[1] or host.dtype != kind[0]:
+            check_out(host if up else Layout(*kind), Layout(*kind) if up else host, call)
     if array.nbytes == blocks[0].size:
         return [(blocks[0], None, up)]
     return uses_of([whole(0, kind, up)], addresses, blocks)
@@ -277,10 +290,10 @@ def _is_due(memory: Block, host: HostArray) -> bool:
     return not all(map(Segment.is_over, writers))
 
 
-def _holds(dtype: np.dtype[Any], values: HostArray) -> bool:
-    integers = values.dtype.kind == "i" and dtype.kind == "u"
-    return integers or not values.size or np.can_cast(values.dtype, dtype, "same_kind")
-
-
-def _type_name(value: object) -> str:
-    return f"{type(value).__module__}.{type(value).__name__}".removeprefix("builtins.")
+def _is_in_use(memory: Block) -> bool:
+    """Whether any transfer has yet to read or fill host memory."""
+    if memory.parts is not None:
+        with hazards.lock:
+            if all(map(Segment.is_over, conflicts(memory, None, True))):
+                memory.parts = None
+    return memory.parts is not None

@@ -2,7 +2,6 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from functools import partial
 from typing import Any, ClassVar, Literal, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
@@ -35,8 +34,12 @@ class Memory(NamedTuple):
         return f"<Memory: {', '.join(parts).replace('_', ' ')}>"
 
 
-class Later(partial[HostArray]):
-    """A download's value that is made by calling this, when somebody first asks for it."""
+class Later:
+    """A download's value, which is copied out of `staged` when somebody first asks for it."""
+
+    __slots__ = ("staged",)
+
+    staged: HostArray  # valid for as long as this lives
 
 
 Shortcut: TypeAlias = Callable[[Any, tuple[Any, ...], Any, Any], Any]

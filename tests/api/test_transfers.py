@@ -188,6 +188,20 @@ class TestStreamOrder:
         assert all((array == 9).all() for array in litter)
 
 
+@pytest.mark.parametrize("brief", [True, False])
+async def test_a_small_download_to_out_on_an_idle_stream(monkeypatch, brief):
+    """It is first tried in the hope that it ends at once."""
+    x, out = await upload(np.arange(4.0)), np.zeros(8)
+
+    def spin(event):
+        return brief and not event.block()
+
+    monkeypatch.setattr(type(synchronize().event), "spin_until_done", spin)
+    download(x, out=out[::2])
+    await synchronize()
+    assert out.tolist() == [0, 0, 1, 0, 2, 0, 3, 0]
+
+
 async def test_tasks_upload_into_parts_of_one_array():
     whole = await old_array((4, LARGE))
 

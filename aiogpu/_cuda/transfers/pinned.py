@@ -7,13 +7,14 @@ import mmap
 import threading
 from collections import deque
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 from cupy.cuda.pinned_memory import is_memory_pinned
 from cupy.cuda.runtime import CUDARuntimeError, hostRegister, hostUnregister
 
 from aiogpu._compiler.ir import HostArray
+from aiogpu._runtime.backend import Later
 
 _PORTABLE = 1  # cudaHostRegisterPortable: pinned for every device
 _ALIGNMENT = 256
@@ -59,16 +60,14 @@ class Slab:
         self.free[first:last] = [(start, end)]
 
 
-class Lease:
+class Lease(Later):
     """A range of a slab, which is free again when the lease is dropped."""
 
     __slots__ = ("address", "_give_back", "_range")
 
-    def __init__(self, pool: "PinnedPool", found: tuple[Slab, int], size: int) -> None:
-        slab, start = found
-        self.address = slab.address + start
-        self._give_back = pool.returned.append
-        self._range = (slab, start, start + size)
+    address: int
+    _give_back: Callable[["Range"], None]
+    _range: "Range"
 
     def view(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> HostArray:
         """An array that is valid for as long as the caller keeps the lease."""
@@ -85,13 +84,16 @@ class Lease:
         self._give_back(self._range)
 
 
+Range: TypeAlias = tuple[Slab, int, int]
+
+
 class PinnedPool:
     """Grows up to a limit. It never shrinks, because unpinning waits for every stream."""
 
     def __init__(self, limit: int, slab_size: int, touch: Callable[[HostArray], object]) -> None:
         self.limit = limit
         self.reserved = 0
-        self.returned: deque[tuple[Slab, int, int]] = deque()
+        self.returned: deque[Range] = deque()
         self._slab_size = slab_size
         self._touch = touch
         self._slabs: list[Slab] = []
@@ -99,8 +101,19 @@ class PinnedPool:
 
     def lease(self, nbytes: int, *, grow: bool) -> Lease | None:
         size = -(-nbytes // _ALIGNMENT) * _ALIGNMENT
-        found = self._find(size) or (self._grow(size) if grow else None)
-        return None if found is None else Lease(self, found, size)
+        try:  # the last to be returned usually fits, and is the likeliest to be in the cache
+            found: Range | None = self.returned.pop()
+        except IndexError:
+            found = None
+        if found is None or found[2] - found[1] != size:
+            if found is not None:
+                self.returned.append(found)
+            if (found := self._find(size) or (self._grow(size) if grow else None)) is None:
+                return None
+        lease = Lease()
+        lease.address, lease._range = found[0].address + found[1], found
+        lease._give_back = self.returned.append
+        return lease
 
     def take(self, shape: tuple[int, ...], dtype: np.dtype[Any], *, grow: bool) -> HostArray | None:
         """A pinned array that owns its lease, if there is room for one."""
@@ -111,19 +124,19 @@ class PinnedPool:
         while self._slabs:
             hostUnregister(self._slabs.pop().address)
 
-    def _find(self, size: int) -> tuple[Slab, int] | None:
+    def _find(self, size: int) -> Range | None:
         with self._lock:
             while self.returned:
                 slab, start, end = self.returned.pop()
-                if end - start == size:  # as is usual, and the likeliest to be in the cache
-                    return slab, start
+                if end - start == size:
+                    return slab, start, end
                 slab.give(start, end)
             for slab in self._slabs:
                 if (offset := slab.take(size)) is not None:
-                    return slab, offset
+                    return slab, offset, offset + size
         return None
 
-    def _grow(self, size: int) -> tuple[Slab, int] | None:
+    def _grow(self, size: int) -> Range | None:
         slab_size = -(-size // self._slab_size) * self._slab_size
         with self._lock:
             if self.reserved + slab_size > self.limit:
@@ -136,4 +149,4 @@ class PinnedPool:
         slab.take(size)
         with self._lock:
             bisect.insort(self._slabs, slab, key=lambda slab: slab.bytes.size)
-        return slab, 0
+        return slab, 0, size

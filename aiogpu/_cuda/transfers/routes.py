@@ -22,7 +22,7 @@ from aiogpu._cuda.host_work import Callback, ThreadWork, conflicts, unfinished
 from aiogpu._cuda.streams import CudaStream
 from aiogpu._cuda.transfers.copiers import Copiers
 from aiogpu._cuda.transfers.pinned import Lease, PinnedPool, address, is_pinned
-from aiogpu._runtime.backend import SMALL, Caller, Later
+from aiogpu._runtime.backend import SMALL, Caller
 from aiogpu._runtime.blocks import Use
 from aiogpu._runtime.failures import Outcome
 from aiogpu._runtime.layouts import upload_layout
@@ -47,7 +47,8 @@ class Transfers:
         self, state: Caller, outcome: Outcome, uses: list[Use], host: HostArray, out: Any, now: bool
     ) -> None:
         stream: Any = outcome.segment.stream
-        dtype, order = upload_layout(host, out)
+        is_plain = out is not None and out._c_contiguous
+        dtype, order = (out.dtype, "C") if is_plain else upload_layout(host, out)
         source = host.T if order == "F" else host
         keep: object
         if not host.size:
@@ -68,7 +69,7 @@ class Transfers:
             array = outcome.value = (
                 cupy.ndarray(host.shape, dtype, None, None, order) if out is None else out
             )
-            if out is None or (target := out.T if order == "F" else out).flags.c_contiguous:
+            if out is None or is_plain or (target := out.T if order == "F" else out)._c_contiguous:
                 _copy(stream, data_of(array).ptr, pointer, host.nbytes)
             else:
                 landing = cupy.empty(target.shape, dtype)
@@ -85,7 +86,7 @@ class Transfers:
     ) -> None:
         stream: Any = outcome.segment.stream
         outcome.value = out
-        if would_block(stream, uses):  # as behind a kernel that is still being compiled
+        if stream.context.unqueued and would_block(stream, uses):  # as behind a compilation
             with _failing(outcome):
                 copy = cupy.empty(array.shape, array.dtype)
                 add_uses(uses, (copy,), True)
@@ -213,7 +214,7 @@ class Transfers:
         elif lease := self._stage(stream, nbytes):
             _copy(stream, lease.address, data_of(source).ptr, nbytes)
             if target is None:
-                outcome.value = Later(_copy_out, lease.view(shape, dtype), lease)
+                outcome.value, lease.staged = lease, lease.view(shape, dtype)
                 stream.reclaimer.hold(outcome.segment, lease)
                 return
             work = Callback(stream.record(), lambda: np.copyto(target, lease.view(shape, dtype)))
@@ -264,10 +265,6 @@ def _is_direct(stream: CudaStream, host: HostArray, write: bool) -> bool:
     """Whether the stream itself can copy to or from this memory."""
     is_plain = host.flags.c_contiguous and host.dtype.isnative
     return is_plain and is_pinned(host) and not conflicts(stream.host_progress, host, write)
-
-
-def _copy_out(staged: HostArray, its_lease: Lease) -> HostArray:
-    return staged.copy()
 
 
 def _copy(stream: CudaStream, target: int, source: int, nbytes: int) -> None:
