@@ -61,7 +61,8 @@ def current_stream() -> Any:
     """The task's stream, for handing to other libraries.
 
     On a GPU it is a `cupy.cuda.Stream`, with `__cuda_stream__`. From this call on the task
-    keeps it, at this device and priority. ::
+    keeps it, at this device and priority. Once its `ptr` has been read, the task's work is in
+    order with all other work on arrays whose addresses have left CuPy. ::
 
         external = torch.cuda.ExternalStream(aiogpu.current_stream().ptr)
     """

@@ -185,10 +185,7 @@ def _download_at_once(
     last, poller = state.own_work(), state.driver.poller
     if last and last.pending() and not poller.spin_until_done(last):
         return False
-    for earlier in (*queued.sources, *state.waits):
-        if earlier.pending():
-            return False
-    if _is_in_use(state.runtime.host):
+    if state.waits or any(map(Segment.pending, queued.sources)) or _is_in_use(state.runtime.host):
         return False
     state.launch(queued, "transfer", state.backend.download, uses, array, None)
     if isinstance(queued.value, Later) and queued.event.spin_until_done():

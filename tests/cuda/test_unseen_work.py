@@ -2,6 +2,7 @@
 
 import asyncio
 import ctypes
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
@@ -218,6 +219,20 @@ def test_an_array_that_was_wrapped_before_the_backend_started():
             print(x.item())
         aiogpu.run(main())"""
     assert python(program, AIOGPU_BACKEND="cuda").stdout == "15.0\n"
+
+
+async def test_a_steps_cost_does_not_grow_with_the_escaped_arrays(xp):
+    async def calls_beside(count):
+        arrays, calls = [xp.empty(1) for _ in range(count)], []
+        assert all(array.data.ptr for array in arrays) and aiogpu.current_stream().ptr
+        await aiogpu.synchronize()
+        await turns()
+        sys.setprofile(lambda *event: calls.append(None))
+        await turns()
+        sys.setprofile(None)
+        return len(calls)
+
+    assert await calls_beside(500) < 1.2 * await calls_beside(1)
 
 
 class TestOverlap:
