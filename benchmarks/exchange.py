@@ -65,7 +65,8 @@ async def measure(n, count, fields=1, with_latency=False, note=""):
     for step in steps:
         await seconds(step, 3)
     if with_latency:
-        slow_link(await seconds(compute, count))
+        times = [await seconds(compute, count) for _ in range(5)]
+        slow_link(await mpi.broadcast(statistics.median(times)))
     rounds = [[await seconds(step, count) for step in steps] for _ in range(ROUNDS)]
     alone, serial, overlapped = map(statistics.median, zip(*rounds, strict=True))
     _channel.Trade = Trade

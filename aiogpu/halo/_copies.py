@@ -3,27 +3,35 @@
 import functools
 from typing import Any, Literal
 
+import numpy as np
+
 import aiogpu
 from aiogpu import lang
 
 
 @functools.cache
-def packer(ndim: int, packs: bool) -> aiogpu.Kernel:
-    """Copies fields to a buffer, or back. A table's columns have a point, and its place there."""
+def packer(ndim: int, packs: bool, by_rows: bool) -> aiogpu.Kernel:
+    """Copies fields to a buffer, or back.
+
+    A table's columns have a point, and its place there. `by_rows`, that point begins a row, and
+    they also have its length and the distance between its points' places.
+    """
 
     def copy_messages(groups: Any) -> None:
         n = lang.index()
         for buffer, table, fields in groups:
             if n < table.shape[1]:
-                point = tuple(table[axis, n] for axis in range(ndim))
-                place = table[ndim, n]
+                row = tuple(table[axis, n] for axis in range(ndim - 1))
+                first, place = np.int64(table[ndim - 1, n]), np.int64(table[ndim, n])
+                length, step = (table[ndim + 1, n], table[ndim + 2, n]) if by_rows else (1, 0)
                 for field in fields:
                     for c in _numbers(field.shape[ndim:]):
-                        index = point + _unravel(c, field.shape[ndim:])
-                        if packs:
-                            buffer[place] = field[index]
-                        else:
-                            field[index] = buffer[place]
+                        component = _unravel(c, field.shape[ndim:])
+                        for k in range(length) if by_rows else (0,):
+                            if packs:
+                                buffer[place + k * step] = field[(*row, first + k, *component)]
+                            else:
+                                field[(*row, first + k, *component)] = buffer[place + k * step]
                         place += 1
 
     copy_messages.__name__ = "pack_halos" if packs else "unpack_halos"

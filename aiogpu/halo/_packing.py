@@ -14,6 +14,7 @@ from aiogpu.halo._launches import Repeated
 from aiogpu.halo._partition import Part, Ranges
 
 _ALIGNMENT = 16  # bytes, of the widest number
+_LARGE = 1 << 17  # cells
 
 
 class Packing:
@@ -26,7 +27,9 @@ class Packing:
     def __init__(
         self, part: Part, kinds: Sequence[Kind], sent: tuple[bool, ...], out: bool
     ) -> None:
-        self._kernel = packer(len(part.axes), out)
+        # A GPU wants an item for each point. The CPU copies large faces quicker row by row.
+        self._by_rows = aiogpu.backend() == "cpu" and math.prod(map(len, part.cells)) >= _LARGE
+        self._kernel = packer(len(part.axes), out, self._by_rows)
         self._kinds: defaultdict[Kind, list[int]] = defaultdict(list)  # the fields' positions
         for position, kind in enumerate(kinds):
             self._kinds[kind].append(position)
@@ -66,9 +69,11 @@ class Packing:
 
     def _place(self, kind: Kind, box: Ranges) -> Any:
         """Make room for a box, and return its columns of the table."""
-        axes = (np.arange(axis.start, axis.stop) for axis in box)
+        length = len(box[-1]) if self._by_rows else 1
+        axes = (np.arange(r.start, r.stop, r.step) for r in (*box[:-1], box[-1][::length]))
         points = np.reshape(np.meshgrid(*axes, indexing="ij", copy=False), (len(box), -1))
-        step = len(self._kinds[kind]) * math.prod(kind.components)
-        places = self.nbytes // kind.dtype.itemsize + step * np.arange(points.shape[1])
-        self.nbytes += -(-places.size * step * kind.dtype.itemsize // _ALIGNMENT) * _ALIGNMENT
-        return np.vstack([points, places])
+        step, size = len(self._kinds[kind]) * math.prod(kind.components), kind.dtype.itemsize
+        places = self.nbytes // size + step * length * np.arange(points.shape[1])
+        self.nbytes += -(-places.size * length * step * size // _ALIGNMENT) * _ALIGNMENT
+        rows = [np.full_like(places, n) for n in (length, step) if self._by_rows]
+        return np.vstack([points, places, *rows])

@@ -109,6 +109,14 @@ async def check_large_faces():
         grid = Grid(host.shape, width=(1, 0), periodic=True)
         with mock.patch.object(_channel, "SHARES_MEMORY", shares):
             await assert_part_of(grid, await grid.scatter(host), padded(host, grid))
+    if aiogpu.backend() == "cpu":  # which packs them row by row
+        hosts = [np.stack([host, -host], -1), host + 1, host + 2]
+        fields = [await grid.scatter(each) for each in hosts]
+        for field in fields:
+            grid.interior(field)[...] *= 2
+        await grid.update(*fields)
+        for field, each in zip(fields, hosts, strict=True):
+            await assert_part_of(grid, field, padded(2 * each, grid))
 
 
 async def check_one_signal_goes_to_each_neighbour():
