@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+import threading
 import weakref
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
@@ -63,6 +64,7 @@ for _name in _METADATA:
     setattr(ndarray, _name, property(operator.attrgetter(f"_layout.{_name}")))
 
 _new = object.__new__
+_releasing = threading.RLock()
 
 
 def own(data: HostArray, device: int) -> ndarray:
@@ -117,21 +119,28 @@ def uses_of(arrays: Iterable[ndarray], write: bool) -> list[Use]:
     return uses
 
 
-def release(arrays: list[Any]) -> tuple[list[Any], list[HostArray]]:
+def release(operands: list[Any]) -> tuple[list[Any], list[HostArray], list[Block | None]]:
     """Empty a job's list of operands. Return their values, and the memory that only it still had.
 
     That can take a result: the temporary of `x * 2 + 1`, or an array that is dropped as it is
-    downloaded. Every array and every job that can touch a block refers to it.
+    downloaded. Every array and every job that can touch a block refers to it. So the other blocks
+    are returned too, and the job keeps them for as long as it reads.
     """
-    values = [item._data if type(item) is ndarray else item for item in arrays]
+    values = [item._data if type(item) is ndarray else item for item in operands]
+    blocks: list[Block | None] = [item._block for item in operands if type(item) is ndarray]
+    refs = [weakref.ref(item._block) for item in operands if type(item) is ndarray]
     wholes = [
         (weakref.ref(item._block), item._data)
-        for item in arrays
+        for item in operands
         if type(item) is ndarray and item.base is None
         if not (item._block.exported or item._block.borrowed)
     ]
-    arrays.clear()
-    return values, [data for block, data in wholes if block() is None and data.flags.writeable]
+    operands.clear()
+    with _releasing:  # or two readers that let go at once would each seem to be the last
+        blocks.clear()
+        blocks += [ref() for ref in refs]
+    spare = [data for block, data in wholes if block() is None and data.flags.writeable]
+    return values, spare, blocks
 
 
 def check_dtype(dtype: np.dtype[Any]) -> None:

@@ -181,7 +181,7 @@ class CpuBackend(Backend):
         source = [array]
 
         def copy() -> None:
-            (data,), spare = release(source)
+            (data,), spare, _kept = release(source)
             if out is not None:
                 np.copyto(out, data, "equiv")
                 outcome.value = out

@@ -129,7 +129,7 @@ class Ufunc(Operation):
 
 
 def _compute(ufunc: Callable[..., Any], args: list[Any], block: Block) -> None:
-    values, spare = release(args)
+    values, spare, _kept = release(args)
     blank = block.root
     for data in spare if block.movable else ():
         if (data.shape, data.dtype, data.strides) == (blank.shape, blank.dtype, blank.strides):

@@ -2,12 +2,14 @@
 
 import asyncio
 import contextlib
+import threading
 
 import numpy as np
 import pytest
 import scipy
 
 import aiogpu
+from aiogpu._cpu import pool
 from aiogpu._runtime.observers import observers
 from aiogpu.testing import Latch
 from tests.cpu.operations import READS, SHAPED_LATER, WAIT, WRITES, WRITES_IN_C_ORDER, operands
@@ -252,3 +254,24 @@ async def test_large_operations_leave_the_loop_and_reuse_no_memory_that_is_kept(
         "",
     )
     np.testing.assert_array_equal(others, [host * 4, host * 5])
+
+
+@pytest.mark.parametrize("part", [lambda x: x, lambda x: x[1:]])
+async def test_a_dropped_array_is_not_reused_while_another_job_reads_it(xp, monkeypatch, part):
+    reading, overwritten, copy = threading.Event(), threading.Event(), pool.copy
+
+    def slow_copy(*args):
+        reading.set()
+        overwritten.wait(10)
+        return copy(*args)
+
+    arrays = [xp.zeros(100)]
+    monkeypatch.setattr(pool, "copy", slow_copy)
+    latch, reader = await held_back(lambda: aiogpu.download(part(arrays[0])))
+    with Latch():
+        total = arrays.pop() + 1
+        latch.release()
+        assert reading.wait(10)
+    await aiogpu.download(total, out=np.empty(100))
+    overwritten.set()
+    assert not (await (await reader)).any()
