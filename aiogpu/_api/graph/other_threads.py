@@ -46,9 +46,12 @@ if sys.version_info >= (3, 12):
             for kind in kinds:
                 monitoring.register_callback(tool, kind, callback)
             monitoring.set_events(tool, events.PY_START | events.PY_RESUME)
+            # Python forgets a tool's instructions when a second tool joins it, as the watcher will.
+            sys.settrace((own := sys.gettrace()) or (lambda *_: None))
             for frame in _running():
                 codes.append(frame.f_code)
                 monitoring.set_local_events(tool, frame.f_code, events.INSTRUCTION)
+            sys.settrace(own)
             yield
         finally:
             monitoring.set_events(tool, 0)
