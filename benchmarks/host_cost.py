@@ -196,6 +196,36 @@ case("Graph of 8 x 25, again", "a one-stream graph by hand", 1 / 3, 5)(chains(8,
 case("Graph of 3 x 7", "a one-stream graph by hand", 1.0, 30)(chains(3, 7, by_hand=True))
 
 
+def many_fields(advance):
+    def make(stream):
+        state = {name: [cp.ones(1024) for _ in range(64)] for name in ("old", "new")}
+
+        async def step():
+            advance(state)
+
+        async def eager():
+            advance(state)
+            stream.synchronize()
+
+        return eager if stream else aiogpu.graph(step)
+
+    return make
+
+
+@case("Graph of 64 fields that are replaced", "eager CuPy", 0.5, 5)
+@many_fields
+def replace_fields(state):
+    state["old"] = [u + 0.1 * u for u in state["old"]]
+
+
+@case("Graph of 64 fields that are swapped", "eager CuPy", 0.5, 5)
+@many_fields
+def swap_fields(state):
+    for old, new in zip(state["old"], state["new"], strict=True):
+        cp.add(old, 0.1 * old, out=new)
+    state["old"], state["new"] = state["new"], state["old"]
+
+
 @case("50,000 tasks with no array work", "asyncio", 1.5, 1, each=50_000)
 def idle_tasks(stream):
     gc.collect()
