@@ -36,9 +36,13 @@ class Pause:
 
     def wait(self) -> None:
         before = self._position()
-        if not self.ended.wait(PATIENCE) and self._position() == before:
-            self.is_broken = True
-            self.ended.set()
+        with contextlib.ExitStack() as stack:
+            if sys.platform != "win32":  # a signal would interrupt the wait, to run its handler
+                blocked = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+                stack.callback(signal.pthread_sigmask, signal.SIG_SETMASK, blocked)
+            if not self.ended.wait(PATIENCE) and self._position() == before:
+                self.is_broken = True
+                self.ended.set()
 
     def _position(self) -> object:
         stack = stack_of(sys._current_frames().get(self.owner))

@@ -189,6 +189,28 @@ async def test_a_signals_handler_runs_after_the_capture(xp):
     assert solver.state() == await expected(xp, control, 2) and not step.stats.plain_runs
 
 
+async def test_a_signals_handler_waits_for_another_threads_capture(xp):
+    def interrupt():
+        wake.put(None)
+        time.sleep(0.01)  # the main thread has stopped by now
+        signal.pthread_kill(threading.main_thread().ident, signal.SIGUSR1)
+        time.sleep(0.01)
+
+    async def capture():
+        with in_each_rehearsal(interrupt):
+            await step(solver)
+
+    solver, step, wake = Solver(xp), aiogpu.graph(Solver.step), queue.SimpleQueue()
+    before = signal.signal(signal.SIGUSR1, lambda *_: control(solver))
+    try:
+        (thread := threading.Thread(target=aiogpu.run, args=[capture()])).start()
+        wake.get()
+        thread.join()
+    finally:
+        signal.signal(signal.SIGUSR1, before)
+    assert solver.state() == await expected(xp, control, 1) and not step.stats.plain_runs
+
+
 @pytest.mark.parametrize("kind", ["garbage", "held for the device"])
 async def test_a_finalizer_does_not_run_inside_a_capture(xp, kind):
     solver, step = Solver(xp), aiogpu.graph(Solver.step)
