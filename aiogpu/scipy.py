@@ -51,7 +51,24 @@ def _lfilter(lfilter: Callable[..., Any]) -> Callable[..., Any]:
     return checked
 
 
-_MENDED = {"entropy": _entropy, "lfilter": _lfilter}
+@functools.cache
+def _sosfilt(sosfilt: Callable[..., Any]) -> Callable[..., Any]:
+    """CuPy's gives back the state of several channels with its axes mixed up."""
+
+    @functools.wraps(sosfilt, updated=())
+    def by_sections(sos: Any, x: Any, axis: int = -1, zi: Any = None) -> Any:
+        if zi is None:
+            return sosfilt(sos, x, axis)
+        states = []
+        for section, state in zip(sos, zi, strict=True):
+            x, state = signal.lfilter(section[:3], section[3:], x, axis, state)
+            states.append(state)
+        return x, np.stack(states)
+
+    return by_sections
+
+
+_MENDED = {"entropy": _entropy, "lfilter": _lfilter, "sosfilt": _sosfilt}
 
 
 class _Submodule(ModuleType):

@@ -128,8 +128,7 @@ _NDIMAGES = dict.fromkeys(words("maximum_position minimum_position"), _on_the_ho
 _ADAPTERS: dict[str, Function] = {
     **dict.fromkeys(words("allclose array_equal array_equiv count_nonzero matrix_rank"), _as_array),
     **dict.fromkeys(words("put ravel_multi_index"), _wrapping),
-    **{name: getattr(filters, name) for name in words("lfilter lfilter_zi lfiltic")},
-    **{name: getattr(filters, name) for name in words("sosfilt sosfilt_zi")},
+    **{name: getattr(filters, name) for name in words("lfilter lfilter_zi lfiltic sosfilt_zi")},
     "argsort": _stable,
     "diag": _copied,
     "histogram": _histogram,

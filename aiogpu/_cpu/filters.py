@@ -33,18 +33,6 @@ def lfilter(
     return np.moveaxis(y, -1, axis), np.moveaxis(state, -1, axis)
 
 
-def sosfilt(scipys: Callable[..., Any], sos: Any, x: Any, axis: int = -1, zi: Any = None) -> Any:
-    import scipy.signal
-
-    if zi is None:
-        return scipys(sos, x, axis)
-    states = []
-    for section, state in zip(sos, zi, strict=True):
-        x, state = lfilter(scipy.signal.lfilter, section[:3], section[3:], x, axis, state)
-        states.append(state)
-    return x, np.stack(states)
-
-
 def lfiltic(_: object, b: Any, a: Any, y: Any, x: Any = None) -> Any:
     parts = [(past, len(taps) - 1) for past, taps in ((x, b), (y, a)) if past is not None]
     return np.concatenate([_latest(np.zeros(count), past[::-1]) for past, count in parts])

@@ -91,6 +91,7 @@ SIMPLE = words("""
     absolute add all amax amin any astype bitwise_and bitwise_or bitwise_xor conjugate copy divide
     dot equal greater greater_equal invert less less_equal logical_and logical_not logical_or matmul
     max maximum mean min minimum multiply negative not_equal square subtract sum vdot where
+    clip concatenate diff flatten hstack roll stack vstack
 """)
 _QUADRATIC = words("""
     convolve corrcoef correlate cov diag diagflat einsum inner isin kron meshgrid outer polyval

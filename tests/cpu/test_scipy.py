@@ -59,6 +59,13 @@ async def test_a_filters_state_is_its_last_inputs_and_outputs(xp, axis):
     latest = [host.take([-2, -1], axis), expected.take([-1], axis)]
     np.testing.assert_allclose(state.get(), np.concatenate(latest, axis))
 
+    sos = np.array([[1, 0.2, 0.3, 1, -0.5, 0.1], [2, 0.1, 0.3, 1, -0.2, 0.3]])
+    state = xp.zeros((2, 12, 4) if axis else (2, 4, 12))
+    for chunk in np.split(host, 2, axis):
+        piece, state = aiogpu.scipy.signal.sosfilt(xp.asarray(sos), xp.asarray(chunk), axis, state)
+    expected = np.split(scipy.signal.sosfilt(sos, host, axis), 2, axis)[1]
+    np.testing.assert_allclose(piece.get(), expected)
+
 
 @pytest.mark.hardware("most of cuSOLVER")
 async def test_filters_start_in_their_steady_state(xp):
