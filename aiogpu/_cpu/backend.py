@@ -89,6 +89,9 @@ class CpuBackend(Backend):
                 blocks.append(None)
         return kinds, values, blocks
 
+    def has_a_shape(self, value: Any) -> bool:
+        return type(value) is ndarray and not value._block.guessed
+
     block_at = staticmethod(block_at)
 
     def build(self, plan: Plan, device: int) -> None:

@@ -173,6 +173,10 @@ class Backend(ABC):
     def close(self) -> None:
         """Finish all work, and take back every change to other libraries."""
 
+    def has_a_shape(self, value: Any) -> bool:
+        """Whether it is an array that `describe` need not wait for."""
+        return type(value) is self.xp.ndarray
+
     def first_device(self) -> int:
         """This thread's, for a new loop, which may yet fork workers before it does array work."""
         return self.current_device()

@@ -18,7 +18,10 @@ from aiogpu.halo._partition import Ranges, Stagger
 class Access:
     """All of a launch's reads, or writes, of the same components of one argument."""
 
-    def __init__(self, position: int, write: bool, stagger: Stagger, components: Region) -> None:
+    def __init__(
+        self, position: int, write: bool, stagger: Stagger, layout: ir.Layout, components: Region
+    ) -> None:
+        self.view = layout.shape, layout.strides, layout.dtype.itemsize
         self.position, self.write, self.stagger = position, write, stagger
         self.components = components  # from the argument's address
         self.spans: list[Span] = []
@@ -68,7 +71,7 @@ def _find(entry: Entry, plan: ir.Plan, layers: Layers) -> list[Access]:
         if all(box):
             components = _components(layout, box[ndim:], ndim)
             key = position, write, components
-            access = found.setdefault(key, Access(position, write, stagger, components))
+            access = found.setdefault(key, Access(position, write, stagger, layout, components))
             indexed[access].append(
                 [
                     _index(layers, n, box[n], of_one[places[n]], plan.ranges, middle)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import linecache
-import math
 import sys
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeAlias
@@ -17,9 +16,9 @@ from aiogpu._runtime.footprints import uses_of
 from aiogpu._runtime.frames import is_from
 from aiogpu._runtime.layouts import Region
 from aiogpu._runtime.observers import KERNEL_OBSERVER
+from aiogpu._runtime.unseen import has_escaped
 from aiogpu._startup import runtime
 from aiogpu.halo._accesses import accesses_of
-from aiogpu.halo._fields import stagger_of
 from aiogpu.halo._layers import RIM, UNKNOWN, Layers
 from aiogpu.halo._partition import Ranges
 from aiogpu.halo._planes import Effect, Planes, planes_of
@@ -39,8 +38,11 @@ class Halo(NamedTuple):
     state: int
 
     def hear(self, uses: Sequence[Use], reads_neighbours: bool) -> None:
-        listener: Any = KERNEL_OBSERVER.get() or _OUTSIDE
-        listener.hear(uses, reads_neighbours)
+        if (listener := KERNEL_OBSERVER.get()) is not None:
+            return listener.hear(uses, reads_neighbours)
+        for _, region, write in uses:
+            if region or write or reads_neighbours:  # as most are not
+                return _OUTSIDE.hear(uses, reads_neighbours)
 
     def launching(self, name: str, entry: Entry, args: Any, addresses: Any, blocks: Any) -> Any:
         return _OUTSIDE.launching(name, entry, args, addresses, blocks)
@@ -48,7 +50,8 @@ class Halo(NamedTuple):
     def heir(self, uses: Sequence[Use]) -> Callable[[Any], Any]:
         layers, carried = self.planes.layers, 0
         for block, region, write in uses:
-            if not write and (halo := _halo(block)) and halo.state and halo.planes.layers is layers:
+            halo = _halo(block)
+            if halo and not write and halo.state > UNKNOWN and halo.planes.layers is layers:
                 for effect in halo.planes.of_array(_inside(block, region), False, None, False):
                     carried |= halo.planes.joined(halo.state & effect.carries)
         return functools.partial(_inherit, layers, UNKNOWN | carried)
@@ -79,7 +82,7 @@ def flags_of(field: Field) -> int:
     """For all of its components together."""
     block, ones = field
     planes, state = block.watcher
-    if block.is_shared():
+    if block.is_shared() or has_escaped(block):
         state |= (RIM | planes.layers.all) * ones
     return planes.joined(state & (ones << planes.layers.size) - ones) if state else 0
 
@@ -102,34 +105,35 @@ class Listener:
 
     def launching(self, name: str, entry: Entry, args: Any, addresses: Any, blocks: Any) -> Plan:
         assert entry.plan
-        self.apply(name, self.of_kernel(entry, args, addresses, blocks))
+        self.apply(name, self.of_kernel(entry, addresses, blocks))
         return entry.plan
 
-    def of_kernel(self, entry: Entry, args: Any, addresses: Any, blocks: Any) -> list[Touch]:
+    def of_kernel(self, entry: Entry, addresses: Any, blocks: Any) -> list[Touch]:
         """An argument that has the shape of a field is one from now on."""
         touches: list[Touch] = []
-        left = {footprint.position for footprint in entry.footprints}
+        seen = set()
         grids = [b.watcher.planes.layers for b in blocks if b is not None and b.watcher is not None]
         for layers in dict.fromkeys([self.layers, *grids] if self.layers else grids):
             frame = self.frame if layers is self.layers else None
             for access in accesses_of(entry, layers):
-                block, address = blocks[n := access.position], addresses[n]
-                if block.watcher is None:
+                block, address = blocks[access.position], addresses[access.position]
+                if block.watcher is None or block.watcher.planes.layers is not layers:
                     # In one dimension, a table may happen to be as long as a field.
-                    is_ours = access.follows_items or len(layers.shape) > 1
-                else:
-                    is_ours = bool(frame) or block.watcher.planes.layers is layers
-                if is_ours:
-                    view = address, args[n].shape, *access.components[2:]
-                    block = _watch(layers, block, view, UNKNOWN)[0]
-                    planes = block.watcher.planes
-                    touches.append(
-                        (block, planes.of_kernel(access, address - block.start(), frame))
-                    )
-                    left.discard(n)
-        if left:  # which may be views of fields, such as their interiors
-            footprints = [footprint for footprint in entry.footprints if footprint.position in left]
-            touches += self._of_arrays(uses_of(footprints, addresses, blocks), False)
+                    is_a_table = len(layers.shape) == 1 and not access.follows_items
+                    if is_a_table or (block.watcher and not frame):
+                        continue
+                    block = _watch(layers, block, (address, *access.view), UNKNOWN)[0]
+                planes, effect = block.watcher.planes.of_kernel(
+                    access, address - block.start(), frame
+                )
+                _widen(block, planes, UNKNOWN)
+                touches.append((block, effect))
+                seen.add(access.position)
+        # The others may be views of fields, such as their interiors.
+        if others := [
+            footprint for footprint in entry.footprints if footprint.position not in seen
+        ]:
+            touches += self._of_arrays(uses_of(others, addresses, blocks), False)
         return touches
 
     def _of_arrays(self, uses: Sequence[Use], reads_neighbours: bool) -> list[Touch]:
@@ -206,13 +210,18 @@ def _inside(block: Block, region: Region | None) -> Region | None:
 def _watch(layers: Layers, block: Any, view: Region, state: int) -> Field:
     if block.size < 0:
         block = _borrowed(view)
-    halo = block.watcher
-    if halo is None or halo.planes.layers is not layers:
-        halo = Halo(planes_of(layers, (), False), 0)
-    planes, ones = halo.planes.with_view((view[0] - block.start(), view[1], view[2], view[3]))
-    if planes is not halo.planes:
-        watchers.watch(block, Halo(planes, halo.state | state * (planes.ones - halo.planes.ones)))
+    if block.watcher is None or block.watcher.planes.layers is not layers:
+        watchers.watch(block, _new(Halo, (planes_of(layers, (), False), 0)))
+    planes, ones = block.watcher.planes.with_view((view[0] - block.start(), *view[1:]))
+    _widen(block, planes, state)
     return block, ones
+
+
+def _widen(block: Any, planes: Planes, state: int) -> None:
+    """`state` is for those planes that are new."""
+    known, before = block.watcher
+    if planes is not known:
+        block.watcher = _new(Halo, (planes, before | state * (planes.ones - known.ones)))
 
 
 class _Borrowed(Block):
@@ -231,17 +240,11 @@ _borrowed = functools.lru_cache(256)(_Borrowed)
 def _inherit(layers: Layers, state: int, result: Any) -> Any:
     backend = runtime().backend
     for array in result if type(result) in (tuple, list) else (result,):
-        # On the CPU, a shape that depends on values is not known until they are.
-        if type(array) is backend.xp.ndarray and not getattr(_block_of(array), "guessed", False):
+        if backend.has_a_shape(array):
             ((dtype, shape, strides, _),), (address,), (block,) = backend.describe((array,))
-            is_new = block.watcher is None and math.prod(shape) * dtype.itemsize == block.size
-            if is_new and stagger_of(layers.part, shape, layers.shape) is not None:
+            if block.watcher is None and layers.fits(shape) and array.nbytes == block.size:
                 _watch(layers, block, (address, shape, strides, dtype.itemsize), state)
     return result
-
-
-def _block_of(array: Any) -> Any:
-    return getattr(array, "_block", None)
 
 
 def _shifted(block: Any, read: Effect, touches: list[Touch]) -> Effect:

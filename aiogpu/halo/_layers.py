@@ -7,6 +7,7 @@ along its axes, at walls too, so one rank refuses what two would get wrong.
 import functools
 from typing import NamedTuple, TypeAlias
 
+from aiogpu.halo._fields import stagger_of
 from aiogpu.halo._partition import Axis, Part, Ranges, Stagger
 
 # What is known of one component of a field is an integer, with these flags and then its layers.
@@ -50,6 +51,8 @@ class Layers:
     def __init__(self, part: Part) -> None:
         self.part = part
         self.shape = part.shape(part.centred)
+        self.fits = functools.lru_cache(64)(lambda shape: bool(stagger_of(part, shape, self.shape)))
+        """Whether a shape is that of a field."""
         self._walls = [  # where the cells end, along each axis on which a wall follows them
             cells.stop if part.neighbour(n, 1) is None else None
             for n, cells in enumerate(part.cells)

@@ -85,15 +85,19 @@ class Planes:
             for (span, stagger), ones in found.items()
         ]
 
-    def _of_kernel(self, access: Access, address: int, frame: Ranges | None) -> Effect:
+    def _of_kernel(
+        self, access: Access, address: int, frame: Ranges | None
+    ) -> tuple[Planes, Effect]:
+        """It also gives the planes `with_view` of the argument."""
+        wider = self.with_view((address, *access.view))[0]
         region = (address + access.components[0], *access.components[1:])
-        ones = sum(one for one, _, _ in self._within(region))
+        ones = sum(one for one, _, _ in wider._within(region))
         effect = self._effect(access.spans, access.write, ones, access.stagger, frame, access.fills)
         effect = effect._replace(access=access)
         if frame is None:
-            return effect
+            return wider, effect
         # A step has checked the inputs, so a kernel that goes past its box gets the halos right.
-        return effect._replace(sets=effect.sets & ~((SPANNED | WRAP) * ones))
+        return wider, effect._replace(sets=effect.sets & ~((SPANNED | WRAP) * ones))
 
     def _effect(
         self,

@@ -14,7 +14,7 @@ from aiogpu._runtime.footprints import uses_of
 from aiogpu._runtime.observers import KERNEL_OBSERVER
 from aiogpu.halo._accesses import accesses_of
 from aiogpu.halo._branches import checked
-from aiogpu.halo._fields import kind_of, stagger_of
+from aiogpu.halo._fields import kind_of
 from aiogpu.halo._halos import Field, Listener, Touch, field_of, is_watched, put, refusal
 from aiogpu.halo._launches import Calls, Pieces, Planned, run
 from aiogpu.halo._layers import Layers
@@ -37,7 +37,6 @@ class Workshop:
         self.stencils: dict[object, dict[object, int]] = {}
         self.recipes: dict[object, _Recipe] = {}
         self._plans: WeakKeyDictionary[Plan, Plan | None] = WeakKeyDictionary()
-        self._shapes: set[tuple[int, ...]] = set()  # of fields
 
     def prepare(
         self, fn: Any, identity: object, args: Sequence[Any], group: Any, fields: Sequence[Any]
@@ -55,11 +54,8 @@ class Workshop:
 
     def is_field(self, array: Any) -> bool:
         """In one dimension, a table may happen to be as long as a field."""
-        if (shape := array.shape) not in self._shapes:
-            if stagger_of(self.part, shape, self.layers.shape) is None:
-                return False
-            self._shapes.add(shape)
-        return 0 not in array.strides and (len(self.part.axes) > 1 or is_watched(array))
+        fits = self.layers.fits(array.shape) and 0 not in array.strides
+        return fits and (len(self.part.axes) > 1 or is_watched(array))
 
     def plan(self, name: str, entry: Entry) -> Plan:
         """The plan to launch. Only the device can tell where a write under an `if` lands."""
@@ -164,7 +160,7 @@ class _KernelWork(Work):
     def _learn(self, planned: Planned) -> tuple["_Recipe", list[Any]]:
         """A field in another library's memory has a block of ours, so it is learnt at each step."""
         shop, blocks = self._shop, list(planned.blocks)
-        touches = self.of_kernel(planned.entry, planned.leaves, planned.addresses, blocks)
+        touches = self.of_kernel(planned.entry, planned.addresses, blocks)
         _refuse_races(self._name, touches)
         effects = []
         inputs: dict[int, tuple[int, int, int]] = {}
@@ -238,7 +234,7 @@ class _FunctionWork(Work):
 
     def launching(self, name: str, entry: Entry, args: Any, addresses: Any, blocks: Any) -> Plan:
         plan = self._shop.plan(name, entry)
-        _refuse_races(name, touches := self.of_kernel(entry, args, addresses, blocks))
+        _refuse_races(name, touches := self.of_kernel(entry, addresses, blocks))
         self.apply(name, touches)
         return plan
 
