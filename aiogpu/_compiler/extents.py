@@ -41,6 +41,13 @@ class Extents:
         ]
         """An argument's position, whether it is written, and the number of each axis's part."""
 
+        self.numbers = {
+            n: spans.place(x)
+            for n, x in enumerate(inputs)
+            if isinstance(x, ir.Var) and spans.has(x)
+        }
+        """Where in `spans` each integer argument is, if anything depends on it."""
+
         self.names: dict[str, Any] = {"hull": hull, "as_slice": _slice, "of_range": _of_range}
         self.lines = spans.lines(lambda query: _formula(query, group), self.names)
         for some, number in parts.items():
@@ -56,8 +63,20 @@ class Extents:
             given.append(f"start{n}, step{n}, extent{n} = axis.start, axis.step, len(axis)")
         result = f"return spans, [{', '.join(f'part{number}' for number in parts.values())}]"
         scope = dict(self.names)
-        exec("\n    ".join(["def evaluate(ranges, layouts):", *given, *self.lines, result]), scope)
+        exec(
+            "\n    ".join(
+                ["def evaluate(ranges, layouts, known=known):", *given, *self.lines, result]
+            ),
+            scope,
+        )
         self.evaluate = scope.pop("evaluate")
+
+    def spans(self, ranges: Any, layouts: Any, numbers: dict[int, int]) -> list[Span]:
+        """They are narrower if it is given the values at some places."""
+        known = list(self.names["known"])
+        for place, value in numbers.items():
+            known[place] = value, value, 0
+        return self.evaluate(ranges, layouts, known)[0]  # type: ignore[no-any-return]
 
 
 def _formula(query: ir.Query, group: Sequence[int]) -> str:

@@ -47,6 +47,10 @@ class Spans:
                 self._steps.append((place, rule, [self._places[operand] for operand in operands]))
         return self._places[value]
 
+    def has(self, value: Var) -> bool:
+        """Whether it is an integer that has a place."""
+        return value.dtype.kind in "iu" and value in self._places
+
     def lines(self, formula: Callable[[Query], str], names: dict[str, Any]) -> list[str]:
         """Python that sets the list `spans`. It needs what this adds to `names`."""
         names["known"] = self._known

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple, TypeAlias
 from weakref import WeakKeyDictionary
 
 from aiogpu._compiler import ir
@@ -14,6 +15,8 @@ from aiogpu.halo._fields import stagger_of
 from aiogpu.halo._layers import ANYWHERE, Layers, Span
 from aiogpu.halo._partition import Ranges, Stagger
 
+_REMEMBERED = 64  # sets of numbers for each plan
+
 
 class Access:
     """All of a launch's reads, or writes, of the same components of one argument."""
@@ -21,8 +24,8 @@ class Access:
     def __init__(
         self, position: int, write: bool, stagger: Stagger, layout: ir.Layout, components: Region
     ) -> None:
-        self.view = layout.shape, layout.strides, layout.dtype.itemsize
         self.position, self.write, self.stagger = position, write, stagger
+        self.view = layout.shape, layout.strides, layout.dtype.itemsize
         self.components = components  # from the argument's address
         self.spans: list[Span] = []
         self.is_certain = True  # whether every item makes it
@@ -36,100 +39,131 @@ class _Index(NamedTuple):
     """One index of one load or store."""
 
     used: range
-    reach: tuple[int, int] | None
     items: range
+    shifts: range | None  # that it adds to the item's index, if it follows that
+    is_anywhere: bool = False
+
+    def reach(self, own: int) -> tuple[int, int] | None:
+        """From an item's own cell, whose index is `own` greater than the item's."""
+        if self.shifts is None:
+            return ANYWHERE if self.is_anywhere else None
+        return max(own - self.shifts[0], 0), max(self.shifts[-1] - own, 0)
 
 
-_known: WeakKeyDictionary[ir.Plan, dict[Layers, list[Access]]] = WeakKeyDictionary()
+_Indexed: TypeAlias = dict[Access, list[list[_Index]]]
+_known: WeakKeyDictionary[ir.Plan, dict[object, list[Access]]] = WeakKeyDictionary()
 
 
-def accesses_of(entry: Entry, layers: Layers) -> list[Access]:
+def accesses_of(entry: Entry, layers: Layers, values: Sequence[Any] = ()) -> list[Access]:
+    """With the arguments' `values`, it also knows the indices that depend on their numbers."""
     assert entry.plan
     known = _known.get(entry.plan) or _known.setdefault(entry.plan, {})
     if (accesses := known.get(layers)) is None:
-        accesses = known[layers] = _find(entry, entry.plan, layers)
-    return accesses
+        accesses = known[layers] = _find(entry, entry.plan, layers, {})
+    places = entry.lowered.extents.numbers
+    if not (places and values and any(access.scattered for access in accesses)):
+        return accesses
+    numbers = {place: int(values[position]) for position, place in places.items()}
+    if (key := (layers, *numbers.values())) not in known:
+        if len(known) > _REMEMBERED:
+            known.clear()
+        known[key] = _find(entry, entry.plan, layers, numbers)
+    return known[key]
 
 
-def _find(entry: Entry, plan: ir.Plan, layers: Layers) -> list[Access]:
+def _find(entry: Entry, plan: ir.Plan, layers: Layers, numbers: dict[int, int]) -> list[Access]:
+    indexed, branches = _indices(entry, plan, layers, numbers), branches_of(plan.program)
+    for access, some in indexed.items():
+        name = plan.program.parameters[access.position].name
+        access.is_certain = name not in branches.stores if access.write else not branches.chooses
+        access.follows_items = all(index.shifts for indices in some for index in indices)
+        is_dense = all(abs(items.step) == 1 for items in plan.ranges)
+        access.fills = is_dense and access.follows_items and access.is_certain
+    axes = [_along(n, indexed, plan, layers) for n in range(len(layers.shape))]
+    for access in indexed:
+        for each in zip(*(axis[access] for axis in axes), strict=True):
+            access.spans.append(Span(*map(tuple, zip(*each, strict=True))))
+    return list(indexed)
+
+
+def _indices(entry: Entry, plan: ir.Plan, layers: Layers, numbers: dict[int, int]) -> _Indexed:
     """The spans of a single item show how far it reaches, whatever the kernel's guards."""
-    extents, part, ndim = entry.lowered.extents, layers.part, len(layers.shape)
+    extents, ndim = entry.lowered.extents, len(layers.shape)
     count = len(plan.ranges) + 1  # off the diagonal, where `u[j, i]` would pass for `u[i, j]`
-    middle = tuple(items[len(items) * n // count :][:1] for n, items in enumerate(plan.ranges, 1))
-    of_all, of_one = (extents.evaluate(ranges, plan.layouts)[0] for ranges in (plan.ranges, middle))
+    one = tuple(items[len(items) * n // count :][:1] for n, items in enumerate(plan.ranges, 1))
+    of_all, of_one = (extents.spans(ranges, plan.layouts, numbers) for ranges in (plan.ranges, one))
     found: dict[object, Access] = {}
-    indexed: defaultdict[Access, list[list[_Index]]] = defaultdict(list)
+    indexed: _Indexed = defaultdict(list)
     for position, write, places in sorted(extents.accesses):
         layout = plan.layouts[position]
         assert layout
-        if 0 in layout.strides or (stagger := stagger_of(part, layout.shape, layers.shape)) is None:
-            continue
+        stagger = stagger_of(layers.part, layout.shape, layers.shape)
         box = [
             range(max(of_all[place][0], 0), min(of_all[place][1] + 1, size))
             for place, size in zip(places, layout.shape, strict=False)
         ]
-        if all(box):
+        if stagger is not None and 0 not in layout.strides and all(box):
             components = _components(layout, box[ndim:], ndim)
-            key = position, write, components
-            access = found.setdefault(key, Access(position, write, stagger, layout, components))
-            indexed[access].append(
+            new = Access(position, write, stagger, layout, components)
+            indexed[found.setdefault((position, write, components), new)].append(
                 [
-                    _index(layers, n, box[n], of_one[places[n]], plan.ranges, middle)
+                    _index(layers, n, box[n], of_one[places[n]], plan.ranges, one)
                     for n in range(ndim)
                 ]
             )
-    branches = branches_of(plan.program)
-    reads = [indices for access, some in indexed.items() if not access.write for indices in some]
-    for access, some in indexed.items():
-        name = plan.program.parameters[access.position].name
-        access.is_certain = name not in branches.stores if access.write else not branches.chooses
-        for indices in some:
-            _add(access, indices, layers, plan, reads)
-        is_dense = all(abs(items.step) == 1 for items in plan.ranges)
-        access.fills = is_dense and access.follows_items and access.is_certain
-    return list(indexed)
+    return indexed
 
 
 def _index(
-    layers: Layers, axis: int, used: range, span: Any, ranges: Ranges, middle: Ranges
+    layers: Layers, axis: int, used: range, span: Any, ranges: Ranges, one: Ranges
 ) -> _Index:
     low, high, _ = span
     near = layers.part.axes[axis].width + 1
-    if high - low > 2 * near:
-        return _Index(used, ANYWHERE, used)
     if len(ranges) == len(layers.shape):
-        items, own = ranges[axis], middle[axis][0]
+        items, own = ranges[axis], one[axis][0]
         if own - near <= low and high <= own + near and (len(used) > 1 or len(items) == 1):
-            ends = sorted((items[0], items[-1]))
-            reach = max(own - low, 0), max(high - own, 0)
-            return _Index(used, reach, range(ends[0], ends[1] + 1))
-    return _Index(used, None, used)
+            first, last = sorted((items[0], items[-1]))
+            return _Index(used, range(first, last + 1), range(low - own, high - own + 1))
+    return _Index(used, used, None, high - low > 2 * near)
 
 
-def _add(
-    access: Access, indices: list[_Index], layers: Layers, plan: ir.Plan, reads: list[list[_Index]]
-) -> None:
-    part, box = layers.part, []
-    for n, (used, reach, items) in enumerate(indices):
-        cells = part.cells[n]
-        access.follows_items &= reach not in (None, ANYWHERE)
-        if part.axes[n].divisible and not layers.is_at_a_wall(n, items, cells, 1 if reach else 2):
-            if reach is ANYWHERE or (reach is None and len(plan.ranges) == len(indices)):
-                access.scattered.add(n)
-            elif reach and any(reach):
-                access.displaced.add(n)
-            if access.write:
-                # A kernel over the whole array leaves out the cells whose neighbours it lacks.
-                reaches = [r for read in reads if (r := read[n].reach) not in (None, ANYWHERE)]
-                below, above = map(max, zip((0, 0), *reaches, strict=True))
-                if reach is ANYWHERE or (
-                    not access.is_certain and branches_of(plan.program).are_local
-                ):
-                    below = above = part.axes[n].width
-                size = part.shape(access.stagger)[n]
-                used = range(max(used.start, below), min(used.stop, size - above)) or used
-        box.append(used if access.write else items)
-    access.spans.append(Span(tuple(box), tuple(index.reach for index in indices)))
+def _along(axis: int, indexed: _Indexed, plan: ir.Plan, layers: Layers) -> dict[Access, list[Any]]:
+    """One axis of each span: its range, and its reach."""
+    part, cells = layers.part, layers.part.cells[axis]
+    indices = [(access, each[axis]) for access, some in indexed.items() for each in some]
+    own = _own_cell(indices, cells)
+    branches = branches_of(plan.program)
+    reaches = [index.reach(own) for access, index in indices if index.shifts and not access.write]
+    reaches = [] if branches.pick_a_plane else reaches
+    margins = [max(side) for side in zip((0, 0), *filter(None, reaches), strict=True)]
+    found: dict[Access, list[Any]] = defaultdict(list)
+    for access, index in indices:
+        used, items, shifts, is_anywhere = index
+        if part.axes[axis].divisible and not layers.is_at_a_wall(
+            axis, items, cells, 2 - bool(shifts)
+        ):
+            if is_anywhere or (not shifts and len(plan.ranges) == len(layers.shape)):
+                access.scattered.add(axis)
+            elif shifts and shifts != range(1):
+                access.displaced.add(axis)
+            # A kernel over the whole array leaves out the cells whose neighbours it lacks.
+            is_guarded = not access.is_certain and branches.are_local
+            below, above = [part.axes[axis].width] * 2 if is_anywhere or is_guarded else margins
+            size = part.shape(access.stagger)[axis]
+            used = range(max(used.start, below), min(used.stop, size - above)) or used
+        items = range(items.start + own, items.stop + own) if shifts else items
+        found[access].append((used if access.write else items, index.reach(own)))
+    return found
+
+
+def _own_cell(indices: list[tuple[Access, _Index]], cells: range) -> int:
+    """What an item adds to its index to get its cell: one that counts from 0 skips the halo."""
+    writes = {index.shifts for access, index in indices if access.write and index.shifts}
+    is_certain = all(access.is_certain for access, _ in indices if access.write)
+    if is_certain and len(writes) == 1 and len(shifts := writes.pop()) == 1:
+        return shifts.start
+    from_zero = (index.shifts and index.items == range(len(cells)) for _, index in indices)
+    return cells.start if any(from_zero) else 0
 
 
 def _components(layout: ir.Layout, box: list[range], ndim: int) -> Region:

@@ -1,14 +1,19 @@
-"""What a kernel's branches mean for a grid, and a check for the writes that they hide."""
+"""What a kernel's branches mean for a grid, and a check for the accesses that they hide."""
 
-import dataclasses
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from dataclasses import replace
+from typing import Any, NamedTuple, TypeAlias
+from weakref import WeakKeyDictionary
 
 from aiogpu._compiler import ir, log
 from aiogpu._errors import KernelError
 from aiogpu.halo._partition import Part
 
+Stray: TypeAlias = tuple[int, bool, int]
+"""An argument's position, whether its writes or its reads are meant, and an axis."""
+
 _COMPARISONS = ("less", "less_equal", "greater", "greater_equal", "equal", "not_equal")
+_COLOURS = {"remainder", "bitwise_and"}
 _STRAYED = -1 << 63  # in the log, where no check's number gives it
 
 
@@ -22,6 +27,8 @@ class Branches(NamedTuple):
 
     That tells an item where it is in its rank's array, and not in the grid.
     """
+    pick_a_plane: bool
+    """Whether it tests its index for equality, as a boundary condition does."""
 
 
 def branches_of(program: ir.Program) -> Branches:
@@ -29,7 +36,11 @@ def branches_of(program: ir.Program) -> Branches:
         branches = [s for s in ir.walk(program.body) if isinstance(s, ir.If) and not _is_a_check(s)]
         leaves_early = any(isinstance(s, ir.Leave) for s in ir.walk([*branches]))
         stores = ir.written(program.body if leaves_early else [*branches])
-        program.built[Branches] = Branches(bool(branches), stores, _are_local(program, branches))
+        tests = list(_tests_of_the_index(program, branches))
+        are_local = any(all(value is not None for value in sources) for sources in tests)
+        names = [{value.name for value in some if isinstance(value, ir.Op)} for some in tests]
+        picks = any("equal" in some and not some & _COLOURS for some in names)
+        program.built[Branches] = Branches(bool(branches), stores, are_local, picks)
     return program.built[Branches]  # type: ignore[no-any-return]
 
 
@@ -37,7 +48,8 @@ def _is_a_check(branch: ir.If) -> bool:
     return not branch.body and log.WORDS.name in ir.written(branch.orelse)
 
 
-def _are_local(program: ir.Program, branches: list[ir.If]) -> bool:
+def _tests_of_the_index(program: ir.Program, branches: list[ir.If]) -> Iterator[list[Any]]:
+    """Each comes with all that it is computed from."""
     values: dict[ir.Var, list[ir.Expr | None]] = {}
     for statement in ir.walk(program.body):
         if target := ir.target(statement):
@@ -59,52 +71,60 @@ def _are_local(program: ir.Program, branches: list[ir.If]) -> bool:
     for test in sources(*(branch.test for branch in branches)):
         if isinstance(test, ir.Op) and test.name in _COMPARISONS:
             found = list(sources(test))
-            has_index = any(isinstance(v, ir.Query) and v.kind == "index" for v in found)
-            if has_index and not any(value is None for value in found):
-                return True
-    return False
+            if any(isinstance(value, ir.Query) and value.kind == "index" for value in found):
+                yield found
 
 
-def checked(plan: ir.Plan, part: Part, axes: dict[int, set[int]], message: str) -> ir.Plan:
-    """A plan that fails where an item writes another's cell, other than on a wall or behind it.
+_checked: WeakKeyDictionary[ir.Plan, dict[object, ir.Plan]] = WeakKeyDictionary()
 
-    `axes` has the axes to check, for the position of each argument.
-    """
-    program, sets_all_halos = plan.program, branches_of(plan.program).are_local
-    names = {program.parameters[position].name: some for position, some in axes.items()}
-    report = ir.Store(ir.Element(log.WORDS, (ir.integer(0),)), ir.integer(_STRAYED))
 
-    def is_allowed(axis: int, index: ir.Expr) -> ir.Expr:
-        cells, test = part.cells[axis], ir.Op("equal", (index, ir.Query("index", axis)), ir.BOOL)
-        for side, name, edge in ((0, "less", cells[0]), (1, "greater", cells[-1])):
-            is_a_wall = part.neighbour(axis, side) is None
-            if is_a_wall or sets_all_halos:  # the exchange overwrites those at seams
-                limit = ir.integer(edge + is_a_wall * (-1 if side else 1))
-                test = ir.Op("bitwise_or", (test, ir.Op(name, (index, limit), ir.BOOL)), ir.BOOL)
-        return test
-
-    def rewrite(block: ir.Block) -> ir.Block:
-        rewritten: ir.Block = []
-        for statement in block:
-            if isinstance(statement, ir.Store | ir.Atomic):
-                array, indices = statement.element
-                tests = (is_allowed(n, indices[n]) for n in sorted(names.get(array.name, ())))
-                rewritten += [ir.If(test, [], [report]) for test in tests]
-            rewritten.append(ir.map_blocks(statement, rewrite))
-        return rewritten
+def checked(plan: ir.Plan, part: Part, strays: frozenset[Stray], message: str) -> ir.Plan:
+    """A plan that fails where one of these uses another item's cell, other than beside a wall."""
+    known, key = _checked.setdefault(plan, {}), (part, strays)
+    if (found := known.get((key, message))) is not None:
+        return found
+    program, read = plan.program, plan.read_log
+    if key not in program.built:
+        parameters = [*program.parameters[: len(plan.layouts)], log.WORDS]
+        body = _with_checks(program, part, strays)
+        program.built[key] = replace(program, parameters=parameters, body=body, built={})
 
     def read_log(words: ir.HostArray) -> None:
         if words[0] == _STRAYED:
             raise KernelError(message)
         read(words)
 
-    read = plan.read_log
-    parameters = [*program.parameters[: len(plan.layouts)], log.WORDS]
-    key = "checked", part.axes, part.rank, *((n, *sorted(some)) for n, some in axes.items())
-    if key not in program.built:
-        body = rewrite(program.body)
-        program.built[key] = dataclasses.replace(
-            program, parameters=parameters, body=body, built={}
-        )
     words = max(plan.log_words, log.HEADER)
-    return ir.Plan(program.built[key], plan.ranges, plan.layouts, plan.boxes, words, read_log)
+    found = ir.Plan(program.built[key], plan.ranges, plan.layouts, plan.boxes, words, read_log)
+    return known.setdefault((key, message), found)
+
+
+def _with_checks(program: ir.Program, part: Part, strays: frozenset[Stray]) -> ir.Block:
+    report = ir.Store(ir.Element(log.WORDS, (ir.integer(0),)), ir.integer(_STRAYED))
+    treats_seams_as_walls = branches_of(program).are_local  # and the exchange puts that right
+
+    def is_allowed(axis: int, index: ir.Expr, write: bool) -> ir.Expr:
+        cells, test = part.cells[axis], ir.Op("equal", (index, ir.Query("index", axis)), ir.BOOL)
+        for side, name, edge in ((0, "less", cells[0]), (1, "greater", cells[-1])):
+            is_a_wall = part.neighbour(axis, side) is None
+            if is_a_wall or treats_seams_as_walls:
+                depth = int(is_a_wall) if write else part.axes[axis].width + 1
+                limit = ir.integer(edge - depth if side else edge + depth)
+                test = ir.Op("bitwise_or", (test, ir.Op(name, (index, limit), ir.BOOL)), ir.BOOL)
+        return test
+
+    def rewrite(block: ir.Block) -> ir.Block:
+        rewritten: ir.Block = []
+        for statement in block:
+            if isinstance(statement, ir.Load | ir.Store | ir.Atomic):
+                array, indices = statement.element
+                for position, write, axis in sorted(strays):
+                    is_the_one = program.parameters[position].name == array.name
+                    if is_the_one and write != isinstance(statement, ir.Load):
+                        rewritten.append(
+                            ir.If(is_allowed(axis, indices[axis], write), [], [report])
+                        )
+            rewritten.append(ir.map_blocks(statement, rewrite))
+        return rewritten
+
+    return rewrite(program.body)

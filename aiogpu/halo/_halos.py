@@ -19,6 +19,7 @@ from aiogpu._runtime.observers import KERNEL_OBSERVER
 from aiogpu._runtime.unseen import has_escaped
 from aiogpu._startup import runtime
 from aiogpu.halo._accesses import accesses_of
+from aiogpu.halo._branches import branches_of, checked
 from aiogpu.halo._layers import RIM, UNKNOWN, Layers
 from aiogpu.halo._partition import Ranges
 from aiogpu.halo._planes import Effect, Planes, planes_of
@@ -105,17 +106,26 @@ class Listener:
 
     def launching(self, name: str, entry: Entry, args: Any, addresses: Any, blocks: Any) -> Plan:
         assert entry.plan
-        self.apply(name, self.of_kernel(entry, addresses, blocks))
-        return entry.plan
+        plan, touches = entry.plan, self.of_kernel(entry, addresses, blocks, addresses)
+        if branches_of(plan.program).pick_a_plane:
+            # A boundary condition needs no halo, and only the device can tell if this is one.
+            for n, (block, effect) in enumerate(touches):
+                access, (planes, state) = effect.access, block.watcher
+                if state & effect.needs and access and access.follows_items and access.displaced:
+                    strays = frozenset((access.position, False, axis) for axis in access.displaced)
+                    plan = checked(plan, planes.layers.part, strays, str(refusal(name, _STALE)))
+                    touches[n] = block, effect._replace(needs=0)
+        self.apply(name, touches)
+        return plan
 
-    def of_kernel(self, entry: Entry, addresses: Any, blocks: Any) -> list[Touch]:
+    def of_kernel(self, entry: Entry, addresses: Any, blocks: Any, values: Any = ()) -> list[Touch]:
         """An argument that has the shape of a field is one from now on."""
         touches: list[Touch] = []
         seen = set()
         grids = [b.watcher.planes.layers for b in blocks if b is not None and b.watcher is not None]
         for layers in dict.fromkeys([self.layers, *grids] if self.layers else grids):
             frame = self.frame if layers is self.layers else None
-            for access in accesses_of(entry, layers):
+            for access in accesses_of(entry, layers, values):
                 block, address = blocks[access.position], addresses[access.position]
                 if block.watcher is None or block.watcher.planes.layers is not layers:
                     # In one dimension, a table may happen to be as long as a field.

@@ -5,7 +5,6 @@ import functools
 from collections.abc import Callable, Sequence
 from types import MethodType
 from typing import Any, NamedTuple
-from weakref import WeakKeyDictionary
 
 import aiogpu
 from aiogpu._compiler.ir import Plan
@@ -36,7 +35,6 @@ class Workshop:
         # For each function, the layers that it has read in each array that it names.
         self.stencils: dict[object, dict[object, int]] = {}
         self.recipes: dict[object, _Recipe] = {}
-        self._plans: WeakKeyDictionary[Plan, Plan | None] = WeakKeyDictionary()
 
     def prepare(
         self, fn: Any, identity: object, args: Sequence[Any], group: Any, fields: Sequence[Any]
@@ -57,23 +55,20 @@ class Workshop:
         fits = self.layers.fits(array.shape) and 0 not in array.strides
         return fits and (len(self.part.axes) > 1 or is_watched(array))
 
-    def plan(self, name: str, entry: Entry) -> Plan:
+    def plan(self, name: str, entry: Entry, values: Sequence[Any] = ()) -> Plan:
         """The plan to launch. Only the device can tell where a write under an `if` lands."""
         assert entry.plan
-        if entry.plan not in self._plans:
-            unsure: dict[int, set[int]] = {}
-            for access in accesses_of(entry, self.layers):
-                # In one dimension, a table that is indexed by data may be as long as a field.
-                axes = access.displaced | (access.scattered if len(self.part.axes) > 1 else set())
-                for n in axes if access.write else ():
-                    if access.is_certain:
-                        raise ValueError(_DISPLACED.format(name, f" along axis {n}"))
-                    unsure.setdefault(access.position, set()).add(n)
-            message = _DISPLACED.format(name, "")
-            self._plans[entry.plan] = (
-                checked(entry.plan, self.part, unsure, message) if unsure else None
-            )
-        return self._plans[entry.plan] or entry.plan
+        strays = set()
+        for access in accesses_of(entry, self.layers, values):
+            # In one dimension, a table that is indexed by data may be as long as a field.
+            axes = access.displaced | access.scattered if self.part.axes[1:] else access.displaced
+            for axis in axes if access.write else ():
+                if access.is_certain:
+                    raise ValueError(_DISPLACED.format(name, f" along axis {axis}"))
+                strays.add((access.position, True, axis))
+        if not strays:
+            return entry.plan
+        return checked(entry.plan, self.part, frozenset(strays), _DISPLACED.format(name, ""))
 
 
 class Work(Listener):
@@ -233,8 +228,8 @@ class _FunctionWork(Work):
             put(block, state)
 
     def launching(self, name: str, entry: Entry, args: Any, addresses: Any, blocks: Any) -> Plan:
-        plan = self._shop.plan(name, entry)
-        _refuse_races(name, touches := self.of_kernel(entry, addresses, blocks))
+        plan = self._shop.plan(name, entry, addresses)
+        _refuse_races(name, touches := self.of_kernel(entry, addresses, blocks, addresses))
         self.apply(name, touches)
         return plan
 

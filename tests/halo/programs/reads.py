@@ -33,6 +33,25 @@ def reflect_below(u):
 
 
 @aiogpu.kernel
+def reflect(u, wall, inside):
+    j = lang.index()
+    u[wall, j] = -u[inside, j]
+
+
+@aiogpu.kernel
+def copy_to_a_row(u, x0, row):
+    i, j = lang.index()
+    if i + x0 == row:
+        u[i, j] = u[i + 1, j]
+
+
+@aiogpu.kernel
+def add_from_zero(u, change):
+    i, j = lang.index()
+    u[i + 1, j + 1] += change[i + 1, j + 1]
+
+
+@aiogpu.kernel
 def sample(out, u, at):
     n = lang.index()
     out[n] = u[at[n], at[n]]
@@ -201,6 +220,31 @@ async def check_boundary_conditions_between_steps():
     await assert_part_of(grid, u, wide)
     (v := line.zeros())[line.region(0)] = 1
     assert await line.sum(v[2:] + v[:-2]) == 1
+
+
+async def check_kernels_that_only_look_like_stencils():
+    grid, wide = Grid(HOST.shape), np.pad(HOST + 1, 1)
+    u, change = await stale(grid), await stale(grid)
+    add_from_zero(u, change, ndrange=grid.interior(u).shape)
+    copy_to_a_row(u, grid.offset[0], 0, ndrange=grid.owned)
+    wide *= 2
+    wide[1] = wide[2]
+    wide[0] = -wide[1]
+
+    def set_the_wall(box):
+        if grid.neighbour(0, 0) is None and box[0].start == 1:
+            reflect(u, 0, 1, ndrange=box[1])
+
+    set_the_wall(grid.owned)
+    for _ in range(2):
+        await grid.step(set_the_wall, exchange=[u])
+    await assert_part_of(grid, u, wide)
+    if grid.neighbour(0, 0) is None:
+        with pytest.raises(
+            aiogpu.KernelError, match=r"(?s)grid\.update.*reads\.py:\d+: await copy"
+        ):
+            u[grid.owned] += 1
+            await copy_to_a_row(u, grid.offset[0], 5, ndrange=grid.owned)
 
 
 async def check_ghost_cells_without_their_ends():
