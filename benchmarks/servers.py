@@ -17,6 +17,8 @@ import torch
 import transformers
 import uvicorn
 
+import aiogpu
+
 sys.path.append(str(Path(__file__).parent.parent / "examples"))
 import service
 
@@ -30,13 +32,12 @@ transformers.logging.disable_progress_bar()
 class Trivial(service.Encoder):
     def __init__(self):
         torch.nn.Module.__init__(self)
-        self.on_gpu = DEVICE == "cuda"
 
-    def tokenize(self, texts):
-        return {"lengths": torch.tensor([[len(text)] * 4 for text in texts])}
+    def forward(self, texts):
+        return torch.tensor([[len(text)] * 4 for text in texts], device=DEVICE) * 2.0
 
-    def forward(self, lengths):
-        return lengths * 2.0
+    # It pads nothing, so its batches need no key.
+    embed = aiogpu.batch(backlog=service.BACKLOG)(service.Encoder.embed.__wrapped__)
 
 
 if MODEL == "trivial":
@@ -44,8 +45,7 @@ if MODEL == "trivial":
 
 
 def infer(encoder, texts):
-    tokens = {name: tensor.to(DEVICE) for name, tensor in encoder.tokenize(texts).items()}
-    return list(encoder(**tokens).cpu().numpy())
+    return list(encoder(texts).cpu().numpy())
 
 
 def share_the_cores(workers):

@@ -46,28 +46,26 @@ class Encoder(torch.nn.Module):
         super().__init__()
         self.tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL)
         self.bert = transformers.AutoModel.from_pretrained(MODEL)
-        self.on_gpu = aiogpu.backend() == "cuda" and torch.cuda.is_available()
-        self.to("cuda" if self.on_gpu else "cpu").eval()
+        on_gpu = aiogpu.backend() == "cuda" and torch.cuda.is_available()
+        self.to("cuda" if on_gpu else "cpu").eval()
 
     def tokenize(self, texts):
         options = {"padding": True, "truncation": True, "max_length": TOKENS}
         return self.tokenizer(texts, return_tensors="pt", **options)
 
     @torch.inference_mode()
-    def forward(self, input_ids, attention_mask, **others):
-        if sys.platform == "linux" and not self.on_gpu:
+    def forward(self, texts):
+        if sys.platform == "linux" and self.bert.device.type == "cpu":
             os.nice(max(10 - os.nice(0), 0))  # this thread only, so that the loop gets a core first
-        words = self.bert(input_ids, attention_mask, **others).last_hidden_state
-        return torch.nn.functional.normalize((words * attention_mask[..., None]).sum(1))
+        tokens = self.tokenize(texts).to(self.bert.device)
+        words = self.bert(**tokens).last_hidden_state
+        return torch.nn.functional.normalize((words * tokens.attention_mask[..., None]).sum(1))
 
     # A batch is padded to its longest text, so only texts of about one length share it.
     @aiogpu.batch(concurrency=CONCURRENCY, backlog=BACKLOG, key=lambda t: len(t).bit_length())
     async def embed(self, texts):
-        tokens = await asyncio.to_thread(self.tokenize, texts)
-        if self.on_gpu:
-            tokens = await aiogpu.upload(tokens)
         # Even on a GPU the model's Python takes milliseconds, which the loop cannot spare.
-        return await aiogpu.download(await aiogpu.to_thread(self, **tokens))
+        return await aiogpu.download(await aiogpu.to_thread(self, texts))
 
 
 class Index:

@@ -188,6 +188,10 @@ class _Batcher:
         cancelled = task.cancelled()
         error = AiogpuError(f"{self._name} was cancelled") if cancelled else task.exception()
         results = task.result() if error is None else [error] * len(batch.items)
+        if cancelled:  # a loop that is shutting down has cancelled the callers too: let them leave
+            self._set_timer()
+        else:  # ahead of the callers, or the device would idle while they use their results
+            self._start_what_is_due()
         for reply, result in zip(batch.items, results, strict=True):
             if reply.done():
                 continue
@@ -201,10 +205,6 @@ class _Batcher:
         if batch.ended is not None:
             state = getattr(task, "_aiogpu", None)
             batch.ended.set_result(state and state.last)
-        if cancelled:  # a loop that is shutting down has cancelled the callers too: let them leave
-            self._set_timer()
-        else:
-            self._start_what_is_due()
         self._end_if_idle()
 
     def _end_if_idle(self) -> None:

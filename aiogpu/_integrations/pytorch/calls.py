@@ -14,13 +14,13 @@ from torch._C import DisableTorchFunction
 
 from aiogpu._asyncio.tasks import TaskState
 from aiogpu._errors import KernelError
-from aiogpu._integrations.pytorch import dlpack, guard, hooks
+from aiogpu._integrations.pytorch import dlpack, guard, hooks, turns
 from aiogpu._integrations.pytorch.bytecode import awaits_next
 from aiogpu._integrations.pytorch.memory import all_memory, uses_of
 from aiogpu._integrations.pytorch.modes import Modes
 from aiogpu._integrations.pytorch.reach import Reach
 from aiogpu._integrations.pytorch.snapshot import Snapshot
-from aiogpu._integrations.pytorch.turns import ASKED, RUNNING, Blocks, Turn, use_of_object
+from aiogpu._integrations.pytorch.turns import Turn, use_of_object
 from aiogpu._integrations.pytorch.writes import Writes
 from aiogpu._runtime import hazards
 from aiogpu._runtime.blocks import Use
@@ -47,7 +47,7 @@ class Call:
         self.tensors: list[tuple[torch.Tensor, bool]] = []
         self.arrays: list[Use] = []
         self.surprises: list[torch.Tensor] = []  # written, though they counted as read
-        self.reach = reach = Reach(state.backend.xp.ndarray, fn, args, kwargs)
+        self.reach = reach = Reach(state.backend.xp.ndarray, fn, *args, *kwargs.values())
         owner = fn.__self__ if type(fn) is MethodType else fn  # as of `model.generate`
         self._takes_arrays = bool(reach.arrays) and isinstance(owner, torch.nn.Module)
         self.has_tensors = bool(reach.tensors or reach.models or not reach.complete)
@@ -68,12 +68,12 @@ class Call:
             uses = uses_of(backend, self.tensors)
         return uses if self.reach.complete else uses + all_memory(backend, self.writes.unfound)
 
-    def uses_among_calls(self, blocks: Blocks) -> list[Use]:
+    def claims(self) -> list[turns.Claim]:
         if not self.has_tensors:
             return []
         complete = self.reach.complete
         write = self.writes_any if complete else self.writes.unfound
-        return [*blocks.uses(self.tensors), blocks.everything(not complete, write)]
+        return [*turns.claims_on(self.tensors), turns.claim_on_everything(not complete, write)]
 
     def run(self) -> Any:
         if self.state.backend.name == "cuda" and (
@@ -198,7 +198,7 @@ def launch(state: TaskState, queued: Outcome, fn: Any, args: Any, kwargs: dict[s
     if state in _launching:  # a launch that another one makes is part of that one's turn
         return _launch_now(state, queued, call, Turn([], done, state), done)
     later = _Later(call, state) if state.backend.name == "cpu" and call.has_tensors else None
-    turn = Turn(call.uses_among_calls(RUNNING) + (later.uses if later else []), done, state)
+    turn = Turn(turns.running(call.claims()) + (later.uses if later else []), done, state)
     try:
         if later and later.needs_a_thread(turn):
             return later.queue(queued, turn, done)
@@ -237,7 +237,8 @@ async def in_turn(
     state: State, done: Future[None], fn: Any, args: Any, kwargs: dict[str, Any]
 ) -> Callable[[], Any]:
     call, modes = Call(state, fn, args, kwargs), Modes()
-    turn = Turn(call.uses_among_calls(ASKED), done)
+    claims = call.claims()
+    turn = Turn(turns.asked(claims), done)
     backend = state.backend
     is_busy = backend.name == "cpu" and any(stream.busy() for stream in backend.streams)
     queued = guard.unfinished(call.uses) if is_busy else ()
@@ -248,7 +249,7 @@ async def in_turn(
     def run() -> Any:
         for event in queued:
             event.block()
-        Turn(call.uses_among_calls(RUNNING), done).wait()
+        Turn(turns.running(claims), done).wait()
         with guard.in_a_call(before), modes.in_force():
             return call.run()
 

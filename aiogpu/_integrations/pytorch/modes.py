@@ -27,7 +27,8 @@ class Modes:
     @contextmanager
     def in_force(self) -> Iterator[None]:
         with ExitStack() as stack:
-            stack.enter_context(torch.inference_mode(self._inference))
+            if self._inference:
+                stack.enter_context(torch.inference_mode())
             stack.enter_context(torch.set_grad_enabled(self._grad))
             for device, dtype in self._autocast.items():
                 stack.enter_context(torch.autocast(device, dtype, cache_enabled=self._cache))

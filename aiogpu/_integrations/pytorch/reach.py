@@ -47,7 +47,7 @@ _USE_THE_LOOP = {"create_task", "ensure_future", "get_running_loop", "run_in_exe
 _SPECIAL = "add call contains enter exit get getattr getitem iadd iter len matmul mul next setitem"
 _IMPLIED = {"forward", *(f"__{name}__" for name in _SPECIAL.split())}  # called without their names
 _BOOKKEEPING = set(vars(torch.nn.Module()))
-_CONTAINERS = (list, tuple, deque, set, dict, UserDict)
+_COLLECTIONS = (list, tuple, deque, set)
 _DEAD_ENDS = (asyncio.AbstractEventLoop, Executor, logging.Logger, threading.Thread, FrameType)
 _GENERATORS = (random.Random, np.random.Generator, np.random.RandomState)
 
@@ -100,8 +100,10 @@ class Reach:
         kind = type(value)  # `isinstance` would freeze a graph's traced number
         if issubclass(kind, torch.Tensor):
             self.tensors.append(value)
-        elif issubclass(kind, _CONTAINERS):
-            items = value.values() if issubclass(kind, dict | UserDict) else value
+        elif (is_dict := issubclass(kind, dict) or UserDict in kind.__mro__) or issubclass(
+            kind, _COLLECTIONS
+        ):
+            items = value.values() if is_dict else value
             self._add(tuple(itertools.islice(items, MOST)), users)
             self.complete &= len(items) <= MOST or not users  # as a tokenizer's vocabulary
             if users and not issubclass(kind, tuple):
@@ -183,20 +185,21 @@ class Reach:
             if (users := kinds.get(kind)) is None:
                 users = kinds[kind] = not _is_library(kind.__module__)
                 self._note_library(kind.__module__)
-            others = {name: own[name] for name in own.keys() - _BOOKKEEPING}
-            for value in (
-                *module._parameters.values(),
-                *module._buffers.values(),
-                *others.values(),
-            ):
+            others = own.keys() - _BOOKKEEPING
+            for value in (*module._parameters.values(), *module._buffers.values()):
+                if value is not None:
+                    self.state.append((module, value))
+                    seen[id(value)] = value
+            for value in map(own.get, others):
                 if type(value) not in PLAIN:
                     if issubclass(type(value), torch.Tensor):
                         self.state.append((module, value))
-                        seen.setdefault(id(value), value)
+                        seen[id(value)] = value
                     elif not users:
                         self._add((value,), False)
-            if users:
-                self._await_names(None, others)  # `hooks` sees a change of one
+            if users:  # `hooks` sees a change of one of these, so it is no place
+                attributes = {name: own[name] for name in others if id(own[name]) not in seen}
+                self._await_names(None, attributes)
             if module._forward_hooks or module._forward_pre_hooks:
                 self._add((*module._forward_hooks.values(), *module._forward_pre_hooks.values()))
         self.modules += modules

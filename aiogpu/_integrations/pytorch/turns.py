@@ -9,7 +9,7 @@ from __future__ import annotations
 import itertools
 import math
 from concurrent.futures import Future
-from typing import Any
+from typing import Any, NamedTuple, TypeAlias
 from weakref import WeakKeyDictionary
 
 import torch
@@ -21,29 +21,19 @@ from aiogpu._runtime.layouts import Region
 from aiogpu._runtime.streams import Event
 
 
-class Blocks:
-    """Stand for what calls use."""
+class Blocks(NamedTuple):
+    """Stand for some memory."""
 
-    def __init__(self) -> None:
-        self._storages: WeakKeyDictionary[torch.UntypedStorage, Block] = WeakKeyDictionary()
-        self._everything = Block()
-
-    def uses(self, tensors: Tensors) -> list[Use]:
-        blocks = self._storages
-        with torch._C.DisableTorchFunction():
-            found = [(p.untyped_storage(), write) for t, write in tensors for p in dense_parts(t)]
-        return [(blocks.get(s) or blocks.setdefault(s, Block()), None, write) for s, write in found]
-
-    def everything(self, all_of_it: bool, write: bool) -> Use:
-        """A call whose tensors are known has a part of its own, and any other has the whole."""
-        return self._everything, None if all_of_it else _point(next(_clock)), write
+    running: Block
+    """For calls that need no more of the loop, so that the loop may block until they end."""
+    asked: Block
+    """For calls of `to_thread`, from before they have a thread. Only such calls wait for these."""
 
 
-RUNNING = Blocks()
-"""For calls that need no more of the loop, so that the loop may block until they end."""
-ASKED = Blocks()
-"""For calls of `to_thread`, from before they have a thread. Only such calls wait for these."""
+Claim: TypeAlias = tuple[Blocks, Region | None, bool]
 
+_storages: WeakKeyDictionary[torch.UntypedStorage, Blocks] = WeakKeyDictionary()
+_everything = Blocks(Block(), Block())
 _objects = Block()  # Python's, by their ids
 _clock = itertools.count()
 _idle: list[Any] = []  # streams. A block remembers one reader for each, so they are used again
@@ -82,7 +72,7 @@ class Turn(Event):
 
     def overlaps_others(self, tensors: list[torch.Tensor]) -> bool:
         """Whether a call that is not ordered with this one has used any of these."""
-        others: list[Any] = hazards.in_the_way(RUNNING.uses((t, True) for t in tensors))
+        others: list[Any] = hazards.in_the_way(running(claims_on((t, True) for t in tensors)))
         turns = (segment.event for segment in others)
         return any(turn._queue is not self._queue and turn._ended > self._began for turn in turns)
 
@@ -90,6 +80,28 @@ class Turn(Event):
         self._ended = next(_clock)
         if not self.pending():
             _idle.append(self.stream)
+
+
+def claims_on(tensors: Tensors) -> list[Claim]:
+    with torch._C.DisableTorchFunction():
+        found = [(p.untyped_storage(), write) for t, write in tensors for p in dense_parts(t)]
+    return [
+        (_storages.get(s) or _storages.setdefault(s, Blocks(Block(), Block())), None, write)
+        for s, write in found
+    ]
+
+
+def claim_on_everything(all_of_it: bool, write: bool) -> Claim:
+    """A call whose tensors are known has a part of its own, and any other has the whole."""
+    return _everything, None if all_of_it else _point(next(_clock)), write
+
+
+def running(claims: list[Claim]) -> list[Use]:
+    return [(blocks.running, region, write) for blocks, region, write in claims]
+
+
+def asked(claims: list[Claim]) -> list[Use]:
+    return [(blocks.asked, region, write) for blocks, region, write in claims]
 
 
 def use_of_object(value: object, name: str | None, write: bool) -> Use:
