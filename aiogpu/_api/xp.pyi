@@ -1,4 +1,4 @@
-"""What type checkers and editors know of `xp`: the names that NumPy and CuPy both have."""
+"""What type checkers and editors know of `xp`: all of CuPy's names, and no others."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol, SupportsIndex, TypeAlias
@@ -20,6 +20,7 @@ class _Ufunc(Operation, Protocol):
 _ufunc: _Ufunc
 _operation: Operation
 _function: Callable[..., Any]
+_any: Any
 
 ndarray = Array
 
@@ -35,6 +36,7 @@ def full(
 def ones(shape: _Shape, dtype: DTypeLike | None = ..., order: str = "C") -> Array: ...
 def zeros(shape: _Shape, dtype: DTypeLike | None = ..., order: str = "C") -> Array: ...
 
+bool = _np.bool_
 bool_ = _np.bool_
 complex128 = _np.complex128
 complex64 = _np.complex64
@@ -114,23 +116,19 @@ savez_compressed = set_printoptions = shape = shares_memory = show_config = size
 tril_indices = tril_indices_from = triu_indices = triu_indices_from = typename = unique = _function
 unique_all = unique_counts = unique_inverse = unravel_index = vsplit = where = _function
 
-class _Fft:
+class fft:
     fft = fft2 = fftfreq = fftn = fftshift = hfft = ifft = ifft2 = ifftn = ifftshift = _operation
     ihfft = irfft = irfft2 = irfftn = rfft = rfft2 = rfftfreq = rfftn = _operation
-    def __getattr__(self, name: str) -> Any: ...
+    config = _any
 
-fft: _Fft
-
-class _Linalg:
+class linalg:
     cholesky = cond = cross = det = eigvals = eigvalsh = inv = matmul = matrix_power = _operation
     matrix_rank = matrix_transpose = norm = pinv = solve = tensorinv = _operation
     tensorsolve = _operation
     eig = eigh = lstsq = qr = slogdet = svd = _function
-    def __getattr__(self, name: str) -> Any: ...
+    LinAlgError = tensordot = _any
 
-linalg: _Linalg
-
-class _Random:
+class random:
     beta = binomial = chisquare = choice = dirichlet = exponential = f = gamma = _operation
     geometric = gumbel = hypergeometric = laplace = logistic = lognormal = logseries = _operation
     multinomial = multivariate_normal = negative_binomial = noncentral_chisquare = _operation
@@ -139,9 +137,20 @@ class _Random:
     standard_cauchy = standard_exponential = standard_gamma = standard_normal = _operation
     standard_t = triangular = uniform = vonmises = wald = weibull = zipf = _operation
     bytes = default_rng = seed = shuffle = _function
-    def __getattr__(self, name: str) -> Any: ...
+    BitGenerator = Generator = MRG32k3a = Philox4x3210 = RandomState = XORWOW = _any
+    get_random_state = reset_states = set_random_state = _any
 
-random: _Random
-
-def __getattr__(name: str) -> Any:
-    """What only one backend has, such as `xp.cuda`."""
+# The rest of CuPy's names. The CPU backend lacks many, such as `cuda`.
+AxisError = ComplexWarning = DataSource = ElementwiseKernel = Inf = Infinity = _any
+ModuleDeprecationWarning = NAN = NINF = NZERO = NaN = PINF = PZERO = RankWarning = RawKernel = _any
+RawModule = ReductionKernel = TooHardError = VisibleDeprecationWarning = alltrue = asfarray = _any
+broadcast = byte = byte_bounds = c_ = cdouble = cfloat = clear_memo = complex_ = csingle = _any
+cublas = cuda = cumproduct = disable_experimental_feature_warning = disp = double = _any
+exceptions = find_common_type = flatiter = float_ = format_parser = fromDlpack = fuse = _any
+generic = get_array_module = get_array_wrap = get_default_memory_pool = _any
+get_default_pinned_memory_pool = half = in1d = inexact = infty = int_ = intc = is_available = _any
+issctype = issubclass_ = issubsctype = lib = long = longlong = make_aligned_dtype = memoize = _any
+mgrid = msort = ndindex = obj2sctype = ogrid = poly1d = polynomial = product = r_ = round_ = _any
+row_stack = safe_eval = sctype2char = set_string_function = short = signedinteger = single = _any
+singlecomplex = sometrue = testing = trapz = typing = ubyte = ufunc = uint = uintc = uintp = _any
+ulong = ulonglong = unsignedinteger = ushort = vectorize = who = _any

@@ -9,9 +9,11 @@ import aiogpu
 from tests.helpers import ROOT, python
 
 
-def declared(body):
+def declared(body, shared_only=False):
     for node in body:
-        if isinstance(node, ast.FunctionDef):
+        if shared_only and isinstance(node, ast.Assign) and ast.unparse(node.value) == "_any":
+            continue
+        if isinstance(node, ast.FunctionDef | ast.ClassDef):
             yield node.name
         elif isinstance(node, ast.Assign | ast.AnnAssign):
             yield from (target.id for target in getattr(node, "targets", None) or [node.target])
@@ -31,8 +33,8 @@ def test_asking_does_not_start_the_backend():
     assert python(program, AIOGPU_BACKEND="none").stdout == "False\n"
 
 
-def test_the_stubs_name_only_what_exists(xp):
-    owners = {"_Fft": xp.fft, "_Linalg": xp.linalg, "_Random": xp.random, "Array": xp.ones((2, 2))}
+def test_the_stubs_name_what_exists(xp):
+    owners = {"fft": xp.fft, "linalg": xp.linalg, "random": xp.random, "Array": xp.ones((2, 2))}
     array, module = (
         ast.parse((ROOT / "aiogpu/_api" / name).read_text()).body
         for name in ("array.pyi", "xp.pyi")
@@ -41,11 +43,14 @@ def test_the_stubs_name_only_what_exists(xp):
     missing = [
         name
         for owner, body in [(xp, module), *bodies]
-        for name in declared(body)
-        if (name[0] != "_" or name[-1] == "_") and name != "__getattr__"
+        for name in declared(body, shared_only=True)
+        if (name[0] != "_" or name[-1] == "_")
         if not hasattr(owner, name)
     ]
     assert len(bodies) == 4 and missing == []
+    for owner, body in [(xp, module), *bodies[1:]]:
+        public = {name for name in dir(owner) if name[0] != "_" and hasattr(owner, name)}
+        assert public - set(declared(body)) <= {"annotations"}
 
 
 def test_an_editor_completes_xp_and_an_arrays_methods():

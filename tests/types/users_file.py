@@ -45,6 +45,12 @@ async def right(unknown: object) -> None:
     assert_type([y async for y in aiogpu.map(scale, [x])], list[Array])
     assert_type(aiogpu.stats()[0].in_flight, int)
     assert_type(aiogpu.__version__.upper(), str)
+    stream: xp.cuda.Stream = xp.cuda.Stream()
+    raw: xp.RawKernel = xp.RawKernel("", "name")
+    raw((1,), (1,), (x,), stream=stream)
+    generator: xp.random.Generator = xp.random.default_rng()
+    real: xp.ndarray = generator.random(4, dtype=xp.double)
+    assert_type(real.ndim, int)
     if isinstance(unknown, aiogpu.Array):
         assert_type(unknown.shape, tuple[int, ...])
     async with aiogpu.Budget(1 << 20).reserve(x.nbytes):
@@ -58,6 +64,8 @@ async def wrong(x: Array) -> None:
     aiogpu.launch(scale)  # type: ignore
     aiogpu.uplaod([1.0])  # type: ignore
     print(aiogpu.uplaod)  # type: ignore
+    xp.zerso(4)  # type: ignore
+    xp.linalg.nrom(x)  # type: ignore
     x.reshap(4)  # type: ignore
     aiogpu.device("fastest")  # type: ignore
     await aiogpu.to_thread(scale, 1)  # type: ignore
