@@ -26,6 +26,7 @@ _SPECIAL = "add contains exit getitem iter len mul neg pow radd rmul rsub str su
 _INDEX_TRICKS = tuple({type(trick) for trick in (np.c_, np.r_, np.mgrid, np.ogrid)})
 _MAKE_ARRAYS = (*_GENERATORS, *_INDEX_TRICKS, np.poly1d, np.vectorize, np.lib.npyio.NpzFile)
 _CUDAS_OWN = words("ElementwiseKernel RawKernel RawModule ReductionKernel cuda fuse")
+_TRAITS: dict[tuple[type, str], Traits] = {}  # of methods, since a signature is slow to read
 
 
 class Module(Wrapper):
@@ -167,11 +168,12 @@ class Object(Wrapper):
             traits, stand_in = _draw(type(target).__name__, name)
             draw, use = adapters.drawing(method), (self._block, None, True)
             return Function(method, Operation(draw, traits, use, stand_in))
-        traits = Traits(method, "object")
-        traits.runs_users_code = isinstance(target, np.vectorize)
+        if (known := _TRAITS.get((type(target), name))) is None:
+            known = _TRAITS[type(target), name] = Traits(method, "object")
+            known.runs_users_code = isinstance(target, np.vectorize)
         is_random = isinstance(target, (*_GENERATORS, np.random.BitGenerator))
         use = self._block, None, is_random or name.startswith(("set", "__set"))
-        return Function(method, Operation(method, traits, use))
+        return Function(method, Operation(method, known, use))
 
 
 def _forward(name: str) -> Callable[..., Any]:
