@@ -15,6 +15,7 @@ import numpy as np
 import pytest
 
 import aiogpu
+from aiogpu.testing import Latch
 from tests.helpers import PATIENCE, SLOW, turns
 
 torch = pytest.importorskip("torch")
@@ -163,6 +164,15 @@ async def test_launches_that_change_objects_keep_their_order():
 
 
 @on_the_cpu
+async def test_a_mode_is_set_after_a_launch_that_sets_it():
+    model = torch.nn.Dropout().eval()
+    task = start(launch, lambda: time.sleep(SLOW) or model.train())
+    await turns()
+    model.eval()
+    assert not (await task).training
+
+
+@on_the_cpu
 async def test_launches_draw_in_their_order():
     def draw(pause):
         time.sleep(pause)
@@ -277,6 +287,20 @@ async def test_a_launch_may_use_threads_and_torchscript_itself():
     scripted = torch.jit.script(times_one)
     aiogpu.testing.delay(SLOW)
     assert await launch(Calling(forward), torch.ones(1)) is False
+
+
+@on_the_cpu
+async def test_a_search_that_is_cut_short_loses_no_device_array(xp):
+    async def fill():
+        with Latch():
+            rows[-1].fill(1)
+            await asyncio.sleep(SLOW)
+
+    rows, model = [xp.zeros(1) for _ in range(3000)], torch.nn.Identity()
+    filling = asyncio.create_task(fill())
+    await turns()
+    assert (await aiogpu.download(await launch(lambda: model(rows[-1] * 1)))).tolist() == [1]
+    await filling
 
 
 class Link:

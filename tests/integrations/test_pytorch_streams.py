@@ -92,6 +92,18 @@ async def test_a_read_follows_a_write_and_a_write_a_read(way, full):
     assert (seen.tolist(), x.tolist()) == ([1] * 4, [2] * 4)
 
 
+@ways
+async def test_a_tensor_that_the_search_misses(way, full):
+    x, one, two, seen = map(full, (0.0, 1.0, 2.0, 0.0))
+    items = [0] * 5000 + [x]
+    await asyncio.gather(
+        behind_a_delay(way, lambda: assign(items[-1], one)),
+        at_once(way, assign, seen, x),
+        at_once(way, lambda: assign(items[-1], two)),
+    )
+    assert (seen.tolist(), x.tolist()) == ([1] * 4, [2] * 4)
+
+
 async def test_a_result_that_is_handed_over_without_a_wake_up(full):
     one, seen, cache = full(1.0), full(0.0), {}
     fresh = iter([full(0.0)])  # out of reach, as new memory is

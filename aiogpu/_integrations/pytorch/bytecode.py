@@ -19,6 +19,7 @@ class Shown(NamedTuple):
     """It includes the function's lambdas and comprehensions."""
 
     names: frozenset[str]  # of globals and attributes
+    globals: frozenset[str]
     strings: frozenset[str]
     stored: frozenset[str]  # the attributes, globals and nonlocal variables that it assigns
     imports: frozenset[str]
@@ -33,15 +34,16 @@ def shown_by(code: CodeType) -> Shown:
     ops = [op for each in codes for op in dis.get_instructions(each)]
     constants = [const for each in codes for const in each.co_consts]
     keywords = {name for const in constants if type(const) is tuple for name in const}
+    loaded = frozenset(op.argval for op in ops if op.opname in ("LOAD_GLOBAL", "LOAD_NAME"))
     return Shown(
         names,
+        loaded,
         frozenset(const for const in constants if type(const) is str),
         frozenset(op.argval for op in ops if op.opname in _STORES),
         frozenset(op.argval for op in ops if op.opname == "IMPORT_NAME"),
         any(map(_assigns, ops)) or bool(keywords & {"out", "inplace"}),
         not _COMPUTE_NAMES.isdisjoint(names),
-        "import_module" in names
-        or any(op.opname == "LOAD_GLOBAL" and op.argval in _RUN_TEXT for op in ops),
+        "import_module" in names or not loaded.isdisjoint(_RUN_TEXT),
     )
 
 

@@ -49,7 +49,11 @@ class Call:
         self.surprises: list[torch.Tensor] = []  # written, though they counted as read
         self.reach = reach = Reach(state.backend.xp.ndarray, fn, *args, *kwargs.values())
         owner = fn.__self__ if type(fn) is MethodType else fn  # as of `model.generate`
-        self._takes_arrays = bool(reach.arrays) and isinstance(owner, torch.nn.Module)
+        self._takes_arrays = bool(
+            reach.arrays
+            and isinstance(owner, torch.nn.Module)
+            and Reach(state.backend.xp.ndarray, args, kwargs).arrays
+        )
         self.has_tensors = bool(reach.tensors or reach.models or not reach.complete)
         self.writes_any = False
         if self.has_tensors:
@@ -144,9 +148,9 @@ class _Later:
         self._is_behind = bool(guard.unfinished(call.uses + call.arrays))
         # What earlier work may yet change is first looked at when the function begins.
         self._late = [
-            bool(guard.unfinished([(block, region, False)]))
+            bool(guard.unfinished([(block, region, own)]))
             or (self._is_behind and issubclass(type(owner), torch.Tensor))
-            for (owner, _, _), (block, region, _) in zip(snapshot.places, self.uses, strict=True)
+            for (owner, _, own), (block, region, _) in zip(snapshot.places, self.uses, strict=True)
         ]
         if call.writes.draws:
             self.uses.append(use_of_object(torch.default_generator, None, True))
@@ -154,7 +158,9 @@ class _Later:
     def needs_a_thread(self, turn: Turn) -> bool:
         """A function runs at once, as on a GPU, unless it may be long and its task awaits it."""
         call, reach = self._call, self._call.reach
-        if reach.needs_the_loop:
+        # In a thread, only the device arrays that were found would be ordered.
+        may_miss_arrays = not reach.complete and (reach.uses_xp or reach.arrays or not reach.models)
+        if reach.needs_the_loop or may_miss_arrays:
             return False
         if reach.code and not (reach.models or self._is_behind or turn.waiting_for()):
             with DisableTorchFunction():
@@ -187,7 +193,8 @@ class _Later:
                 done.set_result(None)
 
         state.launch(queued, "launch", state.backend.call_later, call.uses + call.arrays, run)
-        watch(state, queued.event, guard.Uses(call.reach.seen.keys(), call.writes.draws))
+        assigns = bool(call.reach.stored or call.reach.names & {"eval", "setattr", "train"})
+        watch(state, queued.event, guard.Uses(call.reach.seen.keys(), assigns, call.writes.draws))
 
 
 def launch(state: TaskState, queued: Outcome, fn: Any, args: Any, kwargs: dict[str, Any]) -> None:

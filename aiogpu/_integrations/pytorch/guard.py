@@ -40,6 +40,7 @@ class Uses(NamedTuple):
     """What some queued work uses, beside memory."""
 
     objects: Any = ()  # their ids
+    assigns: bool = False  # whether it may set their attributes
     draws: bool = False
 
 

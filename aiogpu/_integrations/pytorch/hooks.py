@@ -80,10 +80,14 @@ def _wait_for_all(*_: object) -> None:
 
 
 def _wait_for_users(changed: object, *args: Any) -> None:
-    if changed is torch.default_generator:
-        _wait_for_all()
-    elif not _sets_the_same(changed, *args):
-        guard.wait(e for e, uses in guard.earlier().items() if id(changed) in uses.objects)
+    # As `model.eval()` does before each inference.
+    sets_the_same = len(args) == 2 and vars(changed).get(args[0], args) is args[1]
+    guard.wait(
+        event
+        for event, uses in guard.earlier().items()
+        if changed is torch.default_generator
+        or (id(changed) in uses.objects and (uses.assigns or not sets_the_same))
+    )
 
 
 def _hook_dynamo(patches: Patches, module: ModuleType) -> None:
@@ -96,11 +100,6 @@ def _hook_dynamo(patches: Patches, module: ModuleType) -> None:
 
     if hasattr(module, "_callback_from_stance"):  # each such call begins here
         patches.wrap(module, "_callback_from_stance", _before(enter))
-
-
-def _sets_the_same(owner: object, *args: Any) -> bool:
-    """As `model.eval()` does before each inference."""
-    return len(args) == 2 and vars(owner).get(args[0], args) is args[1]
 
 
 def _handing_over(submit: Function, position: int) -> Function:

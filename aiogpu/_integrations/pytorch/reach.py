@@ -34,6 +34,7 @@ import torch
 from aiogpu._api.graph.graph import Graph
 from aiogpu._api.kernels import Kernel
 from aiogpu._integrations.pytorch.bytecode import shown_by
+from aiogpu._runtime.failures import Outcome
 from aiogpu._stdlib import is_standard
 
 MOST = 2048  # objects that are visited, beside the modules and their tensors
@@ -73,6 +74,7 @@ class Reach:
         self.seen: dict[int, object] = {}
         self.complete = True  # or it may use any tensor
         self.optimizes = False
+        self.uses_xp = False
         self.has_foreign_model = False
         self.needs_the_loop = False  # for aiogpu or asyncio, or to draw from a shared generator
         self._array_type = array_type
@@ -157,15 +159,16 @@ class Reach:
         self.stored |= shown.stored
         self.strings |= shown.strings
         self._computes_names |= shown.computes_names
-        if "globals" in shown.names:
+        if "globals" in shown.globals:
             self._await_names(scope, scope)
-        named = shown.names & scope.keys()
+        named = shown.globals & scope.keys()
         self.places += [(scope, name) for name in named]
         found = [*map(scope.get, named), *map(sys.modules.get, shown.imports)]
         self.complete &= shown.imports <= sys.modules.keys() and not shown.runs_text
         for module in found:
             if type(module) is ModuleType:
                 if module.__name__ in _OUR_MODULES:
+                    self.uses_xp = True
                     found += [x for x in map(vars(module).get, shown.names) if x is not module]
                 self.needs_the_loop |= module is np and "random" in shown.names
                 self.complete &= not (module is sys and "modules" in shown.names)
@@ -229,8 +232,12 @@ class Reach:
             self.names.add(getattr(value, "__name__", ""))
         if kind is functools.cached_property:
             self.stored.add(value.attrname)
-        is_ours = kind.__module__.startswith("aiogpu.")
-        self._add([getattr(value, "value", None)] if is_ours else gc.get_referents(value), False)
+        if issubclass(kind, Outcome):
+            self._add((value.value,), False)
+        elif kind.__module__.startswith("aiogpu."):
+            self.uses_xp = True
+        else:
+            self._add(gc.get_referents(value), False)
 
     def _note_library(self, module: object) -> None:
         self.has_foreign_model |= str(module).partition(".")[0] in _MODELS
