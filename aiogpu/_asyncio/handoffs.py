@@ -26,6 +26,8 @@ _lock = threading.Lock()
 
 def watch(driver: object) -> None:
     """Call this on the driver's loop."""
+    if driver in _watchers:
+        return
     with _lock:
         if not _watchers:
             for method in _senders():

@@ -25,16 +25,19 @@ class _Segments(dict[Stream, list[Segment]]):
         kept = [old for old in self.get(new.stream, ()) if old.owner and old is not new]
         self[new.stream] = [*kept, new]
 
-    def unfinished(self) -> Iterator[Segment]:
+    def unfinished(self, but: Stream) -> Iterator[Segment]:
         for stream, segments in list(self.items()):
+            if stream is but:
+                continue
             if any(map(Segment.pending, segments)):
                 yield from segments
             else:
                 del self[stream]
 
-    def forget_closed(self) -> None:
-        for stream in [s for s, segments in self.items() if not any(x.owner for x in segments)]:
-            del self[stream]
+    def forget_closed(self, but: Stream) -> None:
+        for stream, segments in list(self.items()):
+            if stream is not but and not any(each.owner for each in segments):
+                del self[stream]
 
 
 class _Device:
@@ -44,25 +47,30 @@ class _Device:
         self.earlier: list[Segment] = []  # uses of those, from before they reported here
         self.seen = _Segments()  # the uses of escaped blocks that the tracker sees
         self.unseen = _Segments()
+        self.settled: Segment | None = None  # unseen work that has nothing new to follow
 
     def before_unseen_work(self, segment: Segment) -> Iterator[Segment]:
-        for block in list(self.new):
+        if segment is self.settled:
+            return
+        for block in list(self.new) if self.new else ():
             self.earlier += conflicts(block, None, True)
             parts = block.parts = block.parts or Parts()
             parts.follows = partial(_before_a_use, getattr(block, "device_id", None))
             block.mark = None
-        self.new.clear()
-        self.earlier = [each for each in self.earlier if each.pending()]
-        yield from self.earlier
-        yield from self.seen.unfinished()
+            self.new.discard(block)
+        if self.earlier:
+            self.earlier = [each for each in self.earlier if each.pending()]
+            yield from self.earlier
+        yield from self.seen.unfinished(segment.stream)
         # With no array of CuPy's at stake, libraries that use only their own memory may overlap.
         if self.escaped or _older_arrays:
-            yield from self.unseen.unfinished()
+            yield from self.unseen.unfinished(segment.stream)
             self.earlier = []  # whoever follows this segment now follows all those too
-            self.seen.forget_closed()
-            self.unseen.forget_closed()
+            self.seen.forget_closed(segment.stream)
+            self.unseen.forget_closed(segment.stream)
             self.seen.add(segment)
         self.unseen.add(segment)
+        self.settled = segment
 
 
 _devices: defaultdict[int, _Device] = defaultdict(_Device)
@@ -71,8 +79,10 @@ _older_arrays = False  # whether the escaped blocks include arrays from before t
 
 def _before_a_use(number: int | None, segment: Segment) -> Iterator[Segment]:
     device = _devices[segment.stream.place.device if number is None else number]
-    yield from device.unseen.unfinished()
+    yield from device.unseen.unfinished(segment.stream)
     device.seen.add(segment)
+    if device.settled is not None and device.settled.stream is not segment.stream:
+        device.settled = None
 
 
 _MARKER = Block()
@@ -94,6 +104,7 @@ def escape(block: Block, device: int) -> None:
         if block not in (known := _devices[device]).escaped:
             known.escaped.add(block)
             known.new.add(block)
+            known.settled = None
 
 
 def within_a_graph(uses: Sequence[Use], escaped: Block) -> Iterator[Use]:

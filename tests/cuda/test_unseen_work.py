@@ -90,6 +90,11 @@ def ways(xp, foreign_copy):
             xp.cuda.device.get_cublas_handle(), 0, 0, 4, 1, *term(one), *term(zero), target, 4
         )
 
+    def by_the_runtime(source, target):
+        runtime, stream = xp.cuda.runtime, xp.cuda.Stream(non_blocking=True)
+        kind = runtime.memcpyDefault
+        return lambda: runtime.memcpy2DAsync(target, 32, source, 32, 32, 1, kind, stream.ptr)
+
     def by_elementwise(*addresses):
         table = xp.array(addresses, np.uint64)
         code = "((double*)t[1])[i] = *(double*)t[0]"
@@ -135,6 +140,7 @@ def ways(xp, foreign_copy):
         "after a scope": on_a_lent_stream(ours, after_a_scope),
         "the user's stream": in_a_with_block,
         "cuBLAS": plain(by_cublas),
+        "a stream that is only named": plain(by_the_runtime),
         "a table": table_for(xp.RawKernel(BY_TABLE, "k")),
         "a struct": table_for(xp.RawKernel(SOURCE, "by_struct")),
         "no source": table_for(xp.RawKernel(BY_TABLE, "k").kernel),
@@ -201,6 +207,27 @@ async def test_in_a_thread(xp, foreign_copy):
             pool.submit(copy).result()
             x.fill(0.0)
             assert await read(y) == value
+
+
+async def test_a_stream_that_was_lent_in_to_thread(xp, foreign_copy):
+    x, y = await old_array(), await old_array()
+    ends = x.data.ptr, y.data.ptr
+
+    async def lender():
+        stream = await aiogpu.to_thread(lambda: aiogpu.current_stream().ptr)
+        go.append(True)
+        while go:
+            await turns(1)
+        await aiogpu.to_thread(foreign_copy, *ends, stream)
+
+    go = []
+    task = asyncio.create_task(lender())
+    while not go:
+        await turns(1)
+    fill_slowly(x)
+    go.clear()
+    await task
+    assert await read(y) == 1
 
 
 @pytest.mark.gpu

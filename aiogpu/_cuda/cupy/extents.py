@@ -59,34 +59,38 @@ def extents(launch: RawLaunch, args: Sequence[Any]) -> Sequence[Span]:
     """For each argument, the offsets of the first byte that may be used, and of the last."""
     code, name, grid, block = launch
     expression, positions = _read(code, name, len(args))
-    numbers = [int(n) if isinstance(n := args[at], int | np.integer) else None for at in positions]
+    numbers = [n if isinstance(n := args[at], (int, np.integer)) else None for at in positions]
     return _evaluate(expression, tuple(grid), tuple(block), *numbers)
 
 
 @functools.lru_cache(4096)
-def _evaluate(expression: Any, grid: Any, block: Any, *numbers: int | None) -> Sequence[Span]:
-    spans: dict[str, Any] = {"numbers": [ANYWHERE if n is None else (n, n) for n in numbers]}
+def _evaluate(expression: Any, grid: Any, block: Any, *numbers: Any) -> Sequence[Span]:
+    spans: dict[str, Any] = {
+        "numbers": [ANYWHERE if n is None else (int(n), int(n)) for n in numbers]
+    }
     for axis, blocks, threads in zip("xyz", (*grid, 1, 1), (*block, 1, 1), strict=False):
         spans[f"gridDim_{axis}"], spans[f"blockIdx_{axis}"] = (blocks, blocks), (0, blocks - 1)
         spans[f"blockDim_{axis}"], spans[f"threadIdx_{axis}"] = (threads, threads), (0, threads - 1)
-    found: Sequence[Span] = eval(expression, _FUNCTIONS, spans)
+    found: Sequence[Span] = eval(expression.__code__, _FUNCTIONS | spans)
     return [span if math.isfinite(span[1] - span[0]) else ANYWHERE for span in found]
 
 
 @functools.lru_cache(1024)
 def _read(code: str | None, name: str, count: int) -> tuple[Any, list[int]]:
-    """The expression for the extents, and the positions of the numbers that they depend on."""
-    text, positions = f"[anywhere] * {count}", []
+    """The expression for the extents, and the positions of the numbers that they depend on.
+
+    It is kept in a function, which is quicker to hash than its code.
+    """
     found = code and definition(code, name)
     if found and len(found[0]) == count and not _TOO_HARD.search(found[2]):
         try:
             text = _Reader(*found[:2]).extents()
             positions = sorted({int(at) for at in re.findall(r"@(\d+)", text)})
             text = re.sub(r"@(\d+)", lambda at: f"numbers[{positions.index(int(at[1]))}]", text)
-            return compile(text, name, "eval"), positions
+            return eval(f"lambda: {text}"), positions
         except (ValueError, SyntaxError, RecursionError, MemoryError):
             pass
-    return f"[anywhere] * {count}", []
+    return eval(f"lambda: [anywhere] * {count}"), []
 
 
 class _Reader:

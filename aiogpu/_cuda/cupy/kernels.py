@@ -45,6 +45,7 @@ _launch = cupy.cuda.Function.__call__  # from before it is hooked
 _READ = Access.READ  # an enum is slow to ask
 _LOWEST_ADDRESS = 1 << 32  # of device memory. A smaller integer is just a number
 _LARGEST = 1 << 48  # bytes, of any allocation
+_INTEGERS = (int, np.integer)
 _JOINING = ("cupy_concatenate", "cupy_concatenate_same_size")  # they take a table of addresses
 _variables: dict[str, Block] = {}  # of each module that has any, by its source or its path
 
@@ -250,7 +251,7 @@ def _may_hold_addresses(value: Any) -> bool:
     """An argument may, unless it is a small number, or has floats or narrow integers."""
     if isinstance(value, ndarray | np.ndarray | np.void):
         return value.dtype.kind in "iuV" and (value.itemsize == 1 or value.itemsize >= 8)
-    if isinstance(value, int | np.integer):
+    if isinstance(value, _INTEGERS):
         return int(value) >= _LOWEST_ADDRESS
     return type(value) not in NUMBERS
 
@@ -276,20 +277,22 @@ def _raw_uses(
     read, position, reaches = Access.READ, -1, None
     for value, access in zip(args, accesses, strict=False):
         position += 1
-        write = may_write and access is not read
-        if type(value) is ndarray:
+        write, kind = may_write and access is not read, type(value)
+        if kind is ndarray:
             block = value._aiogpu_data.mem
             if type(block) is Allocation and value.nbytes == block.size:
                 uses.append((block, None, write))
                 continue
-        if isinstance(value, ndarray):
-            if reaches is None:
-                reaches = extents(launch, args) if launch and is_the_users_call() else ()
-            _add_view(uses, value, write, reaches[position] if reaches else (0, 0))
-        elif isinstance(value, int | np.integer):
+        if kind is int or isinstance(value, _INTEGERS):
             if value >= _LOWEST_ADDRESS:
                 _add_address(uses, int(value), access, write)
-        elif type(value) not in NUMBERS:
+        elif kind in NUMBERS:
+            pass
+        elif isinstance(value, ndarray):
+            if reaches is None:
+                reaches = extents(launch, args) if launch and is_the_users_call() else ()
+            _add_view(uses, value, write, reaches[position] if reaches else (0, -1))
+        else:
             _add_other(uses, value, access, write)
     return uses
 
@@ -300,15 +303,16 @@ def _add_view(uses: list[Use], array: Any, write: bool, reach: Span) -> None:
     `reach` has the offsets of the first byte that it may use, and of the last.
     """
     first, last = reach
-    data = data_of(array)
-    if array.flags.forc and first >= 0 and last < max(array.nbytes, 1):
+    is_dense = array._c_contiguous or array._f_contiguous
+    if is_dense and first >= 0 and last < array.nbytes:
         add_array(uses, array, write)
-    elif array.flags.forc and last - first < _LARGEST:
-        end = max(int(last) + 1, array.nbytes)
-        uses.append((block_of(array), byte_range(data.ptr + int(first), end - int(first)), write))
+    elif is_dense and last - first < _LARGEST:
+        start, end = int(first), max(int(last) + 1, array.nbytes)
+        uses.append((block_of(array), byte_range(data_of(array).ptr + start, end - start), write))
     else:
-        add_pointer(uses, data, write)
-        add_array(uses, array, write)  # borrowed memory need not know its size
+        add_pointer(uses, data_of(array), write)
+        if block_of(array) is FOREIGN:  # whose owner need not know its size
+            add_array(uses, array, write)
 
 
 def _add_address(uses: list[Use], address: int, access: Access, write: bool) -> None:

@@ -17,7 +17,7 @@ from aiogpu._patches import Function
 from aiogpu._runtime.threads import Untracked
 from aiogpu._runtime.unseen import UNSEEN
 
-_QUEUES_NOTHING = re.compile(r"^_|^check|[Cc]reate|[Dd]estroy|[Bb]ufferSize|[GSgs]et[A-Z]")
+_QUEUES_NOTHING = re.compile(r"^_|^check|[Cc]reate(?!Id)|[Dd]estroy|[Bb]ufferSize|[GSgs]et[A-Z]")
 
 
 def _read_ptr(handle: Any) -> int:
