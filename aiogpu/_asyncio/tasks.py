@@ -152,7 +152,8 @@ class Task(asyncio.Task[Any]):
     _aiogpu_label: object
 
     def get_coro(self) -> Any:
-        return _shown(super().get_coro(), self._aiogpu_coro)
+        # Python 3.12.1's own `get_coro` crashes if the task has ended in its eager step.
+        return _shown(super()._coro, self._aiogpu_coro)  # type: ignore[misc]
 
     _coro = property(get_coro)
 

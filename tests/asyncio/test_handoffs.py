@@ -215,6 +215,11 @@ class TestTasksStartedEagerlyByHand:
 
         assert await self.start(handler()) == 1
 
+    async def test_one_of_ours_that_has_ended_at_once_can_be_printed(self):
+        task = asyncio.create_task(turns(0))
+        assert "turns" in repr(task)
+        await task
+
     async def test_their_joiner_sees_them_finished(self):
         async def handler():
             await turns()
