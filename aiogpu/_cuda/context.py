@@ -66,6 +66,9 @@ class StandIn(cupy.cuda.Stream):  # type: ignore[misc]
         pass
 
 
+StandIn.__name__ = "Stream"  # the default stream is one too, and prints this
+
+
 def original_of(handle: Any) -> Any:
     return (handle.original or handle) if type(handle) is StandIn else handle
 

@@ -17,7 +17,6 @@ from tests.helpers import SLOW, fill_slowly, old_array, promptly, python, read, 
 pytestmark = [
     pytest.mark.usefixtures("installed", "nothing_has_escaped"),
     pytest.mark.backends("cuda"),
-    pytest.mark.one_loop,
 ]
 
 SOURCE = """struct Ends { const double* source; double* target; };
@@ -191,6 +190,20 @@ async def test_a_views_address_gives_away_all_of_its_block(xp, foreign_copy, tak
     assert await read(y) == 1
 
 
+@pytest.mark.parametrize("kind", ["const double**", "Kept*"])
+async def test_an_address_that_only_a_kernel_has_taken(xp, kind):
+    module = xp.RawModule(
+        code=f"""typedef struct {{ const double* p; }} Kept; extern "C" {{
+        __global__ void keep({kind} t, const double* x) {{ *(const double**)t = x; }}
+        __global__ void use({kind} t, double* y) {{ y[threadIdx.x] = **(const double**)t; }} }}"""
+    )
+    keep, use = (partial(module.get_function(name), (1,), (4,)) for name in ("keep", "use"))
+    table, x, y = xp.zeros(1), await old_array(), await old_array()
+    keep((table, x)), use((table, y))
+    await asyncio.gather(later(0, fill_slowly, x), later(0, use, (table, y)))
+    assert await read(y) == 1
+
+
 async def test_in_a_thread(xp, foreign_copy):
     x, y = await old_array(), await old_array()
     ends = x.data.ptr, y.data.ptr
@@ -315,8 +328,8 @@ class TestOverlap:
         assert x.data.ptr != y.data.ptr
         await asyncio.create_task(self.lend_and_work())
         await aiogpu.synchronize()
-        hog = asyncio.create_task(later(0, lambda: latches.append(Latch()) or x.fill(1.0)))
         latches = []
+        hog = asyncio.create_task(later(0, lambda: latches.append(Latch()) or x.fill(1.0)))
         await turns()
         await promptly(asyncio.create_task(read(y)))
         latches[0].release()

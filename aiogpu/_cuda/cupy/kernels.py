@@ -39,7 +39,7 @@ from aiogpu._runtime.blocks import Block, Use
 from aiogpu._runtime.current import current
 from aiogpu._runtime.hazards import read_again
 from aiogpu._runtime.threads import Untracked
-from aiogpu._runtime.unseen import UNSEEN
+from aiogpu._runtime.unseen import UNSEEN, escape
 
 _launch = cupy.cuda.Function.__call__  # from before it is hooked
 _READ = Access.READ  # an enum is slow to ask
@@ -181,14 +181,16 @@ def raw_kernel(original: Function) -> Function:
 
     def __call__(kernel: Any, grid: Any, block: Any, args: Any, **kwargs: Any) -> None:
         code, name = kernel.code, kernel.name
-        accesses, changes_variables, loads = sources.raw_kernel(code, name, len(args))
+        accesses, changes_variables, loads, tables = sources.raw_kernel(code, name, len(args))
         state = current.state or find()
         uses = _raw_uses(args, accesses, not state.depth, (code, name, grid, block))
         if watchers.exist:
             uses = watchers.partly(uses)
         if loads and is_the_users_call():
             has_variables = (code and changes_variables) or (code or kernel.file_path) in _variables
-            if has_variables or any(map(_may_hold_addresses, args)):
+            for memory, _, _ in uses if tables else ():
+                escape(memory, getDevice())
+            if tables or has_variables or any(map(_may_hold_addresses, args)):
                 uses.append(UNSEEN)
         if changes_variables and code:
             uses.append((_variables.setdefault(code, Block()), None, True))

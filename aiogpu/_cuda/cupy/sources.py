@@ -20,6 +20,7 @@ class Reading(NamedTuple):
     accesses: tuple[Access, ...]  # of its arguments
     changes_variables: bool  # its module's global ones
     loads_addresses: bool  # whether it may use an address that it finds in memory
+    has_tables: bool  # whether it declares memory that holds pointers, and so may store some too
 
 
 _COMMENT = re.compile(r"//[^\n]*|/\*.*?\*/|\"(?:\\.|[^\"\\\n])*\"", re.DOTALL)
@@ -46,16 +47,17 @@ _UNKNOWN_HEADER = re.compile(
     r"#\s*include\s*(?![\s<\"]*(?:cupy/|cuda|cub/|curand|cuComplex|thrust/|cooperative_groups"
     r"|(?:mma|math\w*|std\w+|float|limits|assert)\.h|\w+>))"
 )
-# Every way to name a pointer's type, but for a parameter, a result or a local variable.
+_POINTER_VARIABLE = re.compile(r"__(?:device|managed|constant)__[^;{(=]*(?<!operator)\*[^;{(]*[;=]")
+_AFTER_A_STAR = r"\*(?:\s|const|volatile|__restrict(?:__)?)*"
 _STORED_POINTER = re.compile(
-    r"\*(?:\s|const|volatile|__restrict(?:__)?)*(?:\*\s*(?:const|__restrict\w*|\s)*\w*\s*[,)=;\[]|[)>,&])"
-    r"|\b(?:struct|class|union)\b[^;()]*\{(?:[^{}]|\{[^{}]*\})*?\*"
-    r"|\b(?:typedef|using|__constant__)\b[^;{]*\*"
-    r"|__(?:device|managed)__[^;{(]*\*[^;{(]*[;=]"
-    r"|#\s*define\s.*\*\s*$"
-    r"|[(,]\s*(?:\w+\s+)*\w+\s*\*\s*(?:const\s+)?\w+\s*\[\s*\]"
-    r"|\bmemcpy\b|\bdecltype\b",
-    re.MULTILINE,
+    rf"{_AFTER_A_STAR}[)>,&]"  # a cast, or a template's argument
+    rf"|{_AFTER_A_STAR}{_AFTER_A_STAR}\w*\s*[,)=;\[]"  # a pointer to pointers
+    rf"|{_AFTER_A_STAR}\w+\s*\[\s*\]"  # an array of them
+    r"|\b(?:struct|class|union)\b[^;()]*\{(?:[^{}]|\{[^{}]*\})*?\*"  # a member
+    rf"|{_POINTER_VARIABLE.pattern}|{_POINTER_ALIAS.pattern}|\bmemcpy\b|\bdecltype\b"
+)
+_HOLDER = re.compile(  # a type with a pointer among its members
+    r"\b(?:struct|class|union)\s*(\w*)\s*\{[^(){}]*\*[^{}]*\}\s*(\w*)"
 )
 _SCANS = ("cupy_scan_naive", "cupy_scan_btree")  # they declare their input as an output
 
@@ -64,9 +66,11 @@ _SCANS = ("cupy_scan_naive", "cupy_scan_btree")  # they declare their input as a
 def raw_kernel(code: str | None, name: str, count: int) -> Reading:
     unknown = (Access.UNKNOWN,) * count
     if code is None:
-        return Reading(unknown, True, True)
+        return Reading(unknown, True, True, False)
     kernels, cast, has_variables, loads_addresses = _parse(code)
     loads_addresses |= bool(re.match(r"_Z.*(?:PK?P|[a-z_\d]IK?P)", name))  # as in `k<float*>`
+    signature = ",".join(p for kernel, each in kernels if _is_named(kernel, name) for p in each)
+    has_tables = loads_addresses and _has_tables(_plain(code), signature)
     overloads = [
         tuple(_access(parameter, cast) for parameter in parameters)
         for declared, parameters in kernels
@@ -74,10 +78,10 @@ def raw_kernel(code: str | None, name: str, count: int) -> Reading:
     ]
     # A macro may stand for several parameters.
     if not overloads or any(len(accesses) != count for accesses in overloads):
-        return Reading(unknown, has_variables, loads_addresses)
+        return Reading(unknown, has_variables, loads_addresses, has_tables)
     merged = (set(choices) for choices in zip(*overloads, strict=True))
     accesses = tuple(c.pop() if len(c) == 1 else Access.UNKNOWN for c in merged)
-    return Reading(accesses, has_variables, loads_addresses)
+    return Reading(accesses, has_variables, loads_addresses, has_tables)
 
 
 def definition(code: str, name: str) -> tuple[list[str], str, str] | None:
@@ -128,6 +132,12 @@ def _assembly_with_addresses(source: str) -> list[str]:
 def _loads_addresses(source: str) -> bool:
     hidden = _UNKNOWN_HEADER.search(source) or _assembly_with_addresses(source)
     return bool(hidden or _STORED_POINTER.search(_plain(source)))
+
+
+def _has_tables(code: str, signature: str) -> bool:
+    holders = {name for names in _HOLDER.findall(code) for name in names}
+    is_nested = re.search(r"\*[^,]*[*\[]", signature) or _POINTER_VARIABLE.search(code)
+    return bool(is_nested) or not holders.isdisjoint(_NAME.findall(signature))
 
 
 def _written_though_const(source: str) -> set[str]:
