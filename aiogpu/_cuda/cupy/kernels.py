@@ -183,7 +183,7 @@ def raw_kernel(original: Function) -> Function:
         code, name = kernel.code, kernel.name
         accesses, changes_variables, loads, tables = sources.raw_kernel(code, name, len(args))
         state = current.state or find()
-        uses = _raw_uses(args, accesses, not state.depth, (code, name, grid, block))
+        uses = _raw_uses(args, accesses, not state.depth, (code, name, grid, block)) if args else []
         if watchers.exist:
             uses = watchers.partly(uses)
         if loads and is_the_users_call():
@@ -276,10 +276,10 @@ def _raw_uses(
     Without `launch`, the kernel knows each view's bounds, and keeps to them.
     """
     uses: list[Use] = []
-    read, position, reaches = Access.READ, -1, None
-    for value, access in zip(args, accesses, strict=False):
+    position, reaches = -1, None
+    for value, access in zip(args, accesses):  # noqa: B905 (a keyword costs 0.3 µs)
         position += 1
-        write, kind = may_write and access is not read, type(value)
+        write, kind = may_write and access is not _READ, type(value)
         if kind is ndarray:
             block = value._aiogpu_data.mem
             if type(block) is Allocation and value.nbytes == block.size:
