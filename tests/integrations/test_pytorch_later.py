@@ -250,7 +250,21 @@ async def test_other_threads_and_compiled_code_follow_a_launch(where, compiled):
 
 
 @on_the_cpu
-async def test_so_does_a_thread_that_was_running_already():
+async def test_a_module_that_sets_attributes_still_compiles_whole():
+    class Counter(torch.nn.Module):
+        def forward(self, x):
+            self.total = self.total + x
+            return self.total
+
+    counter = Counter()
+    counter.register_buffer("total", torch.zeros(1))
+    await launch(counter, torch.ones(1))  # which hooks PyTorch
+    compiled = torch.compile(counter, backend="eager", fullgraph=True)
+    assert compiled(torch.ones(1)) == 2 and await launch(compiled, torch.ones(1)) == 3
+
+
+@on_the_cpu
+async def test_a_launch_that_writes_is_ahead_of_a_thread_that_was_running_already():
     x, go, seen = torch.zeros(4), threading.Event(), []
     thread = threading.Thread(target=lambda: go.wait(PATIENCE) and seen.append(x.sum()))
     thread.start()

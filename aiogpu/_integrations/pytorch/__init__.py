@@ -13,7 +13,7 @@ def install() -> None:
     for name in ("launch", "in_turn", "exported", "watch"):
 
         def load(*args: Any, name: str = name) -> Any:
-            function = getattr(importlib.import_module(f"{__name__}.calls"), name)
+            function = getattr(importlib.import_module(f"{__name__}.launches"), name)
             setattr(pytorch, name, function)
             return function(*args)
 

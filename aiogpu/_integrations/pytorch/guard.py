@@ -39,7 +39,7 @@ _MAY_WRITE = {
 class Uses(NamedTuple):
     """What some queued work uses, beside memory."""
 
-    objects: Any = ()  # their ids
+    objects: frozenset[int] = frozenset()  # their ids
     assigns: bool = False  # whether it may set their attributes
     draws: bool = False
 

@@ -49,7 +49,7 @@ def install() -> None:
     # The guard is a thread's own, so a call takes it along. anyio's is behind all of its API.
     wrap(ThreadPoolExecutor, "submit", lambda submit: _handing_over(submit, 1))
     wrap(AsyncIOBackend, "run_sync_in_worker_thread", lambda run: _handing_over(run, 0))
-    wrap(threading.Thread, "start", _before(_hold_back))
+    wrap(threading.Thread, "start", _before(_guard_a_thread))
 
 
 def has_unguarded_threads() -> bool:
@@ -70,6 +70,7 @@ def _before(act: Callable[..., None]) -> Callable[[Function], Function]:
                 act(self, *args)
             return method(self, *args, **kwargs)
 
+        hooked.__code__ = hooked.__code__.replace()  # torch.compile tells methods apart by this
         return hooked
 
     return wrapper
@@ -124,19 +125,7 @@ def _guarded(before: Any, fn: Function, /, *args: Any, **kwargs: Any) -> Any:
         guard.lift()
 
 
-def _hold_back(thread: threading.Thread) -> None:
-    """A guard would slow a thread for all its life, so it waits once, before it begins."""
-    if is_from(sys._getframe(2), _POOLS):
-        return
-    run, before = thread.run, guard.in_calls.get(threading.get_ident())
-    events = list(guard.earlier())
-
-    def held_back() -> None:
-        del thread.run
-        if before is not None:
-            return _guarded(before, run)  # type: ignore[no-any-return]
-        for event in events:
-            event.block()
-        run()
-
-    thread.run = held_back  # type: ignore[method-assign]
+def _guard_a_thread(thread: threading.Thread) -> None:
+    if not is_from(sys._getframe(2), _POOLS):  # whose calls are guarded one by one
+        before = guard.in_calls.get(threading.get_ident())
+        thread.run = functools.partial(_guarded, before, thread.run)  # type: ignore[method-assign]
