@@ -39,7 +39,9 @@ class Conversion(Operation):
         if args and self.traits.takes_host:
             refuse_mixture(args[0])
             if hasattr(args[0], "__array__"):
-                args = (np.asarray(args[0]), *args[1:])
+                args = (host := np.asarray(args[0]), *args[1:])
+                if len(args) < 3 and self.shortcut in (_array, _asarray) and not host.flags.forc:
+                    kwargs.setdefault("order", "C")  # CuPy keeps no other order than Fortran's
         return super().start(args, kwargs, launch)
 
 

@@ -14,6 +14,7 @@ from aiogpu._cpu.arrays import check_dtype, ndarray, own, promise, uses_of
 from aiogpu._cpu.calls import Call, arrays_in
 from aiogpu._cpu.jobs import BRIEF, NOT_NOW
 from aiogpu._cpu.memory import Block, running
+from aiogpu._cpu.refusals import SETTINGS
 from aiogpu._cpu.traits import FACTS, SOMETIMES_VIEWS, VIEWS_OF_MANY, Traits
 from aiogpu._errors import AiogpuError
 from aiogpu._runtime import hazards, watchers
@@ -26,6 +27,7 @@ from aiogpu._runtime.threads import Untracked
 LATER: Any = object()
 """Returned for a call that will give its launch a value when it has run."""
 _BRIEF_IF_MIXED = 4096  # elements
+_LONG_LIST = 64  # which no shape or list of axes is
 _STENCILS = {"roll", "diff", "gradient", "convolve", "correlate"}
 
 
@@ -112,17 +114,22 @@ class Operation:
         return self._queue(state, call, uses, forecast)
 
     def _with_uploads(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any]:
-        """Copy the host arrays that CuPy would convert. `Call` refuses any that are left."""
-        if np.ndarray not in map(type, (*args, *kwargs.values())):
+        """Copy the host arrays that CuPy would convert. `Call` refuses any that are left.
+
+        Long lists become arrays too, or a trial would take each of their numbers for a size.
+        """
+        if not any(map(_is_host_data, (*args, *kwargs.values()))):
             return args, kwargs
         rules, written = self.traits.rules, self.traits.written(args, kwargs)
 
         def upload(parameter: str | None, value: Any) -> Any:
-            converts = type(value) is np.ndarray and rules.takes_host(parameter)
+            if parameter in SETTINGS and type(value) is np.ndarray:
+                return value.tolist()
+            converts = _is_host_data(value) and rules.takes_host(parameter)
             if not converts or any(value is output for output in written):
                 return value
-            check_dtype(value.dtype)
-            return own(value.copy("K"), running.device)
+            check_dtype((data := np.array(value)).dtype)
+            return own(data, running.device)
 
         names = itertools.chain(self.traits.parameters or (), itertools.repeat(None))
         return tuple(map(upload, names, args)), {k: upload(k, v) for k, v in kwargs.items()}
@@ -254,6 +261,12 @@ def read(array: ndarray, reader: Callable[[Any], Any]) -> Any:
                 return reader(view)
     uses = uses_of([array], False)
     return state.read_back(uses, lambda: jobs.wait_for(state, uses, lambda: reader(array._data)))
+
+
+def _is_host_data(value: Any) -> bool:
+    if type(value) is list and len(value) > _LONG_LIST:
+        return {int, float}.issuperset(map(type, value))
+    return type(value) is np.ndarray
 
 
 def _borrow(data: Any) -> ndarray:

@@ -65,11 +65,15 @@ _CONVERT = words("""
     compress csd czt diag diff extract fftshift gauss_spline ifftshift imag isclose iscomplex
     iscomplexobj isreal isrealobj isscalar iterable iterate_structure lu_factor min_scalar_type ndim
     place polyval put real require resize round shape tile tril triu unwrap vander
-    append block_diag chirp cross decimate einsum find_peaks periodogram resample resample_poly
-    spectrogram stft welch
+    append block_diag chirp cross decimate einsum find_peaks label periodogram resample
+    resample_poly spectrogram stft welch
 """)
 # It converts parameters of these names in any function...
-_CONVERTED = words("bins footprint indices obj pad_width q shift zi")
+_CONVERTED = words("bins footprint indices obj q zi")
+SETTINGS = words("""
+    axes indices_or_sections offset output_shape pad_width range reps s shape shift sigma size zoom
+""")
+"""It reads these on the host, from any sequence."""
 # ...and never these.
 _OPERANDS_BY_NAME = _by_name(
     {
@@ -81,6 +85,7 @@ _OPERANDS_BY_NAME = _by_name(
         "digitize": "bins",
         "entropy": "pk qk",
         "hilbert medfilt": "volume x",
+        "label": "input",
         "lexsort": "keys",
         "lfilter lfilter_zi lfiltic sosfilt sosfilt_zi": "a b sos",
         "polyval": "p",
@@ -162,7 +167,7 @@ class Rules:
             operands |= _OPERANDS_BY_NAME[name]
         self.operands = operands - {"out"}
         self.converts_all = name in _CONVERT
-        self.converts = self.converts_all or not _CONVERTED.isdisjoint(parameters)
+        self.converts = self.converts_all or not (_CONVERTED | SETTINGS).isdisjoint(parameters)
         first = {*parameters[:1]} & self.operands
         self.needs_array = first <= {"a", "ar", "input"} and first and name not in _TAKE_NUMBERS
         self.counts = words({"numpy": "shape", "numpy.random": "size"}.get(module, ""))

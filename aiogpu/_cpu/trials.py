@@ -14,6 +14,7 @@ import itertools
 import math
 import threading
 import warnings
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -122,7 +123,8 @@ def _extrapolate(
 ) -> Forecast:
     def small(*widened: int) -> dict[int, int]:
         """A number for each large one. Each mention of a rank widens the gap below it by two."""
-        steps = (2 - gap % 2 + 2 * widened.count(rank) for rank, gap in enumerate(gaps))
+        mentions = Counter(widened)
+        steps = (2 - gap % 2 + 2 * mentions[rank] for rank, gap in enumerate(gaps))
         return dict(zip(large, (least + n for n in itertools.accumulate(steps)), strict=True))
 
     gaps = [high - low for low, high in itertools.pairwise([_KEPT, *large])]

@@ -20,6 +20,7 @@ sp.ndimage.gaussian_filter(x, 2); sp.ndimage.median_filter(x, 3); sp.fft.dct(x);
 sp.signal.fftconvolve(x, y); sp.linalg.lu_factor(s); sp.stats.zscore(x); xp.full_like(x, x[0, 0])
 sp.signal.filtfilt(v[:3], v[3:4], v); sp.special.logsumexp(x, 0); xp.nan_to_num(x)
 xp.histogram(x, v); xp.histogram(x, np.linspace(0, 1, 30)); xp.allclose(x, np.ones(14)); xp.diag(x)
+xp.take(x, list(range(99))); xp.quantile(x, [n / 99 for n in range(99)])
 """
 # Their shapes are waited for.
 SHAPED_LATER = """

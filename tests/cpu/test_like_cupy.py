@@ -56,6 +56,8 @@ xp.allclose(x, h); xp.histogram(x, h[1])[0].tolist() == [1, 2]; x.clip(min=4).ge
 xp.take(x, np.array([5])).item() == 5; xp.pad(i, np.array([1, 2])).shape == (5,)
 xp.histogram(x, 1, weights=x > 1)[0].item() == 4; xp.unique_values(i * -3).tolist() == [-3, 0]
 xp.put(x, i + 6, 9) or x[0].tolist() == [9, 9, 2]; xp.random.normal(0, 1, 2, "f").dtype == "f"
+sp.ndimage.label(x > 1, np.ones((3, 3)))[1] == 1; xp.zeros(np.array([2, 1])).shape == (2, 1)
+sp.ndimage.zoom(x, np.array([1, 2.0]), order=0).shape == (2, 6); xp.array(h.T[::2]).strides[1] == 8
 sp.stats.entropy(x[0], x[1]) > 0 and (x.get() == h).all()
 sp.signal.lfiltic(x[1], x[1], x[0], x[1]).tolist() == [4, 3, 1, 0]
 """
