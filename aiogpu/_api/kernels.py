@@ -110,7 +110,7 @@ class Kernel(Plans):
             return queued  # type: ignore[no-any-return]
         plan, queue = entry.plan, state.launch
         if plan is not None and observer is not None:
-            plan = observer.launching(self.__name__, entry, leaves, values, blocks)
+            plan = observer.launching(self.__name__, entry, values, blocks)
             queue = state.launch_told
         if after is not _NOTHING:
             state.acquire(events_of(after))

@@ -41,7 +41,7 @@ class Watcher(Protocol):
     def hear(self, uses: Sequence[Use], reads_neighbours: bool) -> None: ...
     def heir(self, uses: Sequence[Use]) -> Callable[[Any], Any]: ...
 
-    def launching(self, name: str, entry: Any, args: Any, addresses: Any, blocks: Any) -> Any:
+    def launching(self, name: str, entry: Any, addresses: Any, blocks: Any) -> Any:
         """Takes the place of `hear` for a kernel, and gives the plan to launch."""
 
 

@@ -139,9 +139,8 @@ def _along(axis: int, indexed: _Indexed, plan: ir.Plan, layers: Layers) -> dict[
     found: dict[Access, list[Any]] = defaultdict(list)
     for access, index in indices:
         used, items, shifts, is_anywhere = index
-        if part.axes[axis].divisible and not layers.is_at_a_wall(
-            axis, items, cells, 2 - bool(shifts)
-        ):
+        is_at_a_wall = layers.stays_at_a_wall(axis, items, index.reach(0), cells)
+        if part.axes[axis].divisible and not is_at_a_wall:
             if is_anywhere or (not shifts and len(plan.ranges) == len(layers.shape)):
                 access.scattered.add(axis)
             elif shifts and shifts != range(1):

@@ -45,8 +45,8 @@ class Halo(NamedTuple):
             if region or write or reads_neighbours:  # as most are not
                 return _OUTSIDE.hear(uses, reads_neighbours)
 
-    def launching(self, name: str, entry: Entry, args: Any, addresses: Any, blocks: Any) -> Any:
-        return _OUTSIDE.launching(name, entry, args, addresses, blocks)
+    def launching(self, name: str, entry: Entry, addresses: Any, blocks: Any) -> Any:
+        return _OUTSIDE.launching(name, entry, addresses, blocks)
 
     def heir(self, uses: Sequence[Use]) -> Callable[[Any], Any]:
         layers, carried = self.planes.layers, 0
@@ -104,7 +104,7 @@ class Listener:
     def hear(self, uses: Sequence[Use], reads_neighbours: bool) -> None:
         self.apply("", self._of_arrays(uses, reads_neighbours))
 
-    def launching(self, name: str, entry: Entry, args: Any, addresses: Any, blocks: Any) -> Plan:
+    def launching(self, name: str, entry: Entry, addresses: Any, blocks: Any) -> Plan:
         assert entry.plan
         plan, touches = entry.plan, self.of_kernel(entry, addresses, blocks, addresses)
         if branches_of(plan.program).pick_a_plane:

@@ -76,7 +76,7 @@ class Layers:
                 below <= 0 if reach else below == 0 and stagger[n]
             ):
                 above = 0  # it takes in the face on the wall, as no other rank does
-            if not axis.divisible or self.is_at_a_wall(n, used, cells, 1 if reach else 2):
+            if not axis.divisible or self.stays_at_a_wall(n, used, reach, cells):
                 needs.append(0)
                 carries.append(0)
                 sides.append((0, 0))
@@ -110,7 +110,7 @@ class Layers:
             is_outside = used.stop <= owned[n].start or used.start >= owned[n].stop
             is_ghostly |= is_outside
             rims = self._rims(n, used, stagger)
-            if not axis.divisible or (self.is_at_a_wall(n, used, cells) and not any(rims)):
+            if not axis.divisible or (self._is_at_a_wall(n, used, cells, 1) and not any(rims)):
                 continue
             widths = axis.width, axis.width + stagger[n]
             wraps = [axis.periodic and part.coords[n] == at for at in (0, axis.parts - 1)]
@@ -165,8 +165,17 @@ class Layers:
             used.stop > cells.stop - width and part.neighbour(axis, 1) is not None,
         )
 
-    def is_at_a_wall(self, axis: int, used: range, frame: range, layers: int = 1) -> bool:
+    def stays_at_a_wall(
+        self, axis: int, used: range, reach: tuple[int, int] | None, frame: range
+    ) -> bool:
         """A boundary condition may use the cells beside a wall, where no cut falls."""
+        cells, (below, above) = self.part.cells[axis], reach or (0, 0)
+        beyond = used.start - below < cells.start, used.stop + above > cells.stop
+        if any(beyond[side] and self.part.neighbour(axis, side) is not None for side in (0, 1)):
+            return False  # as it may in a very thin part
+        return self._is_at_a_wall(axis, used, frame, 1 if reach else 2)
+
+    def _is_at_a_wall(self, axis: int, used: range, frame: range, layers: int) -> bool:
         part, cells = self.part, self.part.cells[axis]
         depth = layers * (part.axes[axis].width + 1)
         low, high = (part.neighbour(axis, side) is None for side in (0, 1))

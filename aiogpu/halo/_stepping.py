@@ -4,23 +4,22 @@ import asyncio
 import dataclasses
 import functools
 import math
-import operator
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import aiogpu
 from aiogpu._asyncio.lookup import current_state
-from aiogpu._mpi.meetings import Meeting, Team
-from aiogpu._mpi.votes import Vote
+from aiogpu._mpi.meetings import Team
 from aiogpu._runtime.capture import CAPTURE, refuse_in_a_graph
 from aiogpu.halo import _walls
 from aiogpu.halo._channel import Channel
 from aiogpu.halo._fields import kind_of, plain, plain_kind
-from aiogpu.halo._halos import clear, field_of, flags_of, put
-from aiogpu.halo._layers import RIM, SPANNED, WRAP, WRAP_ALONE, Layers, layers_of
+from aiogpu.halo._halos import clear, field_of, put
+from aiogpu.halo._layers import Layers, layers_of
 from aiogpu.halo._packing import Packing
 from aiogpu.halo._partition import Cut, Part, Ranges
+from aiogpu.halo._refreshing import Refresher, refresh_in_a_graph
 from aiogpu.halo._whole import agreement
 from aiogpu.halo._work import Work, Workshop
 
@@ -67,8 +66,7 @@ class _Session:
 
     def __init__(self) -> None:
         self.agreed: set[object] = set()
-        self.votes: dict[object, Vote] = {}  # for each function that reads halos on some rank
-        self.stencils: dict[object, dict[object, int]] = {}  # what all know of each function
+        self.refreshers: dict[object, Refresher] = {}  # for each kernel or function
         self.channels: dict[_FieldSet, Channel] = {}
 
 
@@ -113,18 +111,9 @@ class Stepper:
             conditions = _walls.parse(self._part, walls, fields)
             work = self._workshop.prepare(fn, identity, args, group, fields)
             if work and in_a_graph:
-                await self._refresh_in_a_graph(work)
+                await refresh_in_a_graph(self._team, work, self._update)
             elif work:
-                is_behind = self._is_any_behind(work)
-                if vote := session.votes.get(identity):
-                    learnt = self._workshop.stencils.get(identity)
-                    is_behind = await vote.any(
-                        is_behind or learnt != session.stencils.get(identity)
-                    )
-                if is_behind:
-                    await self._compare_halos(session, identity, work)
-                else:
-                    _accept(work)
+                await session.refreshers[identity].before(work, self._update)
         else:
             first = self._first(session, fields, walls, fn, identity, args, group)
             known, conditions = await first
@@ -180,7 +169,10 @@ class Stepper:
         except Exception as error:
             problem = error
         if fn is not None:
-            await self._compare_halos(session, identity, work, problem)
+            refresher = Refresher(self._team, self._workshop.stencils[identity])
+            await session.refreshers.setdefault(identity, refresher).compare(
+                work, self._update, problem
+            )
         try:
             if work:
                 _compute(work)
@@ -199,68 +191,12 @@ class Stepper:
         assert checked
         return checked
 
-    async def _compare_halos(
-        self, session: _Session, identity: object, work: Work | None, problem: Any = None
-    ) -> None:
-        """Tell the other ranks which inputs this one has written, and update those that any has."""
-        ours = _states(work) if work else {}
-        if work and self._team.size == 1:
-            return await self._refresh(ours, work)
-        stencils = self._workshop.stencils
-        meeting = Meeting(self._team, "step()", (ours, stencils.get(identity)), problem=problem)
-        await meeting
-        assert work
-        everybodys, learnt = zip(*meeting.details, strict=True)
-        if any(everybodys):
-            session.votes[identity] = session.votes.get(identity) or Vote(self._team, meeting)
-        for theirs in learnt:  # a rank that owns none of a source launches nothing to learn from
-            for name, layers in (theirs or {}).items():
-                known = stencils.setdefault(identity, {})
-                known[name] = known.get(name, 0) | layers
-        if identity in stencils:
-            session.stencils[identity] = dict(stencils[identity])
-        joined = {}
-        for name, (array, field, _) in work.inputs.items():
-            if all(name in theirs for theirs in everybodys):
-                states = zip(*(theirs[name] for theirs in everybodys), strict=True)
-                flags, needs = (functools.reduce(operator.or_, each) for each in states)
-                joined[name], work.inputs[name] = (flags, needs), (array, field, needs)
-        await self._refresh(joined, work)
-
-    def _is_any_behind(self, work: Work) -> bool:
-        for _, field, needs in work.inputs.values():
-            if needs and _is_behind(flags_of(field), needs):
-                return True
-        return False
-
-    async def _refresh_in_a_graph(self, work: Work) -> None:
-        """It cannot ask other ranks, so there it trusts what code outside a step would."""
-        if self._team.size == 1:
-            await self._refresh(_states(work), work)
-        elif not work.is_a_guess and any(flags & needs for flags, needs in _states(work).values()):
-            refuse_in_a_graph("a halo exchange with other ranks")
-
-    async def _refresh(self, states: dict[object, tuple[int, int]], work: Work) -> None:
-        """Where the user has written the halo behind a periodic edge, that stays as it is."""
-        whole: dict[int, Any] = {}
-        seams: dict[int, Any] = {}
-        updated = []
-        for name, (flags, needs) in states.items():
-            if needs and _is_behind(flags, needs):
-                array, field, _ = work.inputs[name]
-                is_the_users = flags & (WRAP_ALONE if flags & needs else WRAP_ALONE | WRAP)
-                (seams if is_the_users else whole)[id(array)] = array
-                updated.append((field, field[0].watcher, RIM | SPANNED | WRAP * (not is_the_users)))
-        if whole:
-            await self.run([*whole.values()], None)
-        if seams:
-            await self._seams().run([*seams.values()], None)
-        # Other layers than it reads stay out of date, as they do where a rank needs no update.
-        for (block, _), watcher, _ in updated:
-            block.watcher = watcher
-        for field, _, flags in updated:
-            clear(field, flags)
-        _accept(work)
+    async def _update(self, fields: Sequence[Any], wraps: bool) -> None:
+        """Without `wraps`, it fills only the halos that one rank would not have."""
+        if not wraps and self._unwrapped is None:
+            axes = tuple(dataclasses.replace(axis, periodic=False) for axis in self._part.axes)
+            self._unwrapped = Stepper(layers_of(axes, self._part.rank), self._team, False)
+        await (self if wraps else self._unwrapped or self).run(fields, None)
 
     def _see(self, ids: object, known: _FieldSet, fields: Sequence[Any]) -> _Seen:
         seen = self._seen
@@ -275,13 +211,6 @@ class Stepper:
                 clear(field_of(self._layers, field))
             elif state:  # it is the block's only plane
                 put(block, 0)
-
-    def _seams(self) -> "Stepper":
-        """Fills only the halos that one rank would not have: a periodic edge's are the user's."""
-        if self._unwrapped is None:
-            axes = tuple(dataclasses.replace(axis, periodic=False) for axis in self._part.axes)
-            self._unwrapped = Stepper(layers_of(axes, self._part.rank), self._team, False)
-        return self._unwrapped
 
     def _learn(self, fields: Sequence[Any]) -> _FieldSet:
         if (known := self._field_sets.get(signature := _signature(fields))) is None:
@@ -301,21 +230,6 @@ def _compute(work: Work) -> None:
         work.compute(work.box)
     finally:
         work.finish()
-
-
-def _states(work: Work) -> dict[object, tuple[int, int]]:
-    """The flags of each input, and the layers that the work needs of it."""
-    return {name: (flags_of(field), needs) for name, (_, field, needs) in work.inputs.items()}
-
-
-def _is_behind(flags: int, needs: int) -> bool:
-    return bool(flags & (RIM | WRAP) and flags & (SPANNED | needs))
-
-
-def _accept(work: Work) -> None:
-    """No rank has changed what the layers that it reads have copied."""
-    for _, field, needs in work.inputs.values():
-        clear(field, needs)
 
 
 async def _synchronize() -> None:

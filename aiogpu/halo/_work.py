@@ -2,6 +2,7 @@
 
 import asyncio
 import functools
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from types import MethodType
 from typing import Any, NamedTuple
@@ -33,7 +34,8 @@ class Workshop:
         self.boxes: dict[aiogpu.Kernel, Ranges] = {}  # that kernels covered the last time
         self.in_one_piece: set[object] = set()  # the functions that cannot be run box by box
         # For each function, the layers that it has read in each array that it names.
-        self.stencils: dict[object, dict[object, int]] = {}
+        self.stencils: defaultdict[object, dict[object, int]] = defaultdict(dict)
+        self.called: set[object] = set()  # functions
         self.recipes: dict[object, _Recipe] = {}
 
     def prepare(
@@ -192,10 +194,11 @@ class _FunctionWork(Work):
         self.box = shop.owned(kind_of(shop.part, fields[0]).stagger) if fields else shop.part.cells
         self.can_be_cut = identity not in shop.in_one_piece
         # Until it has been called, it may read the neighbours in any field that it names.
-        self.is_a_guess = identity not in shop.stencils
-        stencils = shop.stencils.get(identity, {})
+        self.is_a_guess = identity not in shop.called
+        self._stencils = stencils = shop.stencils[identity]
+        guess = layers.all * self.is_a_guess
         self.inputs = {
-            name: (array, field_of(layers, array), stencils.get(name, layers.all * self.is_a_guess))
+            name: (array, field_of(layers, array), stencils.get(name, 0) | guess)
             for name, array in named_arrays(fn, args).items()
             if shop.is_field(array)
         }
@@ -207,7 +210,7 @@ class _FunctionWork(Work):
         self.frame = tuple([r[: c.stop - r.start] for r, c in zip(box, cells, strict=True)])
         self._reads: list[Touch] = []
         self._writes: list[tuple[str, Any, Effect]] = []
-        self._stencils = self._shop.stencils.setdefault(self._identity, {})
+        self._shop.called.add(self._identity)
         token = KERNEL_OBSERVER.set(self)  # type: ignore[arg-type]
         try:
             result = self._fn(as_box(box), *self._args)
@@ -227,7 +230,7 @@ class _FunctionWork(Work):
         for block, state in self._after.items():
             put(block, state)
 
-    def launching(self, name: str, entry: Entry, args: Any, addresses: Any, blocks: Any) -> Plan:
+    def launching(self, name: str, entry: Entry, addresses: Any, blocks: Any) -> Plan:
         plan = self._shop.plan(name, entry, addresses)
         _refuse_races(name, touches := self.of_kernel(entry, addresses, blocks, addresses))
         self.apply(name, touches)

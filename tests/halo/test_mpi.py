@@ -28,7 +28,7 @@ OPEN_MPI = {  # lets it run in a container, with more ranks than cores
 }
 
 
-PROGRAMS = ["collectives", "messages", "fields", "steps", "reads", "solvers", "checkpoints"]
+PROGRAMS = ["collectives", "messages", "fields", "steps", "checkpoints"]
 
 
 def on_ranks(name, ranks, *arguments, cwd=ROOT):
@@ -72,6 +72,18 @@ def test_programs(name, ranks):
 
 def test_programs_on_a_number_of_ranks_that_is_no_power_of_two():
     assert_all_passed(on_ranks("cpu", 3, "-m", "tests.halo.on_ranks", *PROGRAMS), PROGRAMS)
+
+
+@pytest.mark.parametrize(
+    ("name", "ranks", "programs"),
+    [
+        ("cpu", 1, ["reads"]),
+        ("cpu", 3, ["reads", "solvers"]),
+        pytest.param("cuda", 2, ["reads", "solvers"], marks=pytest.mark.gpu),
+    ],
+)
+def test_halos_that_are_out_of_date(name, ranks, programs):
+    assert_all_passed(on_ranks(name, ranks, "-m", "tests.halo.on_ranks", *programs), programs)
 
 
 @each_backend

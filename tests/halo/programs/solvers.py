@@ -3,6 +3,7 @@
 import inspect
 import os
 import random
+import warnings
 from collections import Counter
 
 import numpy as np
@@ -168,6 +169,7 @@ async def run(seed, comm, is_careful=False):
 
 
 async def check_random_solvers():
+    warnings.filterwarnings("ignore", "The graph in_a_graph runs at the speed of plain code")
     outcomes = Counter()
     for seed in range(PROGRAMS):
         alone, together = await run(seed, MPI and MPI.COMM_SELF), await run(seed, None)
