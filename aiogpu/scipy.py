@@ -9,6 +9,7 @@ Both backends offer the functions that CuPy has. ::
 
 import copy
 import functools
+import inspect
 import sys
 from collections.abc import Callable
 from types import ModuleType
@@ -68,7 +69,25 @@ def _sosfilt(sosfilt: Callable[..., Any]) -> Callable[..., Any]:
     return by_sections
 
 
+@functools.cache
+def _clipping(interpolate: Callable[..., Any]) -> Callable[..., Any]:
+    """Where a spline overshoots an integer type, CuPy's result wraps and SciPy's is clipped."""
+    signature = inspect.signature(interpolate)
+
+    @functools.wraps(interpolate)
+    def clipped(*args: Any, **kwargs: Any) -> Any:
+        given = signature.bind(*args, **kwargs).arguments
+        dtype = given["input"].dtype
+        if dtype.kind not in "iu" or given.get("output") is not None or given.get("order", 3) < 2:
+            return interpolate(*args, **kwargs)
+        limits, result = np.iinfo(dtype), interpolate(**given | {"output": float})
+        return np.rint(result, out=result).clip(limits.min, limits.max, result).astype(dtype)
+
+    return clipped
+
+
 _MENDED = {"entropy": _entropy, "lfilter": _lfilter, "sosfilt": _sosfilt}
+_INTERPOLATIONS = ("affine_transform", "map_coordinates", "rotate", "shift", "zoom")
 
 
 class _Submodule(ModuleType):
@@ -76,6 +95,8 @@ class _Submodule(ModuleType):
         if name.startswith("__"):
             raise AttributeError(name)
         value = getattr(self._target(), name)
+        if name in _INTERPOLATIONS and runtime().backend.name == "cuda":
+            return _clipping(value)
         return _MENDED[name](value) if name in _MENDED else value
 
     def __dir__(self) -> list[str]:

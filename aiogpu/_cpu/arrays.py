@@ -6,6 +6,7 @@ import operator
 import threading
 import weakref
 from collections.abc import Callable, Iterable
+from types import GenericAlias
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -25,6 +26,7 @@ class ndarray:
     """An array in "device" memory. `aiogpu.download` and `get` bring it to the host."""
 
     __slots__ = ("_view", "_block", "base", "__weakref__")
+    __class_getitem__: Any = classmethod(GenericAlias)
     __hash__ = None  # type: ignore[assignment]
 
     _view: HostArray | None  # None stands for all of a block that was movable

@@ -113,6 +113,12 @@ def _morphology(function: Callable[..., Any], *args: Any, **kwargs: Any) -> str 
     return f"`iterations` is not offered without brute_force=True {_AS_ON_A_GPU}"
 
 
+def _convolution(in1: Any, in2: Any, mode: str = "full", method: str = "auto") -> str | None:
+    if method != "auto" or np.ndim(in1) < 2:
+        return None
+    return f'there is no method="auto" for several axes {_AS_ON_A_GPU}. Pass "fft" or "direct"'
+
+
 def _choice(a: Any, size: Any = None, replace: bool = True, p: Any = None) -> str | None:
     if size is not None and (replace or p is None):
         return None
@@ -155,6 +161,8 @@ class Rules:
             operands = frozenset()
         if name in _REPEATED:
             self.lacks = partial(_morphology, function)
+        elif name in ("convolve", "correlate") and module.startswith("scipy.signal"):
+            self.lacks = _convolution
         elif name == "choice":
             self.lacks = _choice
         if module == "numpy.fft":
@@ -173,7 +181,9 @@ class Rules:
         self.counts = words({"numpy": "shape", "numpy.random": "size"}.get(module, ""))
         sorts = function in (np.ndarray.sort, np.ndarray.partition)
         self.in_place = parameters[0] if sorts else None
-        watched = self.operands | self.counts | self.options | {"kind", self.in_place}
+        watched = (
+            self.operands | self.counts | self.options | {"bins", "kind", "mode", self.in_place}
+        )
         self.positions = [(n, p) for n, p in enumerate(parameters) if p in watched]
 
     def check(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
@@ -203,6 +213,8 @@ class Rules:
             )
         if parameter == "kind" and self.name.endswith("sort") and value not in (None, "stable"):
             raise ValueError(f"kind={value!r} is not offered {_AS_ON_A_GPU}. Every sort is stable")
+        if type(value) is str and (parameter == "bins" or (self.name, value) == ("pad", "median")):
+            raise ValueError(f"{parameter}={value!r} is not offered {_AS_ON_A_GPU}")
         if parameter in self.operands and type(value) in (list, tuple, range):
             raise TypeError(
                 f"{self.name}() takes no {type(value).__name__} for an array {_AS_ON_A_GPU}. "

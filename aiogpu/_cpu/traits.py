@@ -170,10 +170,8 @@ class Traits:
             return len(args) == 1 and not kwargs
         if name == "arange":
             return len(args) < 3 and set(kwargs) <= {"dtype"} and all(type(n) is int for n in args)
-        if name.startswith("histogram"):  # bins may be chosen by a named rule
-            return (arrays == 1 or name == "histogram") and not any(
-                type(arg) is str for arg in (*args, *kwargs.values())
-            )
+        if name.startswith("histogram"):
+            return arrays == 1 or name == "histogram"
         if name in MAKERS:
             return not name.endswith("_indices") and (not arrays or name in ("full", "linspace"))
         return self.exact or (name in EXACT_FOR_ONE_ARRAY and arrays == 1)

@@ -35,6 +35,7 @@ xp.clip(x, min=1); xp.polyval([1, 2], x); xp.digitize(x, h[0]); xp.put(h, i, 1);
 sp.ndimage.binary_opening(x > 1, None, 2); sp.ndimage.map_coordinates(x, [i, i])
 sp.signal.lfilter(h[1], x[1], x); sp.signal.lfilter(x[1], 1, x); sp.ndimage.mean(x, x > 1, [0, 1])
 sp.signal.lfilter(x[1], x[1], x[0], zi=xp.zeros(2)); xp.take(x, i, 0, h)
+sp.signal.convolve(x, x); xp.histogram(x, "auto"); xp.pad(x, 1, "median")
 """
 TRUE = """
 (np.float64(2) < x).get().sum() == 3; (x == np.array(2.0)).get().sum() == 1

@@ -79,3 +79,9 @@ async def test_filters_start_in_their_steady_state(xp):
         for part in slice(0, 9), slice(9, 20):
             piece, state = getattr(signal, name)(*taps, xp.asarray(host[part]), zi=state)
             np.testing.assert_allclose(piece.get(), expected[part])
+
+
+async def test_a_spline_that_overshoots_an_integer_type_is_clipped(xp):
+    host = np.array([0, 0, 255, 255, 0, 255], np.uint8)
+    result = aiogpu.scipy.ndimage.shift(xp.asarray(host), 0.3).get()
+    np.testing.assert_array_equal(result, scipy.ndimage.shift(host, 0.3), strict=True)
