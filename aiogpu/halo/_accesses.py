@@ -42,6 +42,7 @@ class _Index(NamedTuple):
     items: range
     shifts: range | None  # that it adds to the item's index, if it follows that
     is_anywhere: bool = False
+    place: int = -1  # the same for indices that are one expression
 
     def reach(self, own: int) -> tuple[int, int] | None:
         """From an item's own cell, whose index is `own` greater than the item's."""
@@ -107,7 +108,7 @@ def _indices(entry: Entry, plan: ir.Plan, layers: Layers, numbers: dict[int, int
             new = Access(position, write, stagger, layout, components)
             indexed[found.setdefault((position, write, components), new)].append(
                 [
-                    _index(layers, n, box[n], of_one[places[n]], plan.ranges, one)
+                    _index(layers, n, box[n], of_one, places[n], plan.ranges, one)
                     for n in range(ndim)
                 ]
             )
@@ -115,16 +116,19 @@ def _indices(entry: Entry, plan: ir.Plan, layers: Layers, numbers: dict[int, int
 
 
 def _index(
-    layers: Layers, axis: int, used: range, span: Any, ranges: Ranges, one: Ranges
+    layers: Layers, axis: int, used: range, spans: Any, place: int, ranges: Ranges, one: Ranges
 ) -> _Index:
-    low, high, _ = span
+    low, high, _ = spans[place]
     near = layers.part.axes[axis].width + 1
     if len(ranges) == len(layers.shape):
         items, own = ranges[axis], one[axis][0]
-        if own - near <= low and high <= own + near and (len(used) > 1 or len(items) == 1):
-            first, last = sorted((items[0], items[-1]))
+        first, last = sorted((items[0], items[-1]))
+        moves_along = (len(used) > 1 or first == last) and len(
+            used
+        ) <= last - first + high - low + 1
+        if moves_along and own - near <= low and high <= own + near:
             return _Index(used, range(first, last + 1), range(low - own, high - own + 1))
-    return _Index(used, used, None, high - low > 2 * near)
+    return _Index(used, used, None, high - low > 2 * near, place)
 
 
 def _along(axis: int, indexed: _Indexed, plan: ir.Plan, layers: Layers) -> dict[Access, list[Any]]:
@@ -132,13 +136,14 @@ def _along(axis: int, indexed: _Indexed, plan: ir.Plan, layers: Layers) -> dict[
     part, cells = layers.part, layers.part.cells[axis]
     indices = [(access, each[axis]) for access, some in indexed.items() for each in some]
     own = _own_cell(indices, cells)
+    written = {index.place for access, index in indices if access.write}
     branches = branches_of(plan.program)
     reaches = [index.reach(own) for access, index in indices if index.shifts and not access.write]
     reaches = [] if branches.pick_a_plane else reaches
     margins = [max(side) for side in zip((0, 0), *filter(None, reaches), strict=True)]
     found: dict[Access, list[Any]] = defaultdict(list)
     for access, index in indices:
-        used, items, shifts, is_anywhere = index
+        used, items, shifts, is_anywhere, place = index
         is_at_a_wall = layers.stays_at_a_wall(axis, items, index.reach(0), cells)
         if part.axes[axis].divisible and not is_at_a_wall:
             if is_anywhere or (not shifts and len(plan.ranges) == len(layers.shape)):
@@ -150,6 +155,8 @@ def _along(axis: int, indexed: _Indexed, plan: ir.Plan, layers: Layers) -> dict[
             below, above = [part.axes[axis].width] * 2 if is_anywhere or is_guarded else margins
             size = part.shape(access.stagger)[axis]
             used = range(max(used.start, below), min(used.stop, size - above)) or used
+        if is_anywhere and place in written and not access.write:  # as in a loop along a column
+            index = index._replace(is_anywhere=False)
         items = range(items.start + own, items.stop + own) if shifts else items
         found[access].append((used if access.write else items, index.reach(own)))
     return found

@@ -52,6 +52,19 @@ def add_from_zero(u, change):
 
 
 @aiogpu.kernel
+def copy_by_rows(new, old):
+    i = lang.index()
+    for j in range(old.shape[1]):
+        new[i, j] = old[i, j]
+
+
+@aiogpu.kernel
+def restrict(coarse, fine):
+    i, j = lang.index()
+    coarse[i, j] = fine[2 * i - 1, 2 * j]
+
+
+@aiogpu.kernel
 def sample(out, u, at):
     n = lang.index()
     out[n] = u[at[n], at[n]]
@@ -225,6 +238,9 @@ async def check_boundary_conditions_between_steps():
 async def check_kernels_that_only_look_like_stencils():
     grid, wide = Grid(HOST.shape), np.pad(HOST + 1, 1)
     u, change = await stale(grid), await stale(grid)
+    copy_by_rows(grid.zeros(), u, ndrange=len(u))
+    coarse, fine = Grid((6, 6), parts=(SIZE, 1)), Grid((12, 12), parts=(SIZE, 1))
+    restrict(coarse.zeros(), await stale(fine, HOST[:12, :12]), ndrange=coarse.owned)
     add_from_zero(u, change, ndrange=grid.interior(u).shape)
     copy_to_a_row(u, grid.offset[0], 0, ndrange=grid.owned)
     wide *= 2
