@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections.abc import Callable
 from typing import Any, TypeAlias
@@ -109,6 +110,10 @@ def saturated(data: Any, dtype: np.dtype[Any]) -> Any:
 
 
 def astype(a: Any, dtype: np.dtype[Any], order: Any, casting: Any = "unsafe") -> Any:
+    if a.dtype.kind == "f" and dtype.kind == "i" and dtype.itemsize >= 4:
+        # For these the processor says if a value does not fit, which saves looking for one.
+        with contextlib.suppress(FloatingPointError), np.errstate(invalid="raise"):
+            return a.astype(dtype, order, casting)
     return (saturated(a, dtype) if casting == "unsafe" else a).astype(dtype, order, casting)
 
 
