@@ -3,7 +3,6 @@
 import ctypes
 import itertools
 import math
-import os
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from time import perf_counter
@@ -14,10 +13,10 @@ import numpy as np
 from aiogpu._compiler import ir, passes
 from aiogpu._compiler.printers import arguments, llvm
 from aiogpu._cpu import arrays, machine_code
-from aiogpu._runtime.helpers import with_helpers
+from aiogpu._runtime import helpers
 from aiogpu._runtime.layouts import addresses
 
-CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+CORES = len(helpers.cores())
 _CHUNK = 2048  # items in a group of a kernel that leaves the choice to us
 _SHARES = 16 * CORES  # several for each thread, since a core may be busy with another stream
 _WORTH_A_THREAD = 80e-6  # seconds of work: waking one takes about half of that
@@ -71,7 +70,8 @@ def run(plan: ir.Plan, args: tuple[Any, ...]) -> None:
         function, tallies = _function(plan.program, ())[0], ()
     if plan.log_words:
         values.append(np.zeros(plan.log_words, np.int64))
-    threads = int(min(CORES, prepared.groups, prepared.seconds / _WORTH_A_THREAD + 1))
+    most = max(CORES // helpers.processes, 1)
+    threads = int(min(most, prepared.groups, prepared.seconds / _WORTH_A_THREAD + 1))
     taken, times, copies = (ctypes.c_char * (64 * threads))(), [], []
 
     def work() -> None:
@@ -89,7 +89,7 @@ def run(plan: ir.Plan, args: tuple[Any, ...]) -> None:
     if threads == 1:
         work()
     else:
-        with_helpers(_helpers, threads - 1, work)
+        helpers.with_helpers(_helpers, threads - 1, work)
     prepared.seconds = sum(times)
     for own in copies:
         for position in tallies:  # other streams may be using the elements that got nothing

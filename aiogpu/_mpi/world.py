@@ -7,6 +7,7 @@ from typing import Any
 
 from aiogpu._asyncio.lookup import current_state
 from aiogpu._errors import AiogpuError
+from aiogpu._runtime import helpers
 from aiogpu._runtime.capture import refuse_in_a_graph
 from aiogpu._startup import runtime
 
@@ -50,6 +51,8 @@ NODE: Any = MPI and MPI.COMM_WORLD.Split_type(MPI.COMM_TYPE_SHARED)
 """The ranks that can share memory with this one."""
 if MPI and MPI.COMM_WORLD.size > 1:
     _use_device(NODE.rank % runtime().backend.device_count)
+    _ours = helpers.cores()
+    helpers.processes = sum(bool(_ours & theirs) for theirs in NODE.allgather(_ours))
 TAKES_DEVICE_MEMORY = _takes_device_memory()
 
 

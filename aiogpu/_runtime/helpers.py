@@ -1,7 +1,18 @@
 """Shares one job between the calling thread and a pool's."""
 
+import os
 from collections.abc import Callable
 from concurrent.futures import Executor, wait
+
+processes = 1
+"""That share this one's cores, as ranks do. More threads than cores would stall one another."""
+
+
+def cores() -> set[int]:
+    """Those that this process may run on."""
+    if hasattr(os, "sched_getaffinity"):
+        return os.sched_getaffinity(0)
+    return set(range(os.cpu_count() or 1))
 
 
 def with_helpers(pool: Executor, count: int, work: Callable[[], None]) -> None:
