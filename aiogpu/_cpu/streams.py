@@ -51,6 +51,7 @@ class CpuEvent(Event):
 
     def notify(self, callback: Callable[[], object]) -> bool:
         stream = self.stream
+        stream.workers.wake()  # in case Ctrl-C came before `push` did
         with stream.lock:
             if self.seq > stream.reached:
                 heapq.heappush(stream.watchers, (self.seq, next(_tickets), callback))
@@ -63,8 +64,10 @@ class CpuStream(Stream):
     def __init__(self, workers: Workers, place: Place) -> None:
         super().__init__(place)
         self.workers = workers
+        ready = workers.ready
+        self._enlist = ready.appendleft if place.priority == "high" else ready.append
         self.pid = os.getpid()
-        self.lock = threading.Lock()
+        self.lock = threading.RLock()  # a signal handler or a finalizer may queue work too
         self.watchers: list[tuple[int, int, Callable[[], object]]] = []
         self._queue: deque[Callable[[], object] | Event | None] = deque()
         self._active = False  # whether a thread has it, or it waits for one or for an event
@@ -114,15 +117,18 @@ class CpuStream(Stream):
 
     def push(self, item: Callable[[], object] | Event, held: int = 0) -> None:
         """Queue an event to wait for, or a call that does not raise and that holds some bytes."""
+        # Python raises Ctrl-C only after a call or in a loop, so this block's only call is last.
         with self.lock:
             self.seq += 1
-            self._queue.append(item)
+            self._queue += (item,)
             if held:
-                self._held.append((self.seq, held))
+                self._held += ((self.seq, held),)
                 self._held_bytes += held
-            idle, self._active = not self._active, True
-        if idle:
-            self._schedule()
+            if self._active:
+                return
+            self._active = True
+            self._enlist(self._run)
+        self.workers.wake()
 
     def make_room(self) -> None:
         """Hold back a producer that is far ahead, as a GPU's full queue does."""
@@ -154,7 +160,8 @@ class CpuStream(Stream):
             self._schedule()
 
     def _schedule(self) -> None:
-        self.workers.submit(self._run, self.place.priority == "high")
+        self._enlist(self._run)
+        self.workers.wake()
 
     def _run(self) -> None:
         """Work through the queue. A stream that must wait for an event gives up its thread."""

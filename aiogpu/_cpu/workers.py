@@ -15,17 +15,18 @@ class Workers:
     """
 
     def __init__(self) -> None:
-        self._ready: deque[Callable[[], None]] = deque()
+        self.ready: deque[Callable[[], None]] = deque()
         self._asleep: list[threading.Lock] = []
         self._waking = False
         self._closed = False
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
 
-    def submit(self, work: Callable[[], None], urgent: bool) -> None:
-        with self._lock:
-            (self._ready.appendleft if urgent else self._ready.append)(work)
-            if not self._waking:
-                self._wake_one()
+    def wake(self) -> None:
+        """Call this after adding to `ready`."""
+        if self.ready:
+            with self._lock:
+                if self.ready and not self._waking:
+                    self._wake_one()
 
     def close(self) -> None:
         with self._lock:
@@ -34,11 +35,11 @@ class Workers:
                 self._asleep.pop().release()
 
     def _wake_one(self) -> None:
-        self._waking = True
         if self._asleep:
             self._asleep.pop().release()
         else:
             threading.Thread(target=self._serve, name="aiogpu-cpu", daemon=True).start()
+        self._waking = True  # last, or Ctrl-C could leave it set with nobody on the way
 
     def _serve(self) -> None:
         stop_tracking()
@@ -49,8 +50,8 @@ class Workers:
             with self._lock:
                 if woken:
                     self._waking = False
-                work = self._ready.popleft() if self._ready else None
-                if self._ready and not self._waking:
+                work = self.ready.popleft() if self.ready else None
+                if self.ready and not self._waking:
                     self._wake_one()
                 if work is None:
                     self._asleep.append(alarm)

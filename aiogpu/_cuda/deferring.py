@@ -38,8 +38,9 @@ def defer(
     twin, unqueued = stream.twin(), stream.context.unqueued
     work = work or ThreadWork(outcome)
     outcome.segment = Segment(twin, None, Unqueued(twin, work))
+    waits: list[Event] = []
     try:
-        waits = state.order(outcome.segment, uses)
+        state.order(outcome.segment, uses, waits)
     except BaseException:
         work.abandon()
         raise

@@ -120,15 +120,17 @@ class CudaStream(ReusingStream):
         self.host_progress: Progress = {}  # its own, and that of the streams that it waits for
         self._twin: CudaStream | None = None
 
-    def enter(self) -> None:
+    def enter(self, user: object = None) -> None:
         if not capture_mode.relaxed:
             capture_mode.relax()
-        push_stream(self._stand_in)
-        self.threads += 1
+        if user not in self.entered:
+            self.entered[user] = True
+            push_stream(self._stand_in)
 
-    def leave(self) -> None:
-        self.threads -= 1
-        pop_stream(self.handle)
+    def leave(self, user: object = None) -> None:
+        if user in self.entered:
+            del self.entered[user]
+            pop_stream(self.handle)
 
     def busy(self) -> bool:
         if not capture_mode.relaxed:

@@ -47,7 +47,9 @@ def order(segment: Segment, uses: Iterable[Use], waits: list[Event]) -> None:
         mark, block.mark = block.mark, None
         if writer is not None and writer is not segment:
             if writer.stream is not stream:
-                block.writer = _follow(writer, stream, waits)
+                left = _follow(writer, stream, waits)
+                if block.writer is writer:  # or a signal handler has written it since
+                    block.writer = left
             if writer.failure is not None and not write:
                 _inherit_failure(segment, writer)
         if write and readers and len(readers) > (stream in readers):
@@ -151,7 +153,9 @@ def _follow_parts(
     for usage in usages:
         if (last := usage.writer) is not None:
             if last.stream is not stream:
-                usage.writer = _follow(last, stream, waits)
+                left = _follow(last, stream, waits)
+                if usage.writer is last:
+                    usage.writer = left
             if not write:
                 _inherit_failure(segment, last)
         if write and usage.readers:
@@ -161,7 +165,7 @@ def _follow_parts(
 def _follow_all(latest: Latest, stream: Stream, waits: list[Event]) -> None:
     for other, earlier in list(latest.items()):
         if other is not stream and _follow(earlier, stream, waits) is None:
-            del latest[other]
+            latest.pop(other, None)
 
 
 def _follow(earlier: Segment, stream: Stream, waits: list[Event]) -> Segment | None:

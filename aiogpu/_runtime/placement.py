@@ -49,6 +49,7 @@ class Placement:
         "sharing",
         "segment",
         "exposure",
+        "depth",
         "lent",
         "__weakref__",
     )
@@ -70,6 +71,7 @@ class Placement:
         self.sharing = False  # whether it was put on a stream that others were using
         self.segment: Segment | None = None  # the open one
         self.exposure: Segment | None = None  # of the uses that last until the step ends
+        self.depth = 0  # of operations that have begun and not ended
         self.lent = False  # whether another library has its stream, and may queue work at any time
 
     def enter(self) -> None:
@@ -82,7 +84,7 @@ class Placement:
             if self.several_devices:
                 self._enter_device()
             if self.stream is not None:
-                self.stream.enter()
+                self.stream.enter(self)
             if self.thread_locals:
                 for setting in self.thread_locals:
                     setting.enter()
@@ -92,6 +94,7 @@ class Placement:
     def leave(self) -> None:
         if not self.entered:
             return
+        self.depth = 0  # Ctrl-C may have cut an operation short
         if self.segment is not None or self.exposure is not None:
             self.close(True)
         self.entered = False
@@ -102,7 +105,7 @@ class Placement:
             for setting in reversed(self.thread_locals):
                 setting.leave()
         if self.stream is not None:
-            self.stream.leave()
+            self.stream.leave(self)
         if self.several_devices:
             self._leave_device()
 
@@ -140,8 +143,8 @@ class Placement:
         stream = self.stream
         if stream is None:
             stream = (self.user_streams and self._chosen()) or self._lease().stream
-            stream.enter()
             self.stream = stream
+            stream.enter(self)
             self._enter_stream(stream)
         if self.waits:
             waits, self.waits = self.waits, ()
@@ -239,13 +242,15 @@ class Placement:
     def _drop_stream(self) -> None:
         if (stream := self.stream) is not None:
             self._leave_stream(stream)
-            stream.leave()
+            stream.leave(self)
             self.stream = self.runtime.active = None
 
     def _lease(self) -> Lease:
         pool = self.pools[self.place]
         if pool not in self.leases:
-            self.leases[pool], self.sharing = pool.take(self)
+            lease, self.sharing = pool.take(self)
+            if self.leases.setdefault(pool, lease) is not lease:  # a signal handler came first
+                pool.give_back(self, lease)
         return self.leases[pool]
 
     def _stop_sharing(self) -> None:

@@ -33,7 +33,7 @@ class State(Placement):
         "capture",
         "open_launch",
         "last",
-        "depth",
+        "due",
         "blocked",
         "contenders",
         "closes_each_operation",
@@ -47,7 +47,8 @@ class State(Placement):
         # The kernel that ends the open segment. More kernels may join it, but nothing else.
         self.open_launch: Any = None
         self.last: Event | None = None  # the end of its own work, but for open segments
-        self.depth = 0  # of operations that have begun and not ended
+        # Waits that the tracker counts as made. Ctrl-C or a signal handler may come first.
+        self.due: list[Event] = []
         self.blocked = False  # whether it is waiting for another thread's operation
         self.contenders: tuple[threading.Lock, ...] = ()  # threads that wait for its operation
         self.closes_each_operation = False
@@ -57,6 +58,8 @@ class State(Placement):
         """Put this thread on the state's stream, and return the open segment."""
         if self.open_launch is not None:
             self.close()
+        if self.due:
+            self._catch_up()
         runtime = self.runtime
         if runtime.active is not self or (
             self.several_devices and self.backend.current_device() != self.place.device
@@ -87,14 +90,14 @@ class State(Placement):
             or self.runtime.active is not self
             or self.several_devices
             or self.open_launch is not None
+            or self.due
         ):
             segment = self.prepare()
         self.depth += 1  # before the marks are read: another thread clears one, then reads this
         for block, _, write in uses:
             if block.mark is not segment or (write and block.writer is not segment):
                 try:
-                    for event in self.order(segment, uses):
-                        self.wait(event)
+                    self.order(segment, uses)
                 except BaseException:
                     self.end()
                     raise
@@ -105,7 +108,7 @@ class State(Placement):
         """Begin an operation of the open launch's segment, if it needs no ordering at all."""
         segment = self.segment
         self.depth += 1  # before the marks are read, as in `begin`
-        if self.runtime.active is self:
+        if self.runtime.active is self and not self.due:
             for block, _, write in uses:
                 if block.mark is not segment or (write and block.writer is not segment):
                     break
@@ -130,8 +133,7 @@ class State(Placement):
         try:
             if self.depth == 1:
                 exposure = self.exposure = self.exposure or Segment(stream, self)
-                for event in self.order(exposure, (*uses, UNSEEN) if self.lent else uses):
-                    self.wait(event)
+                self.order(exposure, (*uses, UNSEEN) if self.lent else uses)
         finally:
             self.end()
         return stream
@@ -141,26 +143,27 @@ class State(Placement):
         self.lent = True
         self.expose(())
 
-    def order(self, segment: Segment, uses: Sequence[Use]) -> list[Event]:
-        """Note `uses` under a segment, and return the events that they must follow."""
+    def order(
+        self, segment: Segment, uses: Sequence[Use], later: list[Event] | None = None
+    ) -> None:
+        """Note `uses` under a segment, and wait for what they follow, or add that to `later`."""
         if watchers.exist and not self.has_told and self.depth < 2:  # an outer one has told
             watchers.tell(uses)
         if self.capture is not None:
             uses = self.capture.shadows(uses)
         elif self.user_streams and segment.stream.takes_into_graph(uses):
-            return []
-        waits: list[Event] = []
+            return
+        waits = self.due if later is None else later
         try:
             with hazards.lock:
                 hazards.order(segment, uses, waits)
         except hazards.Busy as busy:
             owner: Owner | None = busy.owner
             while owner is not None:
-                # The uses noted so far count at once, and must not lose what they follow.
-                while waits and segment.stream is self.stream:
-                    self.wait(waits.pop())
+                self._catch_up()  # the uses noted so far count at once
                 owner = self._order_after(owner, segment, uses, waits)
-        return waits
+        if self.due:
+            self._catch_up()
 
     def launch(self, outcome: Outcome, kind: Kind, queue: Callable[..., None], *args: Any) -> None:
         """Call `queue(self, outcome, *args)`, and give the outcome an event after its work."""
@@ -176,12 +179,10 @@ class State(Placement):
             if tracer is not None:
                 tracer.launched()
             if (stream := self.stream) is not None:
-                event = outcome.event = stream.record()
-                self._close_at(event, not (exposed or self.lent))
+                event = outcome.event = self._record(stream, not (exposed or self.lent))
                 stream.note_launch(event.seq, outcome.name)
         if stream is None:  # the function ended by leaving a scope
-            outcome.event = self.claim().record()
-            self._close_at(outcome.event, not (exposed or self.lent))
+            outcome.event = self._record(self.claim(), not (exposed or self.lent))
 
     def launch_told(self, outcome: Outcome, kind: Kind, queue: Any, *args: Any) -> None:
         """The same, for work whose effect on a grid's fields the caller has seen to."""
@@ -209,7 +210,7 @@ class State(Placement):
         if self.segment is not None or (exposure and self.exposure is not None):
             if observers.tracer is not None:
                 observers.tracer.worked()
-            self._close_at((self.stream or self.claim()).record(), exposure)
+            self._record(self.stream or self.claim(), exposure)
 
     def own_work(self) -> Event | None:
         """The point after the state's own work.
@@ -246,21 +247,30 @@ class State(Placement):
         self.close()
         return self.claim().record()
 
-    def _close_at(self, event: Event, exposure: bool) -> None:
-        self.last = event
-        # An operation under way has more to queue. A signal handler or a finalizer can get here.
-        if (segment := self.segment) is not None and not self.depth:
-            segment.event = event
-            segment.owner = self.segment = self.open_launch = None
+    def _catch_up(self) -> None:
+        for event in self.due:
+            self.wait(event)
+        self.due.clear()
+
+    def _record(self, stream: Stream, exposure: bool) -> Event:
+        """A signal handler or a finalizer may run meanwhile, and must not join the segment."""
+        if self.due:
+            self._catch_up()
+        # An operation under way has more to queue.
+        if (segment := None if self.depth else self.segment) is not None:
+            self.segment = self.open_launch = None
+        event = self.last = stream.record()
+        if segment is not None:
+            segment.event, segment.owner = event, None
         if exposure and (segment := self.exposure) is not None:
             segment.event = event
             segment.owner = self.exposure = None
+        return event
 
     def _leave_stream(self, stream: Stream) -> None:
         if observers.tracer is not None:
             observers.tracer.worked()
-        self._close_at(event := stream.record(), True)
-        self.waits = merge(self.waits, (event,))
+        self.waits = merge(self.waits, (self._record(stream, True),))
 
     def _enter_stream(self, stream: Stream) -> None:
         if self.segment is not None:  # CuPy changed the device in the middle of an operation

@@ -67,11 +67,11 @@ class Stream(ABC):
         launches.append((seq, name))
         self.launched += 1
 
-    def enter(self) -> None:  # noqa: B027
+    def enter(self, user: object = None) -> None:  # noqa: B027
         """Send this thread's plain array code here until `leave`. Its device is current."""
 
-    def leave(self) -> None:  # noqa: B027
-        pass
+    def leave(self, user: object = None) -> None:  # noqa: B027
+        """Ctrl-C may part the two, so a user may enter twice, or leave without having entered."""
 
     def activate(self) -> None:  # noqa: B027
         """Called before an operation, unless the process's latest one was on this stream too."""

@@ -66,6 +66,7 @@ def ufunc(original: Function) -> Function:
             segment is None
             or state.runtime.active is not state
             or state.open_launch is not None
+            or state.due
             or (state.several_devices and getDevice() != state.place.device)
         ):
             if type(state) is Untracked:
@@ -97,8 +98,7 @@ def ufunc(original: Function) -> Function:
                 inputs -= 1
             else:
                 if uses:
-                    for event in state.order(segment, uses):
-                        state.wait(event)
+                    state.order(segment, uses)
                     if watchers.exist:
                         return watchers.heir(uses)(original(kernel, *args))
                 return original(kernel, *args)

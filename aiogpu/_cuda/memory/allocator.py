@@ -58,14 +58,14 @@ class Allocation(BaseMemory, Block):  # type: ignore[misc]
         return self.memory.mem.identity  # how CuPy recognises managed memory
 
     def __del__(self) -> None:
-        reclaimer = self.reclaimer
-        self.let_go(memory := self.memory)
+        reclaimer, memory = self.reclaimer, self.memory
         if self.born > reclaimer.switched and (stream := reclaimer.active) is not None:
             # No other stream has had work since its birth, and this one keeps its own in order.
             stream.spare[self.key].append(memory)
             stream.spare_bytes += self.size
         else:
             reclaimer.drop(self.born, self.key, memory)
+        self.let_go(memory)  # last, or Ctrl-C could free it too soon
 
 
 def _allocation(
@@ -177,8 +177,8 @@ class Allocator:
         # CuPy's pool keeps an arena for each stream. Asking under one stream gives all tasks
         # one arena, apart from the blocks that were made before aiogpu started.
         home = self.context.home(device)
-        push_stream(home)
         try:
+            push_stream(home)  # in here, since Python raises Ctrl-C right after a call
             memory = self.wrapped(size)
         finally:
             pop_stream(home)

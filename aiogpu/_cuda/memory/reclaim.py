@@ -28,7 +28,7 @@ class ReusingStream(Stream):
     def __init__(self, place: Place, reclaimer: Reclaimer) -> None:
         super().__init__(place)
         self.reclaimer = reclaimer
-        self.threads = 0  # that are on it, and may be about to queue work
+        self.entered: dict[object, bool] = {}  # who is on it, and may be about to queue work
         self.left: float = -1  # when it last was the active one, on the reclaimer's clock
         self.swept: float = -1  # that value, when the stream was last found idle
         # Dropped blocks that only this stream may take.
@@ -201,6 +201,6 @@ class Reclaimer:
             if left >= time and left != stream.swept:
                 if stream.busy():
                     busy.append((left, stream))
-                elif left != math.inf and not stream.threads:
+                elif left != math.inf and not stream.entered:
                     stream.swept = left
         return sorted(busy, key=lambda entry: entry[0])

@@ -1,0 +1,91 @@
+"""Ctrl-C, a signal handler or a finalizer may come at any call inside aiogpu. Each is tried."""
+
+import asyncio
+import contextlib
+import itertools
+import sys
+import traceback
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import aiogpu
+from aiogpu import launch
+from aiogpu.testing import delay
+from tests.helpers import old_array, promptly, read
+
+pytestmark = [pytest.mark.usefixtures("installed"), pytest.mark.one_loop]
+
+PACKAGE = str(Path(aiogpu.__file__).parent)
+
+
+@contextlib.contextmanager
+def at_call(number, act):
+    """Call `act` where Python would run a signal handler. Gives a list that shows if it did."""
+    calls, acted = itertools.count(), []
+
+    def profile(frame, event, function):
+        ours = event in ("call", "c_return") and frame.f_code.co_filename.startswith(PACKAGE)
+        begins_a_block = getattr(function, "__name__", None) == "__enter__"  # Python's own matter
+        if ours and not begins_a_block and next(calls) >= number and not is_finalizing(frame):
+            sys.setprofile(None)
+            acted.append(True)
+            act()
+
+    sys.setprofile(profile)
+    try:
+        yield acted
+    finally:
+        sys.setprofile(None)
+
+
+def is_finalizing(frame):
+    return any(caller.f_code.co_name == "__del__" for caller, _ in traceback.walk_stack(frame))
+
+
+async def add_slowly(x):
+    delay(0.001)
+    x += 1.0
+
+
+@pytest.mark.filterwarnings(
+    "ignore::pytest.PytestUnraisableExceptionWarning"
+)  # of half-made blocks
+async def test_work_goes_on_in_order_after_ctrl_c(xp):
+    def interrupt():
+        raise KeyboardInterrupt
+
+    async def cell(number):
+        with contextlib.suppress(KeyboardInterrupt), at_call(number, interrupt) as acted:
+            x[1:] = (x * 2.0)[:-1]
+            launch(xp.add, x, 1.0, out=x)
+            aiogpu.download(x)
+            aiogpu.upload(np.ones(4), out=x)
+        x.fill(0.0)
+        return acted
+
+    x = await old_array()
+    for number in itertools.count():
+        _, acted = await promptly(asyncio.gather(add_slowly(x), cell(number)))
+        await promptly(asyncio.gather(add_slowly(x), asyncio.to_thread(x.__iadd__, 1.0)))
+        assert await promptly(read(x)) == 2
+        if not acted:
+            break
+    assert number > 100
+
+
+async def test_a_signal_handlers_work_is_in_order(xp):
+    async def count():
+        await launch(xp.add, x, 1.0, out=x)
+        x + 1.0
+
+    x = await old_array()
+    for number in itertools.count():
+        x.fill(0.0)
+        with at_call(number, lambda: x.__iadd__(100.0)) as acted:
+            await asyncio.gather(add_slowly(x), count(), add_slowly(x))
+        assert await read(x) == 3 + 100 * len(acted)
+        if not acted:
+            break
+    assert number > 100
