@@ -46,10 +46,15 @@ class Module:
         self.keeps_time = "%globaltimer" in text
         self.branch_tables = {name: split(labels) for name, labels in BRANCH_TABLE.findall(text)}
         self.shared_bytes, self.lines, self.symbols = 0, [], []
+        self.kernels_bytes = [0]  # of the shared memory that each kernel declares for itself
+        self.in_kernel = False
         at = 0
         while (at := SPACE.match(text, at).end()) < len(text):
             if found := FUNCTION.match(text, at):
+                self.in_kernel = found["role"] == "entry"
+                self.kernels_bytes.append(0)
                 at = self.add_function(found)
+                self.in_kernel = False
             elif found := VARIABLE.match(text, at):
                 self.lines.append(self.variable(found))
                 at = found.end()
@@ -57,7 +62,8 @@ class Module:
                 raise NotImplementedError(f"softgpu cannot read {text[at : at + 80]!r}")
 
     def source(self):
-        head = ['#include "intrinsics.h"', f"#define SHARED_BYTES {self.shared_bytes}"]
+        head = ['#include "intrinsics.h"', f"#define COMMON_BYTES {self.shared_bytes}"]
+        head.append(f"#define SHARED_BYTES {self.shared_bytes + max(self.kernels_bytes)}")
         symbols = [f"{{{symbol}}}," for symbol in self.symbols]
         return "\n".join([*head, *self.lines, "const Symbol symbols[] = {", *symbols, "{0}};"])
 
@@ -65,6 +71,10 @@ class Module:
         name, size, unit = name_of(found["name"]), size_of(found), width(found["kind"])
         if found["space"] == "shared" and found["extern"]:
             return f"enum {{ {name} = SHARED_BYTES }};"  # dynamic memory follows all the rest
+        if found["space"] == "shared" and self.in_kernel:
+            offset = self.kernels_bytes[-1]
+            self.kernels_bytes[-1] += -(-size // 16) * 16
+            return f"enum {{ {name} = COMMON_BYTES + {offset} }};"
         if found["space"] == "shared":
             offset = self.shared_bytes
             self.shared_bytes += -(-size // 16) * 16
