@@ -59,6 +59,7 @@ class Stream(ABC):
         self.handle: object = self  # what `current_stream()` shows the user
         self.launches: deque[tuple[int, str]] = deque(maxlen=4096)  # that may be in flight
         self.launched = 0
+        self.entered: dict[object, bool] = {}  # who is on it, and may be about to queue work
 
     def note_launch(self, seq: int, name: str) -> None:
         launches = self.launches

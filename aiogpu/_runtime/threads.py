@@ -120,6 +120,8 @@ class _Keeper:
         state = self.state
         if not _exiting:
             state.close(exposure=True)
+            if state.stream is not None:
+                state.stream.entered.pop(state, None)  # the thread is gone, and cannot leave it
             state.runtime.restock(state.pools.streams())
             state.failures.close()
 

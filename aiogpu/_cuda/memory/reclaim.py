@@ -28,7 +28,6 @@ class ReusingStream(Stream):
     def __init__(self, place: Place, reclaimer: Reclaimer) -> None:
         super().__init__(place)
         self.reclaimer = reclaimer
-        self.entered: dict[object, bool] = {}  # who is on it, and may be about to queue work
         self.left: float = -1  # when it last was the active one, on the reclaimer's clock
         self.swept: float = -1  # that value, when the stream was last found idle
         # Dropped blocks that only this stream may take.
