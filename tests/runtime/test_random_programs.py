@@ -15,7 +15,7 @@ import pytest
 
 import aiogpu
 from aiogpu._api import launch
-from aiogpu._asyncio import driver
+from aiogpu._asyncio import steps
 from aiogpu._runtime import hazards, pool, state
 from aiogpu.testing import delay
 from tests import softgpu
@@ -267,10 +267,10 @@ def without_waiting(self, stream, leave=state.State._leave_stream):
 
 
 EDGES = {
-    "starting": (driver.Driver, "_work_to_pass_on", nothing),
-    "waking": (driver.Driver, "_work_to_pass_on", nothing),
-    "joining": (driver.Driver, "_work_to_pass_on", nothing),
-    "a callback": (driver, "Carrying", lambda carry, events, callback: callback),
+    "starting": (steps.Stepper, "_work_to_pass_on", nothing),
+    "waking": (steps.Stepper, "_work_to_pass_on", nothing),
+    "joining": (steps.Stepper, "_work_to_pass_on", nothing),
+    "a callback": (steps, "Carrying", lambda carry, events, callback: callback),
     "after=": (launch, "events_of", nothing),
     "a change of stream": (state.State, "_leave_stream", without_waiting),
 }
