@@ -83,7 +83,7 @@ class Job:
 
 def is_idle(state: State) -> bool:
     """Whether brief work on quiet blocks may skip the tracker. It then holds the tracker's lock."""
-    if type(state) is Untracked or state.waits or state.several_devices:
+    if type(state) is Untracked or state.waits or state.due or state.several_devices:
         return False
     stream = state.stream
     return (stream is None or stream.seq == stream.reached) and observers.tracer is None
@@ -124,15 +124,19 @@ def try_now(state: State, uses: Uses, work: Callable[[], T], brief: bool) -> T:
     watched = [(use[0], use[0].watcher) for use in uses] if watchers.exist else ()
     stream: CpuStream = state.begin(uses)  # type: ignore[assignment]
     try:
-        if stream.busy() or _problem(uses) or not (brief or stream.take()):
-            for block, watcher in watched:  # which will hear of it again when it is queued
-                block.watcher = watcher
-            return NOT_NOW  # type: ignore[no-any-return]
-        if brief:
-            return work()
-    finally:
-        state.end()
-    return _as_job(stream, work)
+        try:
+            if stream.busy() or _problem(uses) or not (brief or stream.take(work)):
+                for block, watcher in watched:  # which will hear of it again when it is queued
+                    block.watcher = watcher
+                return NOT_NOW  # type: ignore[no-any-return]
+            if brief:
+                return work()
+        finally:
+            state.end()
+        return _as_job(stream, work)
+    except BaseException:
+        stream.give_back(work)
+        raise
 
 
 def queue(
@@ -183,13 +187,17 @@ def wait_for(state: State, uses: Uses, work: Callable[[], T]) -> T:
 
     stream: CpuStream = state.begin(uses)  # type: ignore[assignment]
     try:
-        if not (taken := stream.take()):
-            stream.push(job)
-            done = stream.record()
-    finally:
-        state.end()
-    if taken:
-        return _as_job(stream, checked)
+        try:
+            if not (taken := stream.take(checked)):
+                stream.push(job)
+                done = stream.record()
+        finally:
+            state.end()
+        if taken:
+            return _as_job(stream, checked)
+    except BaseException:
+        stream.give_back(checked)
+        raise
     observers.about_to_block()
     done.block()
     if errors:
@@ -206,7 +214,7 @@ def _as_job(stream: CpuStream, work: Callable[[], T]) -> T:
         return work()
     finally:
         current.state = own
-        stream.give_back()
+        stream.give_back(work)
 
 
 def _problem(uses: Uses) -> Outcome | None:

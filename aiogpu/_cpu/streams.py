@@ -45,9 +45,10 @@ class CpuEvent(Event):
             return
         if os.getpid() != self.stream.pid:
             raise AiogpuError("this array's work was left behind in the parent of a forked process")
-        reached = threading.Event()
-        self.notify(reached.set)
-        reached.wait()
+        reached = threading.Lock()  # Ctrl-C can break an `Event`
+        reached.acquire()
+        self.notify(reached.release)
+        reached.acquire()
 
     def notify(self, callback: Callable[[], object]) -> bool:
         stream = self.stream
@@ -71,6 +72,7 @@ class CpuStream(Stream):
         self.watchers: list[tuple[int, int, Callable[[], object]]] = []
         self._queue: deque[Callable[[], object] | Event | None] = deque()
         self._active = False  # whether a thread has it, or it waits for one or for an event
+        self._taken_for: object = None
         self._held: deque[tuple[int, int]] = deque()  # a job's number, and the bytes that it holds
         self._held_bytes = 0
         self._releases: set[Callable[[], None]] = set()
@@ -145,19 +147,28 @@ class CpuStream(Stream):
         observers.about_to_block()
         room.block()
 
-    def take(self) -> bool:
+    def take(self, work: object) -> bool:
         """If it is idle, count the calling thread's work as its job, until `give_back`."""
         with self.lock:
             if self._active:
                 return False
             self.seq += 1
-            self._queue.append(None)
-            self._active = True
+            self._queue += (None,)
+            self._active, self._taken_for = True, work
         return True
 
-    def give_back(self) -> None:
-        if self._advance():
-            self._schedule()
+    def give_back(self, work: object) -> None:
+        """It does nothing unless `work` has the stream, so it may be called again after Ctrl-C."""
+        with self.lock:
+            if self._taken_for is not work:
+                return
+            self._taken_for = None
+            if self.seq == self.reached + 1 and not self.watchers:
+                del self._queue[0]
+                self.reached, self._active = self.seq, False
+                return
+            self._enlist(self._run)  # others are waiting behind it
+        self.workers.wake()
 
     def _schedule(self) -> None:
         self._enlist(self._run)

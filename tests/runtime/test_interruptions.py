@@ -15,7 +15,7 @@ from aiogpu import launch
 from aiogpu.testing import delay
 from tests.helpers import old_array, promptly, read
 
-pytestmark = [pytest.mark.usefixtures("installed"), pytest.mark.one_loop]
+pytestmark = pytest.mark.one_loop
 
 PACKAGE = str(Path(aiogpu.__file__).parent)
 
@@ -44,6 +44,10 @@ def is_finalizing(frame):
     return any(caller.f_code.co_name == "__del__" for caller, _ in traceback.walk_stack(frame))
 
 
+def interrupt():
+    raise KeyboardInterrupt
+
+
 async def add_slowly(x):
     delay(0.001)
     x += 1.0
@@ -52,10 +56,7 @@ async def add_slowly(x):
 @pytest.mark.filterwarnings(
     "ignore::pytest.PytestUnraisableExceptionWarning"
 )  # of half-made blocks
-async def test_work_goes_on_in_order_after_ctrl_c(xp):
-    def interrupt():
-        raise KeyboardInterrupt
-
+async def test_work_goes_on_in_order_after_ctrl_c(xp, installed):
     async def cell(number):
         with contextlib.suppress(KeyboardInterrupt), at_call(number, interrupt) as acted:
             x[1:] = (x * 2.0)[:-1]
@@ -75,7 +76,22 @@ async def test_work_goes_on_in_order_after_ctrl_c(xp):
     assert number > 100
 
 
-async def test_a_signal_handlers_work_is_in_order(xp):
+@pytest.mark.backends("cpu")
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
+def test_a_thread_that_does_its_own_large_operations_too(xp):
+    x = xp.zeros(1 << 17)
+    for number in itertools.count():
+        with contextlib.suppress(KeyboardInterrupt), at_call(number, interrupt) as acted:
+            x += 1.0
+            x.get()
+        x.fill(number)
+        assert aiogpu.run(promptly(read(x))) == number
+        if not acted:
+            break
+    assert number > 20
+
+
+async def test_a_signal_handlers_work_is_in_order(xp, installed):
     async def count():
         await launch(xp.add, x, 1.0, out=x)
         x + 1.0
