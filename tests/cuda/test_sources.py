@@ -22,6 +22,7 @@ def only_read(parameters, body="", before=""):
         ("const float* a /* (float*)a */, float* b", "// ((float*)a)[0] = 1;\n"),
         ("const float* a, float* b", "b[(i * n) + j] = a[(i & m) + j];"),
         ("const float* a, float* b", "*b = *(int*)a;"),
+        ("const float* a, float* b", "((float4*)b)[0] = ((const float4*)a)[0];"),
         ("const float* a, float* b", "b[0] = ((const int*)a)[0];"),
         ("const float* a, float* b", "f(a, b);", "void f(const float* p, float* q) { *q = *p; }"),
         ("const float* a, float* b", 'asm("ld.global.nc.f32 %0, [%1];" : "=f"(*b) : "l"(a));'),
@@ -42,6 +43,7 @@ def test_reads(source):
         ("PARAMETERS",),
         ("const float* a, float* b", "((float*)a)[0] = 1;"),
         ("const float* a, float* b", "*(float*)a = 1;"),
+        ("const float* a, float* b", "*(float*)(n == 1 ? b : a) = 1;"),
         ("const float* a, float* b", "const_cast<float*>(a)[0] = 1;"),
         ("const float* a, float* b", "b[((const int*)b)[0] + ((int*)a)[0]++] = 1;"),
         ("const float* a, float* b", "auto p = a + 1; const float* q = p; ((float*)q)[0] = 1;"),
@@ -80,6 +82,8 @@ def test_a_jit_kernel_only_reads_what_it_only_loads_from():
         ("void k(float* t[]) {}", True),
         ("void k(long* t) { float* p = (float*)t[0]; }", True),
         ("void k(long* t) { auto p = reinterpret_cast<const float *>(*t); }", True),
+        ("void k(long* t) { long at = *t; *(float*)at = 2 * at; }", True),
+        ("void k(char* t) { ((int4*)t)[0] = reinterpret_cast<const int4*>(t + 16)[0]; }", False),
         ("struct S { int n; float* p; }; void k(S* s) {}", True),
         ("typedef struct { float* p; } S; void k(S s) {}", True),
         ("using P = float*; void k(P* t) {}", True),
@@ -113,6 +117,17 @@ INDEX = "int i = blockIdx.x * blockDim.x + threadIdx.x;"
         ("for (long i = threadIdx.x; i < n; i += blockDim.x * gridDim.x) p[i] = 0;", (0, 9)),
         ("for (int i = 0; i < 2; i++) for (int j = 0; j <= SIDE; ++j) p[i * n + j] = 0;", (0, 13)),
         (f"long t = clock(); while (clock() - t < 9) {{}} {INDEX} if (i == 4) p[i] = 0;", (0, 4)),
+        (f"{INDEX} if ((i > 0) && (i < n) && p[i - 1] < 0) if (p[i] > 1) p[i] = 0;", (0, 9)),
+        (f"{INDEX} if (p[i] < 0 && i < n) p[i] = 0;", (0, 63)),
+        (f"{INDEX} if (q[0] or q[1] && i < n) p[i] = 0;", (0, 63)),
+        (f"{INDEX} if (i < n) p[i] = (i & 1);", (0, 9)),
+        ("int i = 0; if (int i = q[0]) p[i] = 0;", None),
+        ("int i = 0; for (int i = q[0]; p[i] < 0; i++) {}", None),
+        ('int i = 0; asm("mov.u32 %0, %%laneid;" : "=r"(i)); p[i] = 0;', None),
+        ("int i = 0, j = n; thrust::swap(i, j); p[i] = 0;", None),
+        ("int i = 0; Index& j = i; j = n; p[i] = 0;", None),
+        ("int i = 0; next(i); p[i] = 0; } template <class I> void next(I& k) { k++;", None),
+        ("reinterpret_cast<float4&>(p[0]).w = 0;", None),
         (f"{INDEX} if (i < n) {{ i += 5; p[i] = 0; }}", None),
         (f"{INDEX} if (i < n) {{ short i = q[0]; p[i] = 0; }}", None),
         ("n *= 9; for (int i = 0; i < n; i++) p[i] = 0;", None),
@@ -133,3 +148,18 @@ def test_how_far_it_reaches_from_a_pointer(body, elements):
     code += f"__global__ void k(float* __restrict__ p, const int* q, int n) {{ {body} }}"
     reach = extents((code, "k", (2,), (32,)), (None, None, 10))[0]
     assert reach == (ANYWHERE if elements is None else (4 * elements[0], 4 * elements[1] + 3))
+
+
+@pytest.mark.parametrize(
+    ("before", "element", "reach"),
+    [
+        ("", "uint8_t", (0, 1)),
+        ("", "uchar4", (0, 7)),
+        ("#include <cupy/complex.cuh>", "complex<double>", (0, 31)),
+        ("", "Mine", ANYWHERE),
+        ('#include "mine.cuh"', "float", ANYWHERE),
+    ],
+)
+def test_the_size_of_an_element(before, element, reach):
+    code = f"{before}\n__global__ void k({element}* p) {{ p[1] = p[0] * v.p; }}"
+    assert extents((code, "k", (1,), (1,)), (None,)) == [reach]

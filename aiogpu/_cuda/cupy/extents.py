@@ -23,6 +23,8 @@ Known: TypeAlias = dict[str, str]  # the expression for each variable's span
 ANYWHERE: Span = (-math.inf, math.inf)
 _SIZES = {"bool": 1, "char": 1, "short": 2, "half": 2, "__half": 2, "int": 4, "unsigned": 4}
 _SIZES |= {"float": 4, "double": 8, "long": 8, "size_t": 8}
+_SIZES |= {f"{u}{kind}{n}": _SIZES[kind] * n for kind in _SIZES for u in ("", "u") for n in (2, 4)}
+_SIZES |= {f"{u}int{8 * size}_t": size for u in ("", "u") for size in (1, 2, 4, 8)}
 _INTEGER = r"(?:(?:const|unsigned|int|long|size_t|ptrdiff_t|u?int(?:32|64)_t|auto)\b\s*)+"
 _DECLARATION = re.compile(rf"\s*{_INTEGER}(\w+\s*=[^;]*)")
 _LOOP = re.compile(
@@ -32,8 +34,13 @@ _CHANGED = re.compile(
     r"(\w+)[\s)]*(?:(?:[-+*/%&|^]|<<|>>)?=(?!=)|\+\+|--)|(?:\+\+|--|(?<!&)&(?!&))[\s(]*(\w+)"
 )
 _LEAVES = re.compile(r"[\s{]*(?:return|continue|break)\s*;[\s}]*")
-# Jumps and references defeat reading from top to bottom.
-_TOO_HARD = re.compile(r"\b(?:goto|switch)\b|\b(?:int|long|unsigned|\w+_t|auto|T)\s*&")
+# Jumps defeat reading from top to bottom, and so does a change that has no operator.
+_TOO_HARD = re.compile(
+    r"\b(?:goto|switch|_*asm_*|swap|exchange|tie)\b"
+    r"|[;{}(][\w\s:]*\w\s*&+\s*\w+\s*=(?!=)"  # a reference: as a variable,
+    r"|\w\s*&\s*[)>]"  # in a cast,
+    r"|\b(?!if\b|while\b)\w+\s*\([^(){};]*&[^(){};]*\)\s*(?:const\s*)?\{"  # or as a parameter
+)
 _OPPOSITES = {"<": ">=", "<=": ">", ">": "<=", ">=": "<", "==": "!=", "!=": "=="}
 _OPERATORS = {ast.Add: "add", ast.Sub: "subtract", ast.Mult: "multiply"}
 
@@ -130,15 +137,16 @@ class _Reader:
             return rest
         if keyword := re.match(r"(if|for|while)\s*(?=\()", text):
             head, body = _bracketed(text[keyword.end() :])
-            inner = dict(known)
-            if keyword[1] != "for":
-                self._narrow(inner, head, "&&")
-            elif (loop := _LOOP.fullmatch(head)) and loop[1] not in self._changed:
+            inner = {name: span for name, span in known.items() if not _assigns(head, name)}
+            if keyword[1] != "for" and (terms := _terms(head, "&&")):
+                for term in terms:  # each guards those after it
+                    self._note(term, inner)
+                    self._narrow(inner, term, "&&")
+            else:
+                self._note(head, inner)
+            if (loop := _LOOP.fullmatch(head)) and loop[1] not in self._changed:
                 inner[loop[1]] = f"rising({_span(loop[2], known)}, {_span(loop[4] or '1', known)})"
                 self._narrow(inner, loop[3], "&&")
-            else:
-                inner = {name: span for name, span in known.items() if not _assigns(head, name)}
-            self._note(head, {})
             rest = self._statement(body, inner)
             if keyword[1] == "if" and (otherwise := re.match(r"\s*else\b", rest)):
                 return self._statement(rest[otherwise.end() :], dict(known))
@@ -162,10 +170,7 @@ class _Reader:
 
     def _narrow(self, known: Known, condition: str, joiner: str) -> None:
         """With `&&` the condition holds, and with `||` it does not."""
-        parts = condition.split(joiner)
-        if any(re.search(r"[?|&^,]", part) or part.count("(") != part.count(")") for part in parts):
-            return
-        for part in parts:
+        for part in _terms(condition, joiner):
             if found := re.fullmatch(r"\s*(\w+)\s*([<>]=?|[=!]=)([^<>=]*)", part):
                 name, relation, limit = found.groups()
                 relation = relation if joiner == "&&" else _OPPOSITES[relation]
@@ -175,10 +180,18 @@ class _Reader:
                         known[name] = f"{function}({known[name]}, {_span(limit, known)}, {gap})"
 
     def _note(self, text: str, known: Known) -> None:
-        for name in re.finditer(r"\w+", text):
+        for name in re.finditer(r"(?<![\w.])\w+", text):  # not a member, as in `v.x`
             if name[0] in self._indices:
                 index = _index(text[: name.start()], text[name.end() :].lstrip())
                 self._indices[name[0]].append(_span(index, known))
+
+
+def _terms(condition: str, joiner: str) -> list[str]:
+    """Without their parentheses. Nothing, if an operator may bind more loosely than `joiner`."""
+    terms = [term.strip() for term in condition.split(joiner)]
+    if any(re.search(r"[?|&^,;]|\bor\b", t) or t.count("(") != t.count(")") for t in terms):
+        return []
+    return [t[1:-1] if t.startswith("(") and not _bracketed(t)[1] else t for t in terms]
 
 
 def _index(before: str, after: str) -> str:

@@ -31,7 +31,7 @@ _NOT_A_VARIABLE = re.compile(r"\b(?:const|constexpr|operator|__shared__|__consta
 # A cast to a pointer or a reference, and what it is applied to.
 _CAST = re.compile(
     r"(?:\(([\w\s:<>,]+)[*&](?:[\s*&]|const|volatile|__restrict(?:__)?)*\)|_cast\s*<([^;()]+)>)"
-    r"(?=([^;,]*))"
+    r"(?=((?:[=!<>]=|[^;,=])*))"
 )
 # A function or a macro, and its parameters.
 _HELPER = re.compile(r"(\w+)\s*\(([^(){};]*)\)\s*(?:const\s*)?\{|#\s*define\s+(\w+)\(([^()]*)\)")
@@ -55,6 +55,9 @@ _STORED_POINTER = re.compile(
     rf"|{_AFTER_A_STAR}\w+\s*\[\s*\]"  # an array of them
     r"|\b(?:struct|class|union)\b[^;()]*\{(?:[^{}]|\{[^{}]*\})*?\*"  # a member
     rf"|{_POINTER_VARIABLE.pattern}|{_POINTER_ALIAS.pattern}|\bmemcpy\b|\bdecltype\b"
+)
+_CAST_OF_A_NAME = re.compile(  # as in `(float4*)x`, which finds no new address if `x` is a pointer
+    r"(?:\([\w\s]+\*\s*\)|_cast\s*<[\w\s]+\*\s*>\s*\()(?=\s*(\w+)\s*(?:[;)]|\+(?!\+)))"
 )
 _HOLDER = re.compile(  # a type with a pointer among its members
     r"\b(?:struct|class|union)\s*(\w*)\s*\{[^(){}]*\*[^{}]*\}\s*(\w*)"
@@ -87,9 +90,12 @@ def raw_kernel(code: str | None, name: str, count: int) -> Reading:
 def definition(code: str, name: str) -> tuple[list[str], str, str] | None:
     """A kernel's parameters, the text from its body on, and all the text.
 
-    None if there are several such kernels, or if it uses a macro that is not just a number.
+    None if there are several such kernels, or if it may use a macro that is not just a number.
     """
+    if _UNKNOWN_HEADER.search(code):
+        return None
     code = re.sub(r"#\s*pragma.*", "", _plain(code))
+    code = re.sub(r"\b(?:thrust::)?complex<(float|double)>", r"\g<1>2", code)  # of the same size
     for macro, value in re.findall(r"#\s*define\s+(\w+)[ \t]+(\d+)[ \t]*$", code, re.MULTILINE):
         if len(re.findall(rf"#\s*define\s+{macro}\b", code)) == 1 and "#if" not in code:
             code = re.sub(rf"\b{macro}\b", value, code)
@@ -131,7 +137,13 @@ def _assembly_with_addresses(source: str) -> list[str]:
 
 def _loads_addresses(source: str) -> bool:
     hidden = _UNKNOWN_HEADER.search(source) or _assembly_with_addresses(source)
-    return bool(hidden or _STORED_POINTER.search(_plain(source)))
+    code = _plain(source)
+
+    def unless_of_a_pointer(cast: re.Match[str]) -> str:
+        declared = re.findall(rf"(\w|{_AFTER_A_STAR})\s*\b{cast[1]}\s*[,)=;\[]", code)
+        return " " if declared and all(d.startswith("*") for d in declared) else cast[0]
+
+    return bool(hidden or _STORED_POINTER.search(_CAST_OF_A_NAME.sub(unless_of_a_pointer, code)))
 
 
 def _has_tables(code: str, signature: str) -> bool:
