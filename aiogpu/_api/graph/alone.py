@@ -25,6 +25,7 @@ _turn = threading.RLock()  # a capture changes globals and patches CuPy, which t
 _LOCKS_IN_ITS_OWN_CODE = ("threading.", "concurrent.")
 _LOCKS_AROUND_LIBRARIES = ("aiogpu.", "cupy.", "cupyx.")
 _LOCKS_AROUND_ANY_CODE = ("importlib.", "_frozen_importlib", "aiogpu._compiler.")
+_OURS = "aiogpu-"  # the names of threads that run none of the user's code
 _DEBUGGERS = ("debugpy.", "pydevd", "_pydev")  # whose threads serve a breakpoint
 
 
@@ -60,10 +61,16 @@ def alone() -> Iterator[Pause]:
     with _later_signals(), _turn, _without_the_collector():
         _pauses.append(pause := Pause())
         try:
-            with stepping(_step):
+            with stepping(_step) if _has_company() else contextlib.nullcontext():
                 yield pause
         finally:
             _pauses.pop().ended.set()
+
+
+def _has_company() -> bool:
+    """Whether another thread may run the user's code. A function that starts one is no graph."""
+    ours = {thread.ident for thread in threading.enumerate() if thread.name.startswith(_OURS)}
+    return bool(sys._current_frames().keys() - ours - {threading.get_ident()})
 
 
 def _step(frame: FrameType) -> None:
@@ -84,7 +91,7 @@ def _can_stop(innermost: FrameType) -> bool:
             break
         if is_from(frame, _LOCKS_AROUND_LIBRARIES):
             return False
-    return not threading.current_thread().name.startswith("aiogpu-") and not any(
+    return not threading.current_thread().name.startswith(_OURS) and not any(
         is_from(frame, _LOCKS_AROUND_ANY_CODE + _DEBUGGERS)
         or (sys.version_info < (3, 12) and frame.f_code.co_qualname == "cached_property.__get__")
         for frame in stack

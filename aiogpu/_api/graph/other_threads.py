@@ -92,17 +92,29 @@ else:  # only C can give another thread a trace function
         return itertools.takewhile(bool, rest)
 
     class _Tracer(functools.partial[Any]):
-        """A thread's, until its first call after the block. It then puts back the one before."""
+        """A thread's, until its first line after the block. It then puts back the one before."""
 
     def _trace(before: Any, frame: FrameType, event: str, arg: object) -> Any:
+        """Coverage must hear of each call and return, or it loses its place."""
         _step(frame)
-        if not _steps:
-            sys.settrace(before)
-            return before and before(frame, event, arg)
+        ours, local = sys.gettrace(), before and before(frame, event, arg)
+        if type(ours) is _Tracer:  # coverage puts itself back at each call
+            sys.settrace(ours)
+        return local
 
-    def _step(frame: FrameType, *_: object) -> None:
-        if _steps:
-            _steps[0](frame)
+    def _trace_within(before: Any, frame: FrameType, event: str, arg: object) -> None:
+        _trace(None if event == "opcode" else before, frame, event, arg)
+
+    def _step(frame: FrameType) -> None:
+        for step in _steps[:1]:
+            step(frame)
+        if not _steps and type(tracer := sys.gettrace()) is _Tracer:
+            sys.settrace(tracer.args[0])
+
+    def _last_step(frame: FrameType, *_: object) -> None:
+        """A loop that calls no Python function would otherwise stay slow."""
+        frame.f_trace = None
+        _step(frame)
 
     @contextlib.contextmanager
     def stepping(step: Step) -> Iterator[None]:
@@ -123,10 +135,14 @@ else:  # only C can give another thread a trace function
                         any(map(_set_trace, alive, [trampoline], [_Tracer(_trace, before)]))
             for frame in _running():
                 frames.append((frame, frame.f_trace, frame.f_trace_opcodes))
-                frame.f_trace, frame.f_trace_opcodes = _step, True
+                frame.f_trace = functools.partial(_trace_within, frame.f_trace)
+                frame.f_trace_opcodes = True
             yield
         finally:
             _steps.pop()
             threading.settrace(for_new_threads)
             for frame, tracer, opcodes in frames:
                 frame.f_trace_opcodes, frame.f_trace = opcodes, tracer
+            for thread, top in sys._current_frames().items():
+                if thread != threading.get_ident():
+                    top.f_trace = top.f_trace or _last_step

@@ -20,8 +20,18 @@ import aiogpu
 from aiogpu._api.graph import alone
 from aiogpu._cuda.graphs import recording
 from tests.api.graph.both_ways import plain, replayed, seen
+from tests.helpers import python
 
 pytestmark = [pytest.mark.usefixtures("installed"), pytest.mark.backends("cuda")]
+
+
+@pytest.fixture
+def company():
+    """A capture looks after threads only if there are some when it starts."""
+    (idle := threading.Timer(60, int)).start()
+    yield
+    idle.cancel()
+    idle.join()
 
 
 class Solver:
@@ -85,7 +95,7 @@ def in_one_line(solver, wake):
 
 
 @pytest.mark.parametrize("start", ["waiting", "new", "to_thread"])
-async def test_a_threads_changes_are_neither_lost_nor_repeated(xp, start):
+async def test_a_threads_changes_are_neither_lost_nor_repeated(xp, start, company):
     def job():
         wake.get()
         control(solver)
@@ -160,7 +170,66 @@ async def test_a_thread_that_never_rests_sees_only_whole_steps(xp):
         assert float(u[0]) in (0, 1, 3, 7, 15)
 
 
-async def test_a_capture_that_waits_for_a_thread_does_not_hang(xp, monkeypatch):
+async def test_a_thread_that_calls_nothing_is_not_left_traced(xp):
+    def wait():
+        wake.get()
+        tracers.append((sys.gettrace(), sys._getframe().f_trace))
+
+    wake, tracers = queue.SimpleQueue(), []
+    (thread := threading.Thread(target=wait)).start()
+    time.sleep(0.01)
+    await aiogpu.graph(Solver.step)(Solver(xp))
+    wake.put(None)
+    thread.join()
+    assert tracers == [(None, None)] or threading.gettrace()  # as under coverage
+
+
+async def test_a_threads_own_tracer_misses_no_call_or_return(xp, company):
+    def tracer(frame, event, arg):
+        if frame.f_code.co_name == "wait" and event != "line":
+            events.append(event)
+        return tracer
+
+    def wait():
+        wake.get()
+
+    def job():
+        sys.settrace(tracer)
+        for _ in range(2):
+            wait()
+
+    events, wake = [], queue.SimpleQueue()
+    (thread := threading.Thread(target=job, name="aiogpu-goes-on")).start()
+    time.sleep(0.01)
+    with in_each_rehearsal(lambda: (wake.put(None), wake.put(None), time.sleep(0.01))):
+        await aiogpu.graph(Solver.step)(Solver(xp))
+    thread.join()
+    assert events == ["call", "return"] * 2
+
+
+def test_a_program_without_threads_of_its_own_is_not_stepped():
+    done = python(
+        """
+        import aiogpu, numpy
+        from aiogpu._api.graph import alone
+
+        @aiogpu.graph
+        async def double(x):
+            return x + x
+
+        async def main():
+            await double(await aiogpu.upload(numpy.ones(300_000)))
+            assert double.stats.captures == 1
+
+        alone.stepping = None
+        aiogpu.run(main())
+        """,
+        AIOGPU_BACKEND="cuda",
+    )
+    assert done.returncode == 0, done.stderr
+
+
+async def test_a_capture_that_waits_for_a_thread_does_not_hang(xp, monkeypatch, company):
     def interrupt():
         (thread := threading.Thread(target=lambda: None)).start()
         thread.join()
