@@ -45,9 +45,20 @@ class ReadOnly:
                             array.flags.writeable = True
 
 
+def owner_of(host: HostArray) -> HostArray:
+    """The array that it is a view of, or else itself."""
+    return _chain(host)[-1]
+
+
+def is_constant(host: HostArray) -> bool:
+    """Whether no view can write it, as with a file that is mapped for reading."""
+    memory = owner_of(host).base
+    return isinstance(memory, bytes | mmap.mmap) and memoryview(memory).readonly
+
+
 def sample(host: HostArray) -> bytes:
     """Some elements from all over it. Nothing, if to read them could mean waiting for a disk."""
-    if isinstance(_chain(host)[-1].base, mmap.mmap):
+    if isinstance(owner_of(host).base, mmap.mmap):
         return b""
     raw = host.view(f"V{host.itemsize}")  # a copy of a record would leave its padding to chance
     return raw.flat[:: host.size // _SAMPLES | 1].tobytes()

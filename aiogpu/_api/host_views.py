@@ -14,12 +14,14 @@ import logging
 import mmap
 import sys
 import threading
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from types import CodeType, FrameType, FunctionType, ModuleType
 from typing import Any
 
 import numpy as np
 
+from aiogpu._api.assignments import assigned_near
+from aiogpu._api.host_arrays import is_constant, owner_of
 from aiogpu._compiler.codes import names_in
 from aiogpu._compiler.ir import HostArray
 from aiogpu._runtime.frames import is_from
@@ -28,6 +30,8 @@ from aiogpu._stdlib import is_standard
 
 _BYTES_FOR_A_VISIT = 2048  # copying this many takes about as long as looking at one object
 _VISITS = 4096  # that are always allowed
+_ITEMS_FOR_A_VISIT = 8  # of plain data, which is looked at in bulk
+_CONTAINERS = frozenset({list, tuple, dict, set})
 _SCALARS = frozenset({type(None), bool, int, float, complex, str, bytes, CodeType})
 _BUFFERS = (memoryview, bytearray, mmap.mmap, array.array, ctypes.Array)
 _DEAD_ENDS = (asyncio.AbstractEventLoop, asyncio.Task, logging.Logger, threading.Thread, FrameType)
@@ -44,16 +48,39 @@ def is_awaited_at_once() -> bool:
     return next(following, None) == _GET_AWAITABLE
 
 
+def is_filled_meanwhile(host: HostArray) -> bool:
+    """Whether it is a part of an array that the task's code assigns to, as a ring's slot is.
+
+    To lock it would lock the other parts too. A wrong guess costs a copy or raises an error.
+    """
+    if (owner := owner_of(host)).nbytes <= host.nbytes:
+        return False
+    for frame in _frames():
+        code = frame.f_code
+        for name, *attributes in assigned_near(code, code.co_filename, frame.f_lineno or 0):
+            value: Any = _locals(frame).get(name, frame.f_globals.get(name))
+            for attribute in attributes:
+                value = getattr(value, "__dict__", {}).get(attribute)
+            is_larger = issubclass(type(value), np.ndarray) and value.nbytes > host.nbytes
+            if is_larger and owner_of(value) is owner and _shares(value, host):
+                return True
+    return False
+
+
 def views_in_reach(host: HostArray) -> tuple[list[HostArray], bool]:
     """The arrays that share its elements, and whether the task has no other way to write those.
 
     The search gives up once it has taken about as long as a copy would.
     """
     views: list[HostArray] = []
+    if is_constant(host):
+        return views, True
     budget = _VISITS + host.nbytes // _BYTES_FOR_A_VISIT
     todo, seen, complete = _variables(), set(), True
     for value in todo:  # which grows, and keeps each id in use
         kind = type(value)
+        if kind is np.ndarray and not np.may_share_memory(value, host):  # as in a list of chunks
+            continue
         if kind in _SCALARS or id(value) in seen:
             continue
         seen.add(id(value))
@@ -61,8 +88,15 @@ def views_in_reach(host: HostArray) -> tuple[list[HostArray], bool]:
             views += [value] * _shares(value, host)
         elif (memory := _writable_memory(value)) is not None:
             complete = complete and not _shares(memory, host)
-        elif kind in (list, tuple, dict, set) and len(value) > budget - len(todo):
-            return views, False
+        elif kind in _CONTAINERS and len(value) > _VISITS // 4:
+            level = [value]
+            while level:
+                budget -= 1 + sum(map(len, level)) // _ITEMS_FOR_A_VISIT
+                if len(todo) > budget:
+                    return views, False
+                items = [item for item in gc.get_referents(*level) if type(item) not in _SCALARS]
+                level = [item for item in items if type(item) in _CONTAINERS]
+                todo += [item for item in items if type(item) not in _CONTAINERS]
         else:
             todo += _parts(value)
             if len(todo) > budget:
@@ -89,20 +123,31 @@ def _writable_memory(value: Any) -> HostArray | None:
     return None
 
 
+def _frames() -> Iterator[FrameType]:
+    """The task's, apart from our own."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame and not is_from(frame, ("aiogpu._asyncio.", "asyncio.events.", "asyncio.runners.")):
+        if not is_from(frame, "aiogpu."):
+            yield frame
+        frame = frame.f_back
+
+
+def _locals(frame: FrameType) -> dict[str, Any]:
+    if (variables := frame.f_locals) is frame.f_globals:
+        return {}
+    found = dict(variables)
+    # Before Python 3.13 this is a copy, which would keep what the function drops.
+    is_a_copy = type(variables) is dict and frame.f_code.co_flags & inspect.CO_OPTIMIZED
+    if is_a_copy and sys.getrefcount(variables) <= 3:  # else it has called `locals()`
+        variables.clear()
+    return found
+
+
 def _variables() -> list[Any]:
     """The values of the variables that the task's functions have, and of the globals they name."""
     found: list[object] = []
-    frame: FrameType | None = sys._getframe()
-    while frame and not is_from(frame, ("aiogpu._asyncio.", "asyncio.events.", "asyncio.runners.")):
-        if not is_from(frame, "aiogpu."):
-            found += _named(frame.f_code, frame.f_globals)
-            if (variables := frame.f_locals) is not frame.f_globals:
-                found += variables.values()
-                # Before Python 3.13 this is a copy, which would keep what the function drops.
-                is_a_copy = type(variables) is dict and frame.f_code.co_flags & inspect.CO_OPTIMIZED
-                if is_a_copy and sys.getrefcount(variables) <= 3:  # else it has called `locals()`
-                    variables.clear()
-        frame = frame.f_back
+    for frame in _frames():
+        found += (*_named(frame.f_code, frame.f_globals), *_locals(frame).values())
     return found
 
 

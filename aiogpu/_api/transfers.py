@@ -270,6 +270,7 @@ def _to_hold(host: Any, source: HostArray) -> tuple[list[HostArray], bool]:
     if not (isinstance(host, list | tuple) or host_views.is_awaited_at_once()):
         views, is_safe = host_views.views_in_reach(source)
         arrays += views
+        is_safe = is_safe and not host_views.is_filled_meanwhile(source)
     lockable = list(filter(host_arrays.can_be_held, arrays))
     return lockable, is_safe and len(lockable) == len(arrays)
 

@@ -12,6 +12,7 @@ import pytest
 
 import aiogpu
 from aiogpu import upload
+from aiogpu._api.host_views import views_in_reach
 from aiogpu.testing import Latch
 from tests.helpers import read, turns
 
@@ -54,8 +55,13 @@ def by_a_deep_attribute(buffer):
 
 
 def among_many_objects(buffer):
-    many = [[] for _ in range(20_000)] + [buffer[:]]
+    many = [SimpleNamespace() for _ in range(20_000)] + [buffer[:]]
     return lambda: many[-1].put(5, 2)
+
+
+def among_plain_data(buffer):
+    records = [{"id": n} for n in range(9000)] + [{"views": [buffer[:]]}]
+    return lambda: records[-1]["views"][0].put(5, 2)
 
 
 LOCKED = [
@@ -67,6 +73,7 @@ LOCKED = [
     by_a_global,
     by_a_generator,
     by_a_deep_attribute,
+    among_plain_data,
 ]
 COPIED = [
     lambda buffer: Writer(buffer.data),
@@ -114,6 +121,51 @@ async def test_views_of_other_elements_stay_writable():
         right[:] = 2
         assert not left.flags.writeable
     assert await read(await queued) == 1
+
+
+def by_index(ring):
+    for n in range(2):
+        ring[n] = n
+        yield upload(ring[n])
+
+
+def by_a_name_for_the_slot(ring):
+    for n, slot in enumerate(ring):
+        slot[:] = n
+        yield upload(slot)
+
+
+def by_an_output(ring):
+    loader = SimpleNamespace(ring=ring)
+    for n in range(2):
+        np.add(0, n, out=loader.ring[n])
+        yield upload(loader.ring[n])
+
+
+@pytest.mark.parametrize("fill", [by_index, by_a_name_for_the_slot, by_an_output])
+async def test_a_task_may_fill_the_next_part_of_an_array(fill):
+    with Latch():
+        queued = list(fill(np.empty((2, SIZE))))
+    assert [await read(await each) for each in queued] == [0, 1]
+
+
+async def test_what_nothing_writes_is_not_copied_on_the_loop():
+    data, results, names = np.ones((2, SIZE)), np.zeros((2, SIZE)), ["name"] * 20_000
+    data[0] = 1
+    with Latch():
+        queued = upload(data[0])
+        results[0] = len(names)
+        assert not data.flags.writeable
+    assert await read(await queued) == 1
+    data[0] = 2
+
+
+def test_a_file_that_is_mapped_for_reading_needs_no_search(tmp_path):
+    np.save(tmp_path / "ones.npy", np.ones(SIZE))
+    records = [SimpleNamespace() for _ in range(20_000)]
+    for mode in ("r", "r+"):
+        mapped = np.load(tmp_path / "ones.npy", mmap_mode=mode)
+        assert views_in_reach(mapped[1:])[1] == (mode == "r") and records
 
 
 async def test_after_a_timeout(xp):
