@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from aiogpu._cpu import jobs, pool, trials
+from aiogpu._cpu import jobs, pool, stencils, trials
 from aiogpu._cpu.arrays import check_dtype, ndarray, own, promise, uses_of
 from aiogpu._cpu.calls import Call, arrays_in
 from aiogpu._cpu.jobs import BRIEF, NOT_NOW
@@ -28,7 +28,7 @@ LATER: Any = object()
 """Returned for a call that will give its launch a value when it has run."""
 _BRIEF_IF_MIXED = 4096  # elements
 _LONG_LIST = 64  # which no shape or list of axes is
-_STENCILS = {"roll", "diff", "gradient", "convolve", "correlate"}
+_FILTERS = {"convolve", "correlate"}
 
 
 class Operation:
@@ -82,7 +82,10 @@ class Operation:
             return self._view(state, call)
         if not watchers.exist:
             return self._compute(state, call, uses, written, launch, compute)
-        if traits.name in _STENCILS or (traits.scipys and _is_a_filter(self.function)):
+        if traits.name in stencils.NAMES and watchers.among(use[0] for use in uses):
+            finish = stencils.heir(traits.name, args, kwargs, uses)
+            return finish(self._compute(state, call, uses, written, None, compute))
+        if traits.name in _FILTERS or (traits.scipys and _is_a_filter(self.function)):
             watchers.tell(uses, reads_neighbours=True)
         heir = watchers.heir(uses)
         return heir(self._compute(state, call, uses, written, launch, lambda: heir(compute())))

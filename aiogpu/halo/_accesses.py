@@ -12,7 +12,7 @@ from aiogpu._runtime.entries import Entry
 from aiogpu._runtime.layouts import Region
 from aiogpu.halo._branches import branches_of
 from aiogpu.halo._fields import stagger_of
-from aiogpu.halo._layers import ANYWHERE, Layers, Span
+from aiogpu.halo._layers import ANYWHERE, Growth, Layers, Span
 from aiogpu.halo._partition import Ranges, Stagger
 
 _REMEMBERED = 64  # sets of numbers for each plan
@@ -34,6 +34,14 @@ class Access:
         self.follows_items = True  # whether each index is the item's, give or take a few cells
         self.fills = False  # whether it writes every point of its spans
 
+    def reach(self) -> Growth:
+        """The farthest that an item goes from its own cell, along the axes where it has one."""
+        found = []
+        for axis in zip(*(span.reach for span in self.spans), strict=True):
+            lows, highs = zip((0, 0), *(r for r in axis if r and r is not ANYWHERE), strict=True)
+            found.append((max(lows), max(highs)))
+        return tuple(found)
+
 
 class _Index(NamedTuple):
     """One index of one load or store."""
@@ -43,6 +51,7 @@ class _Index(NamedTuple):
     shifts: range | None  # that it adds to the item's index, if it follows that
     is_anywhere: bool = False
     place: int = -1  # the same for indices that are one expression
+    parity: int | None = None  # if it is always odd or always even
 
     def reach(self, own: int) -> tuple[int, int] | None:
         """From an item's own cell, whose index is `own` greater than the item's."""
@@ -123,27 +132,35 @@ def _index(
     if len(ranges) == len(layers.shape):
         items, own = ranges[axis], one[axis][0]
         first, last = sorted((items[0], items[-1]))
-        moves_along = (len(used) > 1 or first == last) and len(
-            used
-        ) <= last - first + high - low + 1
+        count, size = last - first + 1, layers.shape[axis]
+        # Between a coarse grid and a fine one, an index moves more slowly than its item, or faster.
+        keeps_up = len(used) >= count or (len(used) > 1 and (not used.start or used.stop >= size))
+        moves_along = keeps_up and len(used) <= count + high - low
         if moves_along and own - near <= low and high <= own + near:
-            return _Index(used, range(first, last + 1), range(low - own, high - own + 1))
+            parity = low % 2 if low == high and not items.step % 2 else None
+            shifts = range(low - own, high - own + 1)
+            return _Index(used, range(first, last + 1), shifts, parity=parity)
     return _Index(used, used, None, high - low > 2 * near, place)
 
 
 def _along(axis: int, indexed: _Indexed, plan: ir.Plan, layers: Layers) -> dict[Access, list[Any]]:
-    """One axis of each span: its range, and its reach."""
+    """One axis of each span: its range, its reach and its parity."""
     part, cells = layers.part, layers.part.cells[axis]
     indices = [(access, each[axis]) for access, some in indexed.items() for each in some]
     own = _own_cell(indices, cells)
     written = {index.place for access, index in indices if access.write}
+    outputs = {access.position for access, _ in indices if access.write}
     branches = branches_of(plan.program)
     reaches = [index.reach(own) for access, index in indices if index.shifts and not access.write]
     reaches = [] if branches.pick_a_plane else reaches
     margins = [max(side) for side in zip((0, 0), *filter(None, reaches), strict=True)]
+    width = part.axes[axis].width
+    depth = min(max(margins), width) or width
+    guards = [depth if (axis, side) in branches.guards else margins[side] for side in (0, 1)]
     found: dict[Access, list[Any]] = defaultdict(list)
     for access, index in indices:
-        used, items, shifts, is_anywhere, place = index
+        used, items, shifts, is_anywhere, place, parity = index
+        is_trimmed = access.write
         is_at_a_wall = layers.stays_at_a_wall(axis, items, index.reach(0), cells)
         if part.axes[axis].divisible and not is_at_a_wall:
             if is_anywhere or (not shifts and len(plan.ranges) == len(layers.shape)):
@@ -151,14 +168,18 @@ def _along(axis: int, indexed: _Indexed, plan: ir.Plan, layers: Layers) -> dict[
             elif shifts and shifts != range(1):
                 access.displaced.add(axis)
             # A kernel over the whole array leaves out the cells whose neighbours it lacks.
-            is_guarded = not access.is_certain and branches.are_local
-            below, above = [part.axes[axis].width] * 2 if is_anywhere or is_guarded else margins
+            below, above = (
+                (width, width) if is_anywhere else margins if access.is_certain else guards
+            )
+            is_trimmed |= (
+                not (access.is_certain or own) and shifts == range(1) and access.position in outputs
+            )
             size = part.shape(access.stagger)[axis]
             used = range(max(used.start, below), min(used.stop, size - above)) or used
         if is_anywhere and place in written and not access.write:  # as in a loop along a column
             index = index._replace(is_anywhere=False)
         items = range(items.start + own, items.stop + own) if shifts else items
-        found[access].append((used if access.write else items, index.reach(own)))
+        found[access].append((used if is_trimmed else items, index.reach(own), parity))
     return found
 
 

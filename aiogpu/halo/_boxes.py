@@ -23,11 +23,10 @@ def region(part: Part, ranges: Any, within: Box | None, stagger: Stagger) -> Box
         if not isinstance(wanted, range):
             wanted = range(size)[wanted]
             wanted = wanted if isinstance(wanted, range) else range(wanted, wanted + 1)
-        if wanted.step != 1:
-            raise ValueError(f"region() takes ranges of step 1, not {wanted}")
-        box.append(
-            range(max(wanted.start - shift, limit.start), min(wanted.stop - shift, limit.stop))
-        )
+        if (step := wanted.step) < 1:
+            raise ValueError(f"region() takes ranges that count upwards, not {wanted}")
+        start, stop = wanted.start - shift, min(wanted.stop - shift, limit.stop)
+        box.append(range(max(start, limit.start + (start - limit.start) % step), stop, step))
     return _or_empty(part, tuple(box))
 
 
@@ -53,4 +52,5 @@ def _points_in(part: Part, within: Box | None, stagger: Stagger) -> Ranges:
 
 
 def _or_empty(part: Part, box: Ranges) -> Box:
-    return as_box(box if all(box) else tuple(axis[:0] for axis in part.cells))
+    box = box if all(box) else tuple(axis[:0] for axis in part.cells)
+    return tuple(slice(r.start, r.stop, r.step if r.step > 1 else None) for r in box)

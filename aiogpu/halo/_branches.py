@@ -29,6 +29,8 @@ class Branches(NamedTuple):
     """
     pick_a_plane: bool
     """Whether it tests its index for equality, as a boundary condition does."""
+    guards: set[tuple[int, int]]
+    """The axes and sides of the array whose ends it skips, as with `0 < i < len(u) - 1`."""
 
 
 def branches_of(program: ir.Program) -> Branches:
@@ -40,8 +42,20 @@ def branches_of(program: ir.Program) -> Branches:
         are_local = any(all(value is not None for value in sources) for sources in tests)
         names = [{value.name for value in some if isinstance(value, ir.Op)} for some in tests]
         picks = any("equal" in some and not some & _COLOURS for some in names)
-        program.built[Branches] = Branches(bool(branches), stores, are_local, picks)
+        guards = {guard for sources in tests for guard in _guards(sources)}
+        program.built[Branches] = Branches(bool(branches), stores, are_local, picks, guards)
     return program.built[Branches]  # type: ignore[no-any-return]
+
+
+def _guards(sources: list[Any]) -> list[tuple[int, int]]:
+    """A test against a size alone, such as `i < len(u)`, skips no cell. Nor does a bounds check."""
+    queries = [value for value in sources if isinstance(value, ir.Query)]
+    is_upper = any(query.kind != "index" for query in queries)
+    names = {value.name for value in sources if isinstance(value, ir.Op)}
+    is_a_bound = sources[0].args[0].dtype.kind == "u"
+    if None in sources or is_a_bound or (is_upper and not names & {"add", "subtract"}):
+        return []
+    return [(query.axis, int(is_upper)) for query in queries if query.kind == "index"]
 
 
 def _is_a_check(branch: ir.If) -> bool:

@@ -156,8 +156,8 @@ class Grid:
         """The local slices of the cells in `ranges` that this rank owns, and that are in `within`.
 
         `ranges` has a range, a slice or an index for each axis, in global indices, or is `...`.
-        With a `field`, they count its points. A rank that owns none of them gets an empty box,
-        over which a kernel launches nothing. ::
+        They may have a step. With a `field`, they count its points. A rank that owns none of them
+        gets an empty box, over which a kernel launches nothing. ::
 
             add_source(u, t, ndrange=grid.region((100, slice(None)), within=box))
         """

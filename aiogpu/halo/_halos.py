@@ -20,14 +20,16 @@ from aiogpu._runtime.unseen import has_escaped
 from aiogpu._startup import runtime
 from aiogpu.halo._accesses import accesses_of
 from aiogpu.halo._branches import branches_of, checked
-from aiogpu.halo._layers import RIM, UNKNOWN, Layers
+from aiogpu.halo._layers import RIM, UNKNOWN, Growth, Layers
 from aiogpu.halo._partition import Ranges
-from aiogpu.halo._planes import Effect, Planes, planes_of
+from aiogpu.halo._planes import Effect, Planes, Temporary, planes_of, temporary_of
 
 Touch: TypeAlias = tuple[Any, Effect]
 """A block whose watcher is a `Halo`, and what an operation does to it."""
 Field: TypeAlias = tuple[Any, int]
 """A block whose watcher is a `Halo`, and the lowest bit of each of a field's planes."""
+_Stale: TypeAlias = "list[tuple[Halo, Effect]]"
+"""Reads that pass layers which are out of date on to their result."""
 
 _new = tuple.__new__
 
@@ -49,13 +51,14 @@ class Halo(NamedTuple):
         return _OUTSIDE.launching(name, entry, addresses, blocks)
 
     def heir(self, uses: Sequence[Use]) -> Callable[[Any], Any]:
-        layers, carried = self.planes.layers, 0
+        layers, stale = self.planes.layers, []
         for block, region, write in uses:
             halo = _halo(block)
             if halo and not write and halo.state > UNKNOWN and halo.planes.layers is layers:
                 for effect in halo.planes.of_array(_inside(block, region), False, None, False):
-                    carried |= halo.planes.joined(halo.state & effect.carries)
-        return functools.partial(_inherit, layers, UNKNOWN | carried)
+                    if halo.state & effect.carries:
+                        stale.append((halo, effect))
+        return functools.partial(_inherit, layers, stale)
 
 
 def put(block: Any, state: int) -> None:
@@ -111,7 +114,7 @@ class Listener:
             # A boundary condition needs no halo, and only the device can tell if this is one.
             for n, (block, effect) in enumerate(touches):
                 access, (planes, state) = effect.access, block.watcher
-                if state & effect.needs and access and access.follows_items and access.displaced:
+                if effect.meets(state) and access and access.follows_items and access.displaced:
                     strays = frozenset((access.position, False, axis) for axis in access.displaced)
                     plan = checked(plan, planes.layers.part, strays, str(refusal(name, _STALE)))
                     touches[n] = block, effect._replace(needs=0)
@@ -159,28 +162,26 @@ class Listener:
         return touches
 
     def apply(self, kernel: str, touches: list[Touch]) -> None:
-        carried, source = 0, None
+        stale = []
         for block, effect in touches:
             if not effect.write:
-                planes, state = block.watcher
                 if effect.needs:
-                    self.check(kernel, block, effect.needs)
-                if state & effect.carries:
-                    carried |= planes.joined(state & effect.carries) | RIM
-                    source = planes.layers
+                    self.check(kernel, block, effect)
+                if block.watcher.state & effect.carries:
+                    stale.append((block.watcher, effect))
         for block, effect in touches:
             if effect.clears:
                 put(block, block.watcher.state & ~effect.clears)
         for block, effect in touches:
             if effect.write:
                 planes, state = block.watcher
-                if planes.layers is source:
-                    taken = source.as_ghosts(carried) | RIM if effect.is_ghostly else carried
-                    state |= taken * effect.ones
+                if stale and (carried := _carried(planes.layers, stale, effect.growth)):
+                    carried = planes.layers.as_ghosts(carried) if effect.is_ghostly else carried
+                    state |= (carried | RIM) * effect.ones
                 put(block, state | effect.sets)
 
-    def check(self, kernel: str, block: Any, needs: int) -> None:
-        if block.watcher.state & needs:
+    def check(self, kernel: str, block: Any, read: Effect) -> None:
+        if read.meets(block.watcher.state):
             raise refusal(kernel, _STALE)
         if self.frame is None and block.is_shared():
             raise refusal(kernel, _SHARED)
@@ -247,13 +248,29 @@ class _Borrowed(Block):
 _borrowed = functools.lru_cache(256)(_Borrowed)
 
 
-def _inherit(layers: Layers, state: int, result: Any) -> Any:
+def _carried(layers: Layers, stale: _Stale, growth: Growth) -> int:
+    carried = 0
+    for (planes, state), read in stale:
+        if planes.layers is layers:
+            carried |= planes.carried(state, read, growth)
+    return carried
+
+
+def _inherit(layers: Layers, stale: _Stale, result: Any) -> Any:
     backend = runtime().backend
     for array in result if type(result) in (tuple, list) else (result,):
         if backend.has_a_shape(array):
             ((dtype, shape, strides, _),), (address,), (block,) = backend.describe((array,))
-            if block.watcher is None and layers.fits(shape) and array.nbytes == block.size:
-                _watch(layers, block, (address, shape, strides, dtype.itemsize), state)
+            if block.watcher is not None or array.nbytes != block.size:
+                continue
+            view = shape, strides, dtype.itemsize
+            if layers.fits(shape):
+                growth = layers.growth(tuple(map(range, shape))) if stale else ()
+                _watch(layers, block, (address, *view), UNKNOWN | _carried(layers, stale, growth))
+            elif stale and layers.spans_the_cells(shape):
+                planes = temporary_of(layers, (address - block.start(), *view))
+                if state := _carried(layers, stale, ((layers.depth,) * 2,) * len(layers.shape)):
+                    watchers.watch(block, _new(Halo, (planes, state)))
     return result
 
 
@@ -261,11 +278,20 @@ def _shifted(block: Any, read: Effect, touches: list[Touch]) -> Effect:
     """A view also reads neighbours if it lies a few cells from the output, or from another view."""
     needs = 0
     for other_block, other in touches if not read.write else ():
-        if other.box != read.box and (other.write or other_block is block):
+        if type(planes := block.watcher.planes) is Temporary:
+            if other.write and other_block.watcher.planes.layers is planes.layers:
+                pairs = zip(read.growth, other.growth, strict=True)  # what lands on owned cells
+                needs |= read.carries & planes.layers.within(
+                    (a - c, b - d) for (a, b), (c, d) in pairs
+                )
+        elif other.box != read.box and (other.write or other_block is block):
             for ours, theirs, sides in zip(read.box, other.box, read.sides, strict=False):
                 shift = ours.start - theirs.start
-                # Of two views either may be the shifted one, so one sound side will do.
-                counts = other.write or block.watcher.state & sides[shift < 0] * read.ones
-                if counts and len(ours) == len(theirs) > abs(shift) > 0:
-                    needs |= sides[shift > 0]
+                if len(ours) == len(theirs) > abs(shift) > 0:
+                    side, opposite = sides[shift > 0], sides[shift < 0]
+                    if other.write:
+                        needs |= side & ~(side << abs(shift))
+                    # Of two views either may be the shifted one, so one sound side will do.
+                    elif block.watcher.state & (opposite & -opposite) * read.ones:
+                        needs |= side & -side
     return read._replace(needs=read.needs | needs * read.ones) if needs else read

@@ -5,13 +5,14 @@ from __future__ import annotations
 import functools
 import itertools
 import math
-from collections.abc import Sequence
+import operator
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from aiogpu._runtime.layouts import Region, bounds, overlap
 from aiogpu.halo._accesses import Access
 from aiogpu.halo._fields import stagger_of
-from aiogpu.halo._layers import ANYWHERE, RIM, SPANNED, WRAP, Layers, Span
+from aiogpu.halo._layers import ANYWHERE, COLOURS, RIM, SPANNED, WRAP, Growth, Layers, Span
 from aiogpu.halo._partition import Ranges, Stagger
 
 _REMEMBERED = 1024  # effects
@@ -24,13 +25,19 @@ class Effect(NamedTuple):
     ones: int  # the lowest bit of each plane that it uses
     box: Ranges
     needs: int = 0
+    colours: int = 0  # that it reads, unless it reads them all
     carries: int = 0
+    growth: Growth = ()  # for a kernel's read, how far it reaches
     sides: tuple[tuple[int, int], ...] = ()
     sets: int = 0
     clears: int = 0
     is_ghostly: bool = False
     is_grown: bool = False  # whether it writes past the frame
     access: Access | None = None  # if it is a kernel's
+
+    def meets(self, state: int) -> bool:
+        """Whether it needs a layer that is out of date. One colour needs only the others."""
+        return bool(state & self.needs and state & (self.colours or -1))
 
 
 class Planes:
@@ -57,6 +64,15 @@ class Planes:
             found, state = found | state & (1 << size) - 1, state >> size
         return found
 
+    def carried(self, state: int, read: Effect, growth: Growth) -> int:
+        """What a read passes on to a result that takes in some layers."""
+        layers, found = self.layers, self.joined(state & read.carries)
+        if read.access:
+            found |= layers.moved(found, read.growth, ((0, 0),) * len(growth))
+        elif found:
+            found = layers.moved(found, read.growth, growth)
+        return found and found | COLOURS
+
     def _with_view(self, view: Region) -> tuple[Planes, int]:
         """These and any of the view's components that are new, and the view's lowest bits."""
         offset, shape, strides, itemsize = view
@@ -74,16 +90,28 @@ class Planes:
     ) -> list[Effect]:
         """For array code. The `frame` is that of a step."""
         found: dict[tuple[Span, Stagger], int] = {}
+        is_strided = False
         for one, plane, stagger in self._within(region):
-            box = _box_in(plane, region)
-            key = Span(box, (ANYWHERE if anywhere else None,) * len(box)), stagger
+            box, steps = list(_box_in(plane, region)), _steps_in(plane, region)
+            parities = tuple(
+                None if step % 2 and len(used) > 1 else used.start % 2
+                for used, step in zip(box, steps, strict=True)
+            )
+            for n, (step, size) in enumerate(zip(steps, plane[1], strict=True)):
+                if step > 1 and not write:
+                    is_strided = True
+                    if box[n].start < step > size - box[n].stop:  # a sample of it all
+                        box[n] = range(size)
+            key = Span(tuple(box), (ANYWHERE if anywhere else None,) * len(box), parities), stagger
             found[key] = found.get(key, 0) | one
         points = sum(math.prod(map(len, key[0].box)) * n.bit_count() for key, n in found.items())
         fills = region is None or math.prod(region[1]) * region[3] >= points * self._planes[0][3]
-        return [
+        effects = [
             self._effect([span], write, ones, stagger, frame, fills)
             for (span, stagger), ones in found.items()
         ]
+        # Strided views that lie a cell apart interleave, as those of a restriction do.
+        return [effect._replace(box=()) for effect in effects] if is_strided else effects
 
     def _of_kernel(
         self, access: Access, address: int, frame: Ranges | None
@@ -94,6 +122,8 @@ class Planes:
         ones = sum(one for one, _, _ in wider._within(region))
         effect = self._effect(access.spans, access.write, ones, access.stagger, frame, access.fills)
         effect = effect._replace(access=access)
+        if not access.write:
+            effect = effect._replace(growth=access.reach())
         if frame is None:
             return wider, effect
         # A step has checked the inputs, so a kernel that goes past its box gets the halos right.
@@ -110,17 +140,28 @@ class Planes:
     ) -> Effect:
         layers, cells = self.layers, frame or self.layers.part.cells
         box = spans[0].box
+        growth = layers.growth(box, frame)
+        colours = _union(span.colours() for span in spans)
         if not write:
-            needs = carries = 0
-            for span in spans:
-                read = layers.of_read(span, stagger, cells)
-                needs, carries = needs | read.needs, carries | read.carries
-            return Effect(False, ones, box, needs * ones, carries * ones, read.sides)
+            reads = [layers.of_read(span, stagger, frame) for span in spans]
+            needs, carries, sides = zip(*reads, strict=True)
+            return Effect(
+                False,
+                ones,
+                box,
+                needs=_union(needs) * ones,
+                colours=0 if colours == COLOURS else colours * ones,
+                carries=_union(carries) * ones,
+                growth=growth,
+                sides=sides[-1],
+            )
         sets = clears = 0
         writes = [layers.of_write(s.box, stagger, cells, self._faces or bool(frame)) for s in spans]
         for written in writes:
             sets, clears = sets | written.sets, clears | written.clears * fills
-        if not sets & (layers.all | SPANNED):
+        if sets & layers.all:
+            sets |= colours
+        elif not sets & SPANNED:
             sets &= ~RIM
         return Effect(
             True,
@@ -128,6 +169,7 @@ class Planes:
             box,
             sets=sets * ones,
             clears=clears * ones,
+            growth=growth,
             is_ghostly=all(written.is_ghostly for written in writes),
             is_grown=any(written.clears for written in writes),
         )
@@ -141,7 +183,50 @@ class Planes:
         ]
 
 
+class Temporary(Planes):
+    """An array such as `u[1:] - u[:-1]`, which is no field, but comes from a stale halo.
+
+    Nobody knows where it lies until it is stored, so its ends count as the outermost layers.
+    """
+
+    def __init__(self, layers: Layers, view: Region) -> None:
+        super().__init__(layers, (), False)
+        ndim = len(layers.shape)
+        self._plane = view[0], view[1][:ndim], view[2][:ndim], view[3]
+
+    def _of_array(
+        self, region: Region | None, write: bool, frame: Ranges | None, anywhere: bool
+    ) -> list[Effect]:
+        layers, box = self.layers, _box_in(self._plane, region)
+        axes = zip(box, self._plane[1], strict=True)
+        growth = tuple(
+            (max(layers.depth - used.start, 0), max(layers.depth - size + used.stop, 0))
+            for used, size in axes
+        )
+        if write:
+            return [Effect(True, 1, (), growth=growth, clears=0 if region else layers.all)]
+        lengths = zip(growth, box, layers.part.cells, strict=True)
+        needs = layers.within(n if len(r) == len(cells) else (0, 0) for n, r, cells in lengths)
+        ends = layers.within(growth)
+        return [Effect(False, 1, (), needs, carries=ends | layers.as_ghosts(ends), growth=growth)]
+
+
 planes_of = functools.lru_cache(256)(Planes)
+temporary_of = functools.lru_cache(256)(Temporary)
+
+
+def _union(masks: Iterable[int]) -> int:
+    return functools.reduce(operator.or_, masks)
+
+
+def _steps_in(plane: Region, region: Region | None) -> list[int]:
+    """Along each axis of a plane, how far apart the points of a region are."""
+    pitches = list(map(abs, plane[2]))
+    strides = [abs(s) for n, s in zip(*region[1:3], strict=True) if n > 1] if region else []
+    return [
+        math.gcd(*(s // pitch for s in strides if pitch <= s < pitch * size)) or 1
+        for pitch, size in zip(pitches, plane[1], strict=True)
+    ]
 
 
 def _box_in(plane: Region, region: Region | None) -> Ranges:

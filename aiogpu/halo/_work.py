@@ -165,7 +165,7 @@ class _KernelWork(Work):
             n = effect.access.position if effect.access else blocks.index(block)
             blocks[n] = block
             effects.append((n, effect))
-            if effect.needs and effect.access:
+            if effect.needs and effect.access and block.watcher.planes.layers is self.layers:
                 _, ones, needs = inputs.get(n, (n, 0, 0))
                 inputs[n] = n, ones | effect.ones, needs | block.watcher.planes.joined(effect.needs)
         recipe = _Recipe(shop.plan(self._name, planned.entry), effects, [*inputs.values()], {})
@@ -254,11 +254,11 @@ class _FunctionWork(Work):
                 self._writes.append((kernel, block, effect))
         self._reads += reads
 
-    def check(self, kernel: str, block: Any, needs: int) -> None:
+    def check(self, kernel: str, block: Any, read: Effect) -> None:
         for writer, other, effect in self._writes:
-            if other is block and effect.sets & needs & block.watcher.state:
+            if other is block and read.meets(effect.sets & block.watcher.state):
                 raise refusal(kernel, _TOO_SOON.format(f"kernel {writer}" if writer else "it"))
-        super().check(kernel, block, needs)
+        super().check(kernel, block, read)
 
     def _layers_in(self, block: Any, read: Effect) -> int:
         return (read.needs | read.carries) & self.layers.all * read.ones
