@@ -115,6 +115,7 @@ async def _launched(fn: Callable[[Any], Any], item: Any) -> Any:
         return (fn(item),)  # `launch` would refuse a coroutine
 
     call.__name__ = getattr(fn, "__name__", type(fn).__name__)
+    call.__wrapped__ = fn  # type: ignore[attr-defined]
     queued = launch(call, item)
     is_awaitable = queued.value and inspect.isawaitable(queued.value[0])
     (result,) = queued.value if is_awaitable else await queued

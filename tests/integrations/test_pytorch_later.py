@@ -207,7 +207,15 @@ async def test_the_usual_ways_to_await_it_leave_the_loop_free():
     await asyncio.wait(launches)
     threads += [each.result() for each in launches]
     threads += [each async for each in aiogpu.map(lambda _: model(), [0])]
-    assert [thread == threading.get_ident() for thread in threads] == [False] * 12
+    first = launch(model)
+    second = launch(model)
+    one = await first
+    threads += [await second, one]
+    launches = []
+    for _ in range(2):
+        launches.append(launch(model))
+    threads += await asyncio.gather(*launches)
+    assert [thread == threading.get_ident() for thread in threads] == [False] * 16
 
 
 def times_one(x):

@@ -2,17 +2,17 @@
 
 import dis
 import functools
-import inspect
+import itertools
 from types import CodeType, FrameType
 from typing import NamedTuple
 
 from aiogpu._compiler.codes import names_in, nested_codes
+from aiogpu._integrations.pytorch.handling import RESUMABLE
 
 _COMPUTE_NAMES = {"__dict__", "attrgetter", "getattr", "globals", "methodcaller", "vars"}
 _RUN_TEXT = ("__import__", "eval", "exec")  # built-ins
 _STORES = tuple(f"{a}_{b}" for a in ("STORE", "DELETE") for b in ("ATTR", "DEREF", "GLOBAL"))
 _STORE_ITEMS = ("STORE_SUBSCR", "STORE_SLICE", "DELETE_SUBSCR")
-_RESUMABLE = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 
 
 class Shown(NamedTuple):
@@ -24,6 +24,7 @@ class Shown(NamedTuple):
     stored: frozenset[str]  # the attributes, globals and nonlocal variables that it assigns
     imports: frozenset[str]
     assigns: bool  # whether it has `x[i] = y`, `x += y` or `out=`
+    sets_globals: bool
     computes_names: bool
     runs_text: bool
 
@@ -42,9 +43,21 @@ def shown_by(code: CodeType) -> Shown:
         frozenset(op.argval for op in ops if op.opname in _STORES),
         frozenset(op.argval for op in ops if op.opname == "IMPORT_NAME"),
         any(map(_assigns, ops)) or bool(keywords & {"out", "inplace"}),
+        "globals" in loaded or any(op.opname in ("STORE_GLOBAL", "DELETE_GLOBAL") for op in ops),
         not _COMPUTE_NAMES.isdisjoint(names),
         "import_module" in names or not loaded.isdisjoint(_RUN_TEXT),
     )
+
+
+def is_updating(frame: FrameType) -> bool:
+    """Whether the attribute that this frame is setting is as in `x.y += z`."""
+    return _follows_an_update(frame.f_code, frame.f_lasti)
+
+
+@functools.lru_cache(4096)
+def _follows_an_update(code: CodeType, offset: int) -> bool:
+    ops = [op for op in dis.get_instructions(code) if op.offset <= offset][-3:]
+    return [op.opname for op in ops] == ["BINARY_OP", "SWAP", "STORE_ATTR"]
 
 
 def awaits_next(frame: FrameType | None) -> bool:
@@ -71,14 +84,16 @@ def _what_follows(code: CodeType, offset: int) -> bool | None:
     while n < len(ops):
         op, n = ops[n], n + 1
         kind, operands = op.opname, op.argval if type(op.argval) is tuple else (op.argval,)
-        if kind == "GET_AWAITABLE" and op.arg == 1:  # as of `async with asyncio.timeout(1):`
-            n = places[next(later for later in ops[n:] if later.opname == "SEND").argval]
-            n += (ops[n].opname == "END_SEND") + 1
-            continue
         if kind == "GET_AWAITABLE":
-            return holds
+            # It may first enter `async with asyncio.timeout(1):`, or await an earlier launch.
+            if op.arg != 1 and (holds or not ops[n - 2].opname.startswith("LOAD_FAST")):
+                return holds
+            n = places[next(later for later in ops[n:] if later.opname == "SEND").argval]
+            n += ops[n].opname == "END_SEND"
+            n += ops[n].opname in ("POP_TOP", "STORE_FAST")
+            continue
         if kind in ("RETURN_VALUE", "YIELD_VALUE"):
-            passes_it_on = code.co_name == "<genexpr>" or not code.co_flags & _RESUMABLE
+            passes_it_on = code.co_name == "<genexpr>" or not code.co_flags & RESUMABLE
             return None if holds and passes_it_on else False
         if kind.startswith("STORE_FAST") or kind == "STORE_DEREF":
             if operands[0] in borrowed:
@@ -94,12 +109,26 @@ def _what_follows(code: CodeType, offset: int) -> bool | None:
             n = places[op.argval]
         elif kind == "JUMP_BACKWARD" and ops[n - 2].opname in ("LIST_APPEND", "MAP_ADD"):
             continue
+        elif kind == "POP_TOP" and (collection := _collected_in(ops, n - 1)):
+            names.add(collection)
+            holds, n = False, n + (ops[n].opname == "JUMP_BACKWARD")
         elif kind in ("POP_TOP", "POP_ITER"):
             if not (_leaves_a_block(ops, n) or ops[n - 2].opname == "END_FOR"):
                 return False
         elif kind.startswith(("STORE", "DELETE", "RETURN")) or "JUMP" in kind or _assigns(op):
             return False
     return False
+
+
+def _collected_in(ops: list[dis.Instruction], n: int) -> str | None:
+    """The list, if `n` ends a loop's only statement and that is as `launches.append(...)`."""
+    if ops[n + 1].opname != "JUMP_BACKWARD":
+        return None
+    body = [op for op in ops[:n] if op.offset > ops[n + 1].argval]
+    head = ("EXTENDED_ARG", "FOR_ITER", "STORE_FAST", "UNPACK_SEQUENCE")
+    body = list(itertools.dropwhile(lambda op: op.opname.startswith(head), body))
+    is_one_statement = not any(op.opname.startswith(("POP", "STORE", "DELETE")) for op in body)
+    return body[0].argval if is_one_statement and body[1].argval == "append" else None
 
 
 def _leaves_a_block(ops: list[dis.Instruction], n: int) -> bool:

@@ -108,8 +108,7 @@ class Call:
         self.state.begin(uses)
         self.state.end()
 
-    def refusal(self) -> KernelError:
-        name = getattr(self.fn, "__name__", type(self.fn).__name__)
+    def refusal(self, name: str) -> KernelError:
         return KernelError(
             f"a tensor was changed in place while {name} and another launch or thread counted as "
             "reading it, so either may have seen wrong values. Later calls are ordered. To order "

@@ -41,6 +41,7 @@ class Uses(NamedTuple):
 
     objects: frozenset[int] = frozenset()  # their ids
     assigns: bool = False  # whether it may set their attributes
+    stored: frozenset[str] = frozenset()  # those that its code names
     draws: bool = False
 
 

@@ -18,6 +18,7 @@ from anyio._backends._asyncio import AsyncIOBackend
 from torch import nn
 
 from aiogpu._integrations.pytorch import guard
+from aiogpu._integrations.pytorch.bytecode import is_updating
 from aiogpu._patches import Function, Patches
 from aiogpu._runtime.frames import is_from
 
@@ -83,11 +84,14 @@ def _wait_for_all(*_: object) -> None:
 def _wait_for_users(changed: object, *args: Any) -> None:
     # As `model.eval()` does before each inference.
     sets_the_same = len(args) == 2 and vars(changed).get(args[0], args) is args[1]
+    # `model.calls += 1` has read already, so to wait would lose the function's own count.
+    counter = args[0] if len(args) == 2 and is_updating(sys._getframe(2)) else None
     guard.wait(
         event
         for event, uses in guard.earlier().items()
         if changed is torch.default_generator
         or (id(changed) in uses.objects and (uses.assigns or not sets_the_same))
+        if counter not in uses.stored
     )
 
 

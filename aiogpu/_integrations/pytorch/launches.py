@@ -1,6 +1,7 @@
 """`launch` and `to_thread`, for functions that may use PyTorch."""
 
 import asyncio
+import functools
 import sys
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -34,16 +35,19 @@ class _Later:
     def __init__(self, call: Call, state: TaskState) -> None:
         self._call, self._state = call, state
         self._snapshot = snapshot = Snapshot(
-            call.fn, call.reach, call.writes_any or call.writes.changed_objects
+            call.reach, call.writes_any or call.writes.changed_objects
         )
         changes = call.writes.objects
-        self.uses = [use_of_object(o, name, own and changes) for o, name, own in snapshot.places]
+        places = [
+            (o, name, own and not snapshot.is_only_read(o)) for o, name, own in snapshot.places
+        ]
+        self.uses = [use_of_object(owner, name, own and changes) for owner, name, own in places]
         self._is_behind = bool(guard.unfinished(call.uses + call.arrays))
         # What earlier work may yet change is first looked at when the function begins.
         self._late = [
             bool(guard.unfinished([(block, region, own)]))
             or (self._is_behind and issubclass(type(owner), torch.Tensor))
-            for (owner, _, own), (block, region, _) in zip(snapshot.places, self.uses, strict=True)
+            for (owner, _, own), (block, region, _) in zip(places, self.uses, strict=True)
         ]
         if call.writes.draws:
             self.uses.append(use_of_object(torch.default_generator, None, True))
@@ -67,7 +71,7 @@ class _Later:
 
     def queue(self, queued: Outcome, turn: Turn, done: Future[None]) -> None:
         call, state, snapshot = self._call, self._state, self._snapshot
-        modes, context, call.fn = Modes(), copy_context(), snapshot.fn
+        modes, context = Modes(), copy_context()
         is_shared = hooks.has_unguarded_threads()
         snapshot.take(not late for late in self._late)
 
@@ -75,19 +79,20 @@ class _Later:
             try:
                 turn.wait()
                 snapshot.take(self._late)
-                snapshot.check(queued.name, has_run=False)
+                call.fn = functools.partial(snapshot.begin().call, call.fn)
                 with guard.in_a_call(()), modes.in_force():
                     result = context.run(call.run)
-                call.writes.learn_of_objects(snapshot.check(queued.name, has_run=True))
+                call.writes.learn_of_objects(snapshot.check(queued.name))
                 if call.surprises and (is_shared or turn.overlaps_others(call.surprises)):
-                    raise call.refusal()
+                    raise call.refusal(queued.name)
                 return result
             finally:
                 done.set_result(None)
 
         state.launch(queued, "launch", state.backend.call_later, call.uses + call.arrays, run)
         assigns = bool(call.reach.stored or call.reach.names & {"eval", "setattr", "train"})
-        uses = guard.Uses(frozenset(call.reach.seen), assigns, call.writes.draws)
+        seen, stored = frozenset(call.reach.seen), frozenset(call.reach.stored)
+        uses = guard.Uses(seen, assigns, stored, call.writes.draws)
         watch(state, queued.event, uses)
 
 
@@ -115,7 +120,7 @@ def _launch_now(
     def run() -> Any:
         result = call.run()
         if call.surprises and state.backend.name == "cuda" and call.uses:
-            raise call.refusal()
+            raise call.refusal(queued.name)
         return result
 
     _launching.append(state)

@@ -7,6 +7,7 @@ import gc
 import inspect
 import itertools
 import logging
+import operator
 import random
 import sys
 import threading
@@ -34,10 +35,12 @@ import torch
 from aiogpu._api.graph.graph import Graph
 from aiogpu._api.kernels import Kernel
 from aiogpu._integrations.pytorch.bytecode import shown_by
+from aiogpu._integrations.pytorch.handling import Handling, handling_in
 from aiogpu._runtime.failures import Outcome
 from aiogpu._stdlib import is_standard
 
 MOST = 2048  # objects that are visited, beside the modules and their tensors
+_FEW = 64  # items. To watch inside each item of a larger container would take too long
 PLAIN = {type(None), bool, int, float, complex, str, bytes}
 _NUMERICS = {"aiogpu", "anyio", "cupy", "cupyx", "numba", "numpy", "scipy", "torch", "triton"}
 _MODELS = {"diffusers", "sentence_transformers", "timm", "tokenizers"}
@@ -72,6 +75,7 @@ class Reach:
         self.places: list[tuple[Any, str | None]] = []
         """What the user may change: an attribute or a variable, or all of a container or array."""
         self.seen: dict[int, object] = {}
+        self.shared: set[int] = set()  # those that were reached in several ways
         self.complete = True  # or it may use any tensor
         self.optimizes = False
         self.uses_xp = False
@@ -80,6 +84,7 @@ class Reach:
         self._array_type = array_type
         self._queue: deque[tuple[Any, bool]] = deque()
         self._owners: list[tuple[Any, Mapping[str, Any], set[str]]] = []  # with the names to come
+        self._handling: dict[str, Handling] = {}
         self._left = MOST
         self._computes_names = False
         self._add(values)
@@ -87,10 +92,19 @@ class Reach:
             self._visit(*self._queue.popleft())
         self.needs_the_loop |= not self.names.isdisjoint(_USE_THE_LOOP)
 
+    def handling_of(self, name: str) -> Handling:
+        """What all of the user's code does with an attribute or a variable of this name."""
+        if name not in self._handling:
+            each = (handling_in(code).get(name, Handling(0)) for code in self.code)
+            self._handling[name] = functools.reduce(operator.or_, each, Handling(0))
+        return self._handling[name]
+
     def _add(self, values: Iterable[Any], users: bool = True) -> None:
-        """`users` is False for what a library keeps for itself."""
+        """`users` is False for what is not watched for changes, such as a library's own state."""
         for value in values:
-            if type(value) not in PLAIN and id(value) not in self.seen:
+            if id(value) in self.seen:
+                self.shared.add(id(value))
+            elif type(value) not in PLAIN:
                 self._left -= 1
                 if self._left < 0:
                     self.complete = False
@@ -102,16 +116,8 @@ class Reach:
         kind = type(value)  # `isinstance` would freeze a graph's traced number
         if issubclass(kind, torch.Tensor):
             self.tensors.append(value)
-        elif (is_dict := issubclass(kind, dict) or UserDict in kind.__mro__) or issubclass(
-            kind, _COLLECTIONS
-        ):
-            items = value.values() if is_dict else value
-            self._add(tuple(itertools.islice(items, MOST)), users)
-            self.complete &= len(items) <= MOST or not users  # as a tokenizer's vocabulary
-            if users and not issubclass(kind, tuple):
-                self.places.append((value, None))
-            if not _is_library(kind.__module__):
-                self._visit_object(value)
+        elif issubclass(kind, (dict, *_COLLECTIONS)) or UserDict in kind.__mro__:
+            self._visit_container(value, users)
         elif issubclass(kind, torch.nn.Module):
             self._visit_model(value)
         elif kind is FunctionType:
@@ -139,6 +145,22 @@ class Reach:
             self._add((value() if kind is weakref.ref else value.get(None),), users)
         elif not issubclass(kind, _DEAD_ENDS):
             self._visit_librarys_object(value)
+
+    def _visit_container(self, value: Any, users: bool) -> None:
+        kind = type(value)
+        is_dict = not issubclass(kind, _COLLECTIONS)
+        if is_dict and users and (keys := {key for key in self.strings if key in value}):
+            self._add([value[key] for key in keys])
+            others = itertools.islice(value.items(), MOST)  # which are other people's
+            self._add([item for key, item in others if key not in keys], False)
+        elif not (kind is list and len(value) > _FEW and _is_a_vector(value)):
+            items = tuple(itertools.islice(value.values() if is_dict else value, MOST))
+            self._add(items, users and len(items) <= _FEW)
+        self.complete &= len(value) <= MOST or not users  # as a tokenizer's vocabulary
+        if users and not issubclass(kind, tuple):
+            self.places.append((value, None))
+        if not _is_library(kind.__module__):
+            self._visit_object(value)
 
     def _visit_function(self, function: FunctionType) -> None:
         scope, code = function.__globals__, function.__code__
@@ -201,8 +223,7 @@ class Reach:
                     elif not users:
                         self._add((value,), False)
             if users:  # `hooks` sees a change of one of these, so it is no place
-                attributes = {name: own[name] for name in others if id(own[name]) not in seen}
-                self._await_names(None, attributes)
+                self._await_names(None, {name: own[name] for name in others})
             if module._forward_hooks or module._forward_pre_hooks:
                 self._add((*module._forward_hooks.values(), *module._forward_pre_hooks.values()))
         self.modules += modules
@@ -220,8 +241,6 @@ class Reach:
         defaults = [name for name, default in vars(kind).items() if type(default) in PLAIN]
         self._await_names(value, dict.fromkeys(defaults) | attributes)
         self._add((kind,))
-        if hasattr(kind, "__dataclass_fields__"):  # which libraries take apart
-            self._add(attributes.values())
         if not (kind.__dictoffset__ or hasattr(kind, "__slots__")):  # it is written in C
             self.complete = False
 
@@ -255,10 +274,15 @@ class Reach:
                 self._add((attributes.get(name),))
                 if owner is not None and name not in _IMPLIED:
                     self.places.append((owner, name))
-        if self._computes_names and not self._queue:  # then it may use any of the others too
-            for _, attributes, left in self._owners:
+        for owner, attributes, left in () if self._queue else self._owners:
+            # Then it may use any of the others too. Libraries take dataclasses apart.
+            if self._computes_names or hasattr(type(owner), "__dataclass_fields__"):
                 self._add([attributes.get(name) for name in left if name[:2] != "__"], False)
         return bool(self._queue)
+
+
+def _is_a_vector(items: list[Any]) -> bool:
+    return type(items[0]) is type(items[-1]) and type(items[0]) in (float, int)
 
 
 def attributes_of(value: object) -> dict[str, Any]:
