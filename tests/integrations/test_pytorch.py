@@ -72,6 +72,20 @@ async def test_the_callers_modes_hold(way, mode):
     assert await way(look) == plain
 
 
+@on_the_cpu
+@pytest.mark.parametrize("default", [None, "cpu"])
+async def test_a_default_device_ends_with_its_block(default):
+    model = Calling(lambda: torch.empty(1).is_meta)
+    torch.set_default_device(default)
+    try:
+        with torch.device("meta"):
+            queued = aiogpu.launch(model)
+        was_meta = await queued
+        assert was_meta and not torch.empty(1).is_meta
+    finally:
+        torch.set_default_device(None)
+
+
 @pytest.mark.parametrize("fn", [step, Increment()])
 @pytest.mark.parametrize(
     "read", [lambda x: x * 1, lambda x: x.numpy(), lambda x: x.tolist(), lambda x: torch.cat([x])]

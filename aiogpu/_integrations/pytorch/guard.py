@@ -12,7 +12,6 @@ from typing import Any, NamedTuple
 
 import torch
 from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
-from torch.utils._device import DeviceContext
 
 from aiogpu._asyncio.poller import Call
 from aiogpu._asyncio.tasks import TaskState
@@ -102,9 +101,10 @@ def watch(state: TaskState, event: Event, uses: Uses) -> None:
 
 
 def put_in_force() -> None:
-    # PyTorch expects the default device at the bottom, and the user's modes on top.
+    # The end of a `with` block pops the top mode, and that of `torch.device` does too. Only
+    # `set_default_device`, whose mode has an `old_device`, expects its own at the bottom.
     modes = users_modes()
-    modes.insert(sum(isinstance(mode, DeviceContext) for mode in modes), Guard())
+    modes.insert(sum(hasattr(mode, "old_device") for mode in modes), Guard())
     set_modes(modes)
 
 
