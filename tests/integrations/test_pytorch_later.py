@@ -290,7 +290,13 @@ async def test_such_a_threads_write_fails_a_reader(case):
     x, go = x.clone(), threading.Event()
     thread = threading.Thread(target=lambda: go.wait(PATIENCE) and x.add_(1))
     thread.start()
-    model.register_forward_pre_hook(lambda *_: go.set() or thread.join())
+
+    def let_it_write(*_):
+        go.set()
+        while thread.is_alive():  # a launch that joins a thread would run at once
+            time.sleep(0.001)
+
+    model.register_forward_pre_hook(let_it_write)
     with pytest.raises(aiogpu.KernelError, match="changed in place"):
         await launch(model, x)
 

@@ -10,7 +10,7 @@ from types import SimpleNamespace
 import pytest
 
 import aiogpu
-from tests.helpers import PATIENCE
+from tests.helpers import PATIENCE, SLOW
 
 torch = pytest.importorskip("torch")
 from aiogpu._integrations.pytorch.handling import Handling, handling_in  # noqa: E402
@@ -201,6 +201,47 @@ async def test_no_count_is_lost_that_both_sides_keep():
     assert (counting.events, metrics["events"]) == (8, 8)
 
 
+@on_the_cpu
+@pytest.mark.parametrize("where", ["module", "tensor", "everywhere"])
+async def test_it_sees_what_its_hooks_have_stored(where):
+    def explain(x):
+        model(x).sum().backward()
+        return seen.hook
+
+    model, seen = torch.nn.Linear(1, 1), SimpleNamespace(hook=None)
+    register = {
+        "module": model.register_full_backward_hook,
+        "tensor": model.weight.register_hook,
+        "everywhere": torch.nn.modules.module.register_module_forward_hook,
+    }[where]
+
+    def hook(*_):
+        seen.hook = where
+
+    with register(hook):
+        assert await launch(explain, torch.ones(1, requires_grad=True)) == where
+
+
+@on_the_cpu
+async def test_it_sees_what_a_thread_that_it_waits_for_has_stored():
+    def ask():
+        model(asked.set())
+        answered.wait(PATIENCE)
+        return state.answer
+
+    def answer():
+        asked.wait(PATIENCE)
+        state.answer = 1
+        answered.set()
+
+    asked, answered, model = threading.Event(), threading.Event(), torch.nn.Identity()
+    state, thread = SimpleNamespace(answer=None), threading.Thread(target=answer)
+    thread.start()
+    await asyncio.sleep(SLOW)
+    assert await launch(ask) == 1
+    thread.join()
+
+
 @pytest.mark.parametrize(
     ("line", "handling"),
     [
@@ -209,7 +250,7 @@ async def test_no_count_is_lost_that_both_sides_keep():
         ("return x[y + 1], y in x, len(x), y.x[1:], len(y.x)", "ITEMS"),
         ("for z in x: pass", "ITEMS"),
         ("x(y); y.x(z=1)[0]", "CALL"),
-        ("x[y] = 1; x[y] += 1; del x[y]; x.append(1)", "CHANGE"),
+        ("x[y] = 1; x[y] += 1; del x[y]; x.append(1); x.extendleft(y)", "CHANGE"),
         ("return x", "OTHER"),
         ("y[x], y(x), x is y, x in y, max(x, y), x + y", "OTHER"),
         ("return super().f()", "OTHER"),

@@ -14,10 +14,10 @@ CHANGE_CONTENTS = {
     *("popitem", "popleft", "remove", "reverse", "rotate", "setdefault", "sort", "update"),
     *("heapify", "heappop", "heappush", "heappushpop", "heapreplace", "insort", "setitem"),
     *("__setitem__", "at", "copyto", "fill", "put", "putmask", "readinto", "shuffle"),
+    *("difference_update", "extendleft", "intersection_update", "subtract"),
 }
 RESUMABLE = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 _LOADS = ("LOAD_ATTR", "LOAD_DEREF", "LOAD_FAST", "LOAD_GLOBAL", "LOAD_METHOD")
-_LOADS += ("STORE_FAST_LOAD_FAST",)
 _COMPREHENSIONS = ("<dictcomp>", "<genexpr>", "<listcomp>", "<setcomp>")
 _READ_A_CONTAINER = {"count", "get", "index", "items", "keys", "values"}
 _ONLY_READ = {"enumerate", "len", "list", "max", "min", "sorted", "sum", "tuple"}  # built-ins
@@ -44,7 +44,8 @@ def handling_in(code: CodeType) -> dict[str, Handling]:
         ops = [op for op in dis.get_instructions(inner) if op.opname != "EXTENDED_ARG"]
         outlives_the_call = inner is not code or inner.co_flags & RESUMABLE
         for n, op in enumerate(ops):
-            for name, handling in _loaded_by(ops, n) if op.opname.startswith(_LOADS) else ():
+            is_a_load = any(load in op.opname for load in _LOADS)
+            for name, handling in _loaded_by(ops, n) if is_a_load else ():
                 found[name] |= handling
                 if outlives_the_call and inner.co_name not in _COMPREHENSIONS:
                     found[name] |= Handling.OTHER

@@ -67,7 +67,8 @@ class _Later:
         while is_from(frame, ("aiogpu._integrations.", "aiogpu._api.launch.")):
             frame = frame.f_back
         is_awaited = is_from(frame, "aiogpu._api.map.") or awaits_next(frame)
-        return is_awaited and not (call.writes_any and hooks.has_unguarded_threads())
+        minds_threads = call.writes_any or reach.waits
+        return is_awaited and not (minds_threads and hooks.has_unguarded_threads())
 
     def queue(self, queued: Outcome, turn: Turn, done: Future[None]) -> None:
         call, state, snapshot = self._call, self._state, self._snapshot

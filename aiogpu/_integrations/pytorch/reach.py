@@ -8,6 +8,7 @@ import inspect
 import itertools
 import logging
 import operator
+import queue
 import random
 import sys
 import threading
@@ -15,7 +16,7 @@ import weakref
 from argparse import Namespace
 from collections import UserDict, deque
 from collections.abc import Iterable, Mapping
-from concurrent.futures import Executor
+from concurrent.futures import Executor, Future
 from contextvars import ContextVar
 from types import (
     BuiltinMethodType,
@@ -51,8 +52,14 @@ _USE_THE_LOOP = {"create_task", "ensure_future", "get_running_loop", "run_in_exe
 _SPECIAL = "add call contains enter exit get getattr getitem iadd iter len matmul mul next setitem"
 _IMPLIED = {"forward", *(f"__{name}__" for name in _SPECIAL.split())}  # called without their names
 _BOOKKEEPING = set(vars(torch.nn.Module()))
+_GLOBAL_HOOKS = [
+    hooks
+    for name, hooks in vars(torch.nn.modules.module).items()
+    if name.startswith("_global_") and name.endswith("_hooks")
+]
 _COLLECTIONS = (list, tuple, deque, set)
 _DEAD_ENDS = (asyncio.AbstractEventLoop, Executor, logging.Logger, threading.Thread, FrameType)
+_BETWEEN_THREADS = (Future, queue.Queue, queue.SimpleQueue, threading.Condition, threading.Event)
 _GENERATORS = (random.Random, np.random.Generator, np.random.RandomState)
 
 
@@ -79,6 +86,7 @@ class Reach:
         self.complete = True  # or it may use any tensor
         self.optimizes = False
         self.uses_xp = False
+        self.waits = False  # perhaps for another thread, and then it should see what that has done
         self.has_foreign_model = False
         self.needs_the_loop = False  # for aiogpu or asyncio, or to draw from a shared generator
         self._array_type = array_type
@@ -87,10 +95,13 @@ class Reach:
         self._handling: dict[str, Handling] = {}
         self._left = MOST
         self._computes_names = False
-        self._add(values)
-        while self._queue or self._follow_names():
-            self._visit(*self._queue.popleft())
+        self._search(values)
+        if self.models:
+            self._search(hook for hooks in _GLOBAL_HOOKS for hook in hooks.values())
+        if not self.names.isdisjoint(("backward", "grad")):
+            self._search(self._backward_hooks())
         self.needs_the_loop |= not self.names.isdisjoint(_USE_THE_LOOP)
+        self.waits &= not self.names.isdisjoint(("get", "join", "result", "wait", "wait_for"))
 
     def handling_of(self, name: str) -> Handling:
         """What all of the user's code does with an attribute or a variable of this name."""
@@ -98,6 +109,18 @@ class Reach:
             each = (handling_in(code).get(name, Handling(0)) for code in self.code)
             self._handling[name] = functools.reduce(operator.or_, each, Handling(0))
         return self._handling[name]
+
+    def _search(self, values: Iterable[Any]) -> None:
+        self._add(values)
+        while self._queue or self._follow_names():
+            self._visit(*self._queue.popleft())
+
+    def _backward_hooks(self) -> list[Any]:
+        tables = [t for m in self.modules for t in (m._backward_hooks, m._backward_pre_hooks)]
+        with torch._C.DisableTorchFunction():
+            for tensor in (*self.tensors, *(tensor for _, tensor in self.state)):
+                tables += [tensor._backward_hooks, tensor._post_accumulate_grad_hooks]
+        return [hook for table in tables if table for hook in table.values()]
 
     def _add(self, values: Iterable[Any], users: bool = True) -> None:
         """`users` is False for what is not watched for changes, such as a library's own state."""
@@ -144,6 +167,7 @@ class Reach:
         elif kind is weakref.ref or kind is ContextVar:
             self._add((value() if kind is weakref.ref else value.get(None),), users)
         elif not issubclass(kind, _DEAD_ENDS):
+            self.waits |= users and issubclass(kind, _BETWEEN_THREADS)
             self._visit_librarys_object(value)
 
     def _visit_container(self, value: Any, users: bool) -> None:

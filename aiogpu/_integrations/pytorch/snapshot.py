@@ -35,7 +35,8 @@ class Snapshot:
 
     def __init__(self, reach: Reach, writes: bool) -> None:
         self._reach = reach
-        stored = reach.names if "setattr" in reach.names or not reach.complete else reach.stored
+        sets_any = not (reach.complete and reach.names.isdisjoint(("setattr", "__setattr__")))
+        stored = reach.names if sets_any else reach.stored
         contents = reach.has_foreign_model or any(shown_by(code).assigns for code in reach.code)
         contents = contents or not (reach.complete and reach.names.isdisjoint(CHANGE_CONTENTS))
         self.places: list[tuple[Any, str | None, bool]] = []
