@@ -80,6 +80,7 @@ class _Feeder(Generic[T]):
             task.add_done_callback(functools.partial(self._stop_after_failure, position))
             self.changed.set()
             del item
+            await asyncio.sleep(0)  # its task begins first, since the source may refill one buffer
 
     async def _handle(self, position: int, item: Any) -> T:
         try:

@@ -3,6 +3,7 @@
 import asyncio
 import itertools
 
+import numpy as np
 import pytest
 
 import aiogpu
@@ -29,6 +30,19 @@ async def test_results_come_in_order(source, count):
     assert [r async for r in aiogpu.map(double, source(count), limit=3)] == [
         *range(0, 2 * count, 2)
     ]
+
+
+async def test_a_source_may_refill_one_buffer():
+    def chunks():
+        buffer = np.zeros(1)
+        for n in range(4):
+            buffer[0] = n
+            yield buffer
+
+    async def echo(chunk):
+        return (await aiogpu.download(await aiogpu.upload(chunk)))[0]
+
+    assert [n async for n in aiogpu.map(echo, chunks())] == [0, 1, 2, 3]
 
 
 async def test_items_overlap_up_to_the_limit_and_hold_their_slot_while_the_device_works():
