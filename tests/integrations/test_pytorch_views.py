@@ -167,6 +167,13 @@ async def test_a_change_still_fails_code_that_had_the_real_object():
 
 
 @on_the_cpu
+async def test_a_failure_that_a_change_has_caused_names_the_change():
+    gate, texts = Gate(), ["a"]
+    with pytest.raises(aiogpu.KernelError, match="a list was changed"):
+        await gate.during(texts.clear, lambda: gate() or next(iter(texts)).upper())
+
+
+@on_the_cpu
 async def test_a_nested_cache_may_grow_but_not_change_an_answer():
     def predict(key):
         state["model"]()

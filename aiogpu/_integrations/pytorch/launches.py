@@ -81,9 +81,12 @@ class _Later:
                 turn.wait()
                 snapshot.take(self._late)
                 call.fn = functools.partial(snapshot.begin().call, call.fn)
-                with guard.in_a_call(()), modes.in_force():
-                    result = context.run(call.run)
-                call.writes.learn_of_objects(snapshot.check(queued.name))
+                try:
+                    with guard.in_a_call(()), modes.in_force():
+                        result = context.run(call.run)
+                finally:  # a change may be why it failed
+                    changed = snapshot.check(queued.name)
+                call.writes.learn_of_objects(changed)
                 if call.surprises and (is_shared or turn.overlaps_others(call.surprises)):
                     raise call.refusal(queued.name)
                 return result
