@@ -27,6 +27,7 @@ Shape: TypeAlias = int | tuple[int, ...]
 Ranges: TypeAlias = int | range | slice | tuple[int | range | slice, ...]
 
 _NOTHING = ()
+_observer = KERNEL_OBSERVER.get
 _OFTEN = 3  # launches of a plan, or new plans in a row, after which there is a shortcut
 
 
@@ -95,8 +96,7 @@ class Kernel(Plans):
 
             await diffuse(new, old, dt=0.1, ndrange=(range(1, n - 1), range(1, n - 1)))
         """
-        state = current_state(or_threads=True)
-        observer = KERNEL_OBSERVER.get()
+        state, observer = current_state(True), _observer()
         may_skip = observer is None and after is _NOTHING
         if may_skip and (shortcut := self._shortcut) is not None:
             bound = self._bind(args, kwargs) if kwargs or len(args) != self._arity else args

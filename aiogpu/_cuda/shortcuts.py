@@ -51,10 +51,9 @@ def shortcut(
         buffer, pointers = this_thread.arguments
         if (
             state.backend is not backend
-            or state.place.device != device
+            or state.place[0] != device
             or state.capture is not None
             or observers.tracer is not None
-            or backend.fault is not None
             or unqueued
             or (checked and state.user_streams)  # which the user may be capturing
             or (found := match(buffer, args, ndrange, group)) is None

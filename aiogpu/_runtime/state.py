@@ -10,6 +10,7 @@ from aiogpu._runtime import hazards, watchers
 from aiogpu._runtime.blocks import Owner, Segment, Use
 from aiogpu._runtime.capture import Capture
 from aiogpu._runtime.failures import Failures, Outcome
+from aiogpu._runtime.hazards import read_again
 from aiogpu._runtime.observers import Kind, observers
 from aiogpu._runtime.placement import Placement
 from aiogpu._runtime.places import in_generators
@@ -94,8 +95,10 @@ class State(Placement):
         ):
             segment = self.prepare()
         self.depth += 1  # before the marks are read: another thread clears one, then reads this
-        for block, _, write in uses:
+        for block, region, write in uses:
             if block.mark is not segment or (write and block.writer is not segment):
+                if not (write or region or self.user_streams) and read_again(block, segment):
+                    continue
                 try:
                     self.order(segment, uses)
                 except BaseException:
