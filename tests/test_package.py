@@ -169,6 +169,7 @@ def test_ctrl_c_does_not_wait_for_the_device():
             threading.Timer(0.05, os.kill, (os.getpid(), signal.SIGINT)).start()
             await latch
 
+        signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
         try:
             aiogpu.run(main())
         except KeyboardInterrupt:
