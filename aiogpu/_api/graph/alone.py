@@ -24,7 +24,12 @@ _turn = threading.RLock()  # a capture changes globals and patches CuPy, which t
 # A thread is not stopped where it may have a lock that the capture needs.
 _LOCKS_IN_ITS_OWN_CODE = ("threading.", "concurrent.")
 _LOCKS_AROUND_LIBRARIES = ("aiogpu.", "cupy.", "cupyx.")
-_LOCKS_AROUND_ANY_CODE = ("importlib.", "_frozen_importlib", "aiogpu._compiler.")
+_LOCKS_AROUND_ANY_CODE = (
+    "importlib.",
+    "_frozen_importlib",
+    "aiogpu._compiler.",
+    "aiogpu._cuda.graphs.",
+)
 _OURS = "aiogpu-"  # the names of threads that run none of the user's code
 _DEBUGGERS = ("debugpy.", "pydevd", "_pydev")  # whose threads serve a breakpoint
 
@@ -86,8 +91,10 @@ def _can_stop(innermost: FrameType) -> bool:
         return False
     stack = stack_of(innermost)
     for frame in stack:
-        is_a_job = frame.f_code.co_name == "call_in_thread"
-        if is_a_job or not is_library(frame.f_globals.get("__name__")):
+        code, module = frame.f_code, frame.f_globals.get("__name__")
+        if code.co_filename.startswith("<") and module not in sys.modules:
+            continue  # generated code, such as a named tuple's, is its caller's
+        if code.co_name == "call_in_thread" or not is_library(module):
             break
         if is_from(frame, _LOCKS_AROUND_LIBRARIES):
             return False

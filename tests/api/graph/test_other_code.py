@@ -241,6 +241,38 @@ async def test_a_capture_that_waits_for_a_thread_does_not_hang(xp, monkeypatch, 
     assert solver.state() == await expected(xp, id, 1)
 
 
+@pytest.mark.parametrize("inside", ["a call that keeps captures off", "generated code"])
+async def test_a_thread_is_not_stopped_where_the_capture_needs_it(xp, monkeypatch, inside):
+    @aiogpu.graph
+    async def double(x):
+        return x * 2
+
+    def dawdle():
+        begun.set()
+        for _ in range(30):
+            time.sleep(0.01)
+
+    def begin(made, original=recording.CudaRecording._begin):
+        with lock:
+            return original(made)
+
+    begun, lock = threading.Event(), threading.Lock()
+    work = recording.between_captures(dawdle)
+    if inside == "generated code":  # as a named tuple's constructor is, under a lock of CuPy's
+        names = {"__name__": "namedtuple_Place", "begun": begun, "time": time}
+        inner = eval("lambda: [begun.set(), *(time.sleep(0.01) for _ in range(30))]", names)
+        names = {"__name__": "cupy", "lock": lock, "inner": inner}
+        work = eval("lambda: (lock.acquire(), inner(), lock.release())", names)
+    x = xp.ones(4)
+    monkeypatch.setattr(alone, "PATIENCE", 1.0)
+    monkeypatch.setattr(recording.CudaRecording, "_begin", begin)
+    (thread := threading.Thread(target=work)).start()
+    begun.wait()
+    assert (await double(x)).get().tolist() == [2] * 4
+    thread.join()
+    assert double.stats.plain_runs == 0
+
+
 async def test_a_signals_handler_runs_after_the_capture(xp):
     def interrupt():
         if not raised:
