@@ -1,8 +1,11 @@
 """A function's code, with that of its lambdas, comprehensions and inner functions."""
 
 import functools
+import inspect
 from collections.abc import Iterator
 from types import CodeType
+
+RESUMABLE = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 
 
 def nested_codes(code: CodeType) -> Iterator[CodeType]:

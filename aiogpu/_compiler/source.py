@@ -20,7 +20,7 @@ from collections.abc import Iterator
 from types import CellType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple, TypeAlias
 
-from aiogpu._compiler.codes import names_in
+from aiogpu._compiler.codes import RESUMABLE, names_in
 from aiogpu._errors import KernelError
 from aiogpu._stdlib import is_standard
 
@@ -59,7 +59,7 @@ def find(code: CodeType, module: dict[str, Any]) -> Source:
     """The source of a function, given its code and its globals."""
     if code in _found:
         return _found[code]
-    if code.co_flags & (inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR):
+    if code.co_flags & RESUMABLE:
         raise Refusal(f"{code.co_name} must be a plain def, with no `yield` and no `async`")
     for text in _texts(code, module):
         candidates = _definitions(text).get(code.co_name, [])

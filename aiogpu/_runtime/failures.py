@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import inspect
 import threading
 from collections import OrderedDict
 from collections.abc import Callable, Iterable
@@ -11,12 +10,12 @@ from traceback import walk_stack, walk_tb
 from types import CoroutineType, TracebackType
 from typing import Any
 
+from aiogpu._compiler.codes import RESUMABLE
 from aiogpu._errors import logger
 from aiogpu._runtime.blocks import Segment
 from aiogpu._runtime.frames import is_from
 from aiogpu._runtime.streams import Event
 
-_RESUMABLE = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 _lock = threading.RLock()  # any thread may fail a launch
 
 
@@ -103,7 +102,7 @@ def _clear_our_frames(traceback: TracebackType | None) -> None:
     """They refer to the launch, and that cycle would leave its arrays to the collector."""
     callers = walk_stack(traceback.tb_frame) if traceback else ()
     for frame, _ in [*walk_tb(traceback), *callers]:
-        if is_from(frame, "aiogpu.") and not frame.f_code.co_flags & _RESUMABLE:
+        if is_from(frame, "aiogpu.") and not frame.f_code.co_flags & RESUMABLE:
             with contextlib.suppress(RuntimeError):  # it is still running
                 frame.clear()
 

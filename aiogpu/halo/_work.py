@@ -249,7 +249,7 @@ class _FunctionWork(Work):
                 # A write past the box is repeated for the next box, so it must give the same again.
                 for other, read in self._reads + reads * (effect.is_grown or not kernel):
                     meets = other is block and read.ones & effect.ones
-                    if meets and (effect.is_grown or self._layers_in(block, read)):
+                    if meets and (effect.is_grown or self._layers_in(read)):
                         self._shop.in_one_piece.add(self._identity)
                 self._writes.append((kernel, block, effect))
         self._reads += reads
@@ -260,11 +260,11 @@ class _FunctionWork(Work):
                 raise refusal(kernel, _TOO_SOON.format(f"kernel {writer}" if writer else "it"))
         super().check(kernel, block, read)
 
-    def _layers_in(self, block: Any, read: Effect) -> int:
+    def _layers_in(self, read: Effect) -> int:
         return (read.needs | read.carries) & self.layers.all * read.ones
 
     def _learn(self, block: Any, read: Effect) -> None:
-        layers = self._layers_in(block, read)
+        layers = self._layers_in(read)
         for _, other, write in self._writes if layers else ():
             layers &= ~write.clears if other is block else -1
         for name, (_, (other, ones), _) in self.inputs.items() if layers else ():

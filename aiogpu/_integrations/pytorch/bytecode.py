@@ -6,8 +6,7 @@ import itertools
 from types import CodeType, FrameType
 from typing import NamedTuple
 
-from aiogpu._compiler.codes import names_in, nested_codes
-from aiogpu._integrations.pytorch.handling import RESUMABLE
+from aiogpu._compiler.codes import RESUMABLE, names_in, nested_codes
 
 _COMPUTE_NAMES = {"__dict__", "attrgetter", "getattr", "globals", "methodcaller", "vars"}
 _RUN_TEXT = ("__import__", "eval", "exec")  # built-ins
@@ -31,7 +30,7 @@ class Shown(NamedTuple):
 
 @functools.lru_cache(4096)
 def shown_by(code: CodeType) -> Shown:
-    codes, names = list(nested_codes(code)), frozenset(names_in(code))
+    codes, names = list(nested_codes(code)), names_in(code)
     ops = [op for each in codes for op in dis.get_instructions(each)]
     constants = [const for each in codes for const in each.co_consts]
     keywords = {name for const in constants if type(const) is tuple for name in const}

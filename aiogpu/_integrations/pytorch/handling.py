@@ -3,11 +3,10 @@
 import dis
 import enum
 import functools
-import inspect
 from collections import defaultdict
 from types import CodeType
 
-from aiogpu._compiler.codes import nested_codes
+from aiogpu._compiler.codes import RESUMABLE, nested_codes
 
 CHANGE_CONTENTS = {
     *("add", "append", "appendleft", "clear", "discard", "extend", "insert", "move_to_end", "pop"),
@@ -16,7 +15,6 @@ CHANGE_CONTENTS = {
     *("__setitem__", "at", "copyto", "fill", "put", "putmask", "readinto", "shuffle"),
     *("difference_update", "extendleft", "intersection_update", "subtract"),
 }
-RESUMABLE = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 _LOADS = ("LOAD_ATTR", "LOAD_DEREF", "LOAD_FAST", "LOAD_GLOBAL", "LOAD_METHOD")
 _COMPREHENSIONS = ("<dictcomp>", "<genexpr>", "<listcomp>", "<setcomp>")
 _READ_A_CONTAINER = {"count", "get", "index", "items", "keys", "values"}
