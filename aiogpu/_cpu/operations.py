@@ -17,7 +17,7 @@ from aiogpu._cpu.memory import Block, running
 from aiogpu._cpu.refusals import SETTINGS
 from aiogpu._cpu.traits import FACTS, SOMETIMES_VIEWS, VIEWS_OF_MANY, Traits
 from aiogpu._errors import AiogpuError
-from aiogpu._runtime import hazards, watchers
+from aiogpu._runtime import filters, hazards, watchers
 from aiogpu._runtime.blocks import Use
 from aiogpu._runtime.current import current
 from aiogpu._runtime.failures import Outcome
@@ -28,7 +28,6 @@ LATER: Any = object()
 """Returned for a call that will give its launch a value when it has run."""
 _BRIEF_IF_MIXED = 4096  # elements
 _LONG_LIST = 64  # which no shape or list of axes is
-_FILTERS = {"convolve", "correlate"}
 
 
 class Operation:
@@ -82,11 +81,15 @@ class Operation:
             return self._view(state, call)
         if not watchers.exist:
             return self._compute(state, call, uses, written, launch, compute)
-        if traits.name in stencils.NAMES and watchers.among(use[0] for use in uses):
-            finish = stencils.heir(traits.name, args, kwargs, uses)
-            return finish(self._compute(state, call, uses, written, None, compute))
-        if traits.name in _FILTERS or (traits.scipys and _is_a_filter(self.function)):
-            watchers.tell(uses, reads_neighbours=True)
+        if watchers.among(use[0] for use in uses):
+            if traits.name in stencils.NAMES:
+                finish = stencils.heir(traits.name, args, kwargs, uses)
+                return finish(self._compute(state, call, uses, written, None, compute))
+            if traits.name in filters.NAMES and (trim := filters.heir(self.function, args, kwargs)):
+                heir = watchers.heir(uses)
+                return trim(heir(self._compute(state, call, uses, written, None, compute)))
+            if traits.scipys and _reads_neighbours(self.function):
+                watchers.tell(uses, watchers.UNBOUNDED)
         heir = watchers.heir(uses)
         return heir(self._compute(state, call, uses, written, launch, lambda: heir(compute())))
 
@@ -308,7 +311,7 @@ def _volume(value: Any) -> float:
     return abs(float(value)) if isinstance(value, int | float | np.integer | np.floating) else 1
 
 
-def _is_a_filter(function: Any) -> bool:
+def _reads_neighbours(function: Any) -> bool:
     return str(getattr(function, "__module__", "")).startswith(("scipy.ndimage", "scipy.signal"))
 
 

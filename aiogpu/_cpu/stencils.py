@@ -51,7 +51,7 @@ def heir(name: str, args: Any, kwargs: Any, uses: list[Use]) -> Callable[[Any], 
         passes = _PASSES[name](*args, **kwargs)
         reads = [use for each in passes for use in _uses(args[0], each.axis, each.reads, False)]
     except (TypeError, ValueError, IndexError, AttributeError):  # NumPy has the last word on those
-        watchers.tell(uses, reads_neighbours=True)
+        watchers.tell(uses, watchers.UNBOUNDED)
         return watchers.heir(uses)
     watchers.tell(reads)
     inherit = watchers.heir(reads or uses)

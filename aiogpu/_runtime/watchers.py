@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar
 
-from aiogpu._runtime.blocks import Block, Use, Watcher
+from aiogpu._runtime.blocks import Block, Reach, Use, Watcher
 
 T = TypeVar("T")
+UNBOUNDED: Reach = (math.inf,) * 3
 
 exist = False
 """Whether any block has had a watcher. Until then, each way into the tracker pays one test."""
@@ -27,11 +29,11 @@ def among(blocks: Iterable[Block | None]) -> Watcher | None:
     return None
 
 
-def tell(uses: Sequence[Use], reads_neighbours: bool = False) -> None:
+def tell(uses: Sequence[Use], reach: Reach = ()) -> None:
     """Of an operation that is about to be ordered. This raises if a watcher refuses it."""
     for block, _, _ in uses:
         if block.watcher is not None:
-            return block.watcher.hear(uses, reads_neighbours)
+            return block.watcher.hear(uses, reach)
 
 
 def partly(uses: Sequence[Use]) -> list[Use]:

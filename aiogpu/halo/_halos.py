@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 from aiogpu._compiler.ir import Plan
 from aiogpu._runtime import watchers
-from aiogpu._runtime.blocks import Block, Use
+from aiogpu._runtime.blocks import Block, Reach, Use
 from aiogpu._runtime.entries import Entry
 from aiogpu._runtime.footprints import uses_of
 from aiogpu._runtime.frames import is_from
@@ -20,7 +20,7 @@ from aiogpu._runtime.unseen import has_escaped
 from aiogpu._startup import runtime
 from aiogpu.halo._accesses import accesses_of
 from aiogpu.halo._branches import branches_of, checked
-from aiogpu.halo._layers import RIM, UNKNOWN, Growth, Layers
+from aiogpu.halo._layers import COLOURS, RIM, UNKNOWN, Growth, Layers
 from aiogpu.halo._partition import Ranges
 from aiogpu.halo._planes import Effect, Planes, Temporary, planes_of, temporary_of
 
@@ -40,12 +40,12 @@ class Halo(NamedTuple):
     planes: Planes
     state: int
 
-    def hear(self, uses: Sequence[Use], reads_neighbours: bool) -> None:
+    def hear(self, uses: Sequence[Use], reach: Reach) -> None:
         if (listener := KERNEL_OBSERVER.get()) is not None:
-            return listener.hear(uses, reads_neighbours)
+            return listener.hear(uses, reach)
         for _, region, write in uses:
-            if region or write or reads_neighbours:  # as most are not
-                return _OUTSIDE.hear(uses, reads_neighbours)
+            if region or write or reach:  # as most are not
+                return _OUTSIDE.hear(uses, reach)
 
     def launching(self, name: str, entry: Entry, addresses: Any, blocks: Any) -> Any:
         return _OUTSIDE.launching(name, entry, addresses, blocks)
@@ -55,10 +55,27 @@ class Halo(NamedTuple):
         for block, region, write in uses:
             halo = _halo(block)
             if halo and not write and halo.state > UNKNOWN and halo.planes.layers is layers:
-                for effect in halo.planes.of_array(_inside(block, region), False, None, False):
+                for effect in halo.planes.of_array(_inside(block, region), False, None, ()):
                     if halo.state & effect.carries:
                         stale.append((halo, effect))
         return functools.partial(_inherit, layers, stale)
+
+    def filtering(self, array: Any, reach: Reach) -> Callable[[Any], Any] | None:
+        """A filter makes up what lies beyond its array, so its outermost results are wrong."""
+        layers, part = self.planes.layers, self.planes.layers.part
+        if not layers.spans_the_cells(array.shape):
+            return None
+        reach = tuple(n if axis.divisible else 0 for n, axis in zip(reach, part.axes, strict=False))
+        for n, (size, cells) in enumerate(zip(array.shape, part.cells, strict=False)):
+            if reach[n] > (margin := (size - len(cells)) // 2):
+                raise refusal("", _TOO_FAR.format(reach[n], n, margin))
+        block, view = _view_of(array)
+        self.hear([(block, view, False)], reach)
+        margins = tuple((int(n), int(n)) for n in reach)
+        reads = self.planes.of_array(_inside(block, view), False, None, reach)
+        stale = self.planes.joined(self.state & sum(read.carries for read in reads))
+        stale = layers.moved(stale & layers.all, margins, ((0, 0),) * len(margins))
+        return functools.partial(_filtered, array.shape, margins, stale and stale | COLOURS)
 
 
 def put(block: Any, state: int) -> None:
@@ -67,8 +84,7 @@ def put(block: Any, state: int) -> None:
 
 def field_of(layers: Layers, array: Any, state: int = UNKNOWN) -> Field:
     """Watch an array. `state` is for a field that the grid has not met before."""
-    ((dtype, shape, strides, _),), (address,), (block,) = runtime().backend.describe((array,))
-    return _watch(layers, block, (address, shape, strides, dtype.itemsize), state)
+    return _watch(layers, *_view_of(array), state)
 
 
 def meet(layers: Layers, array: Any, is_staggered: bool) -> None:
@@ -104,8 +120,8 @@ class Listener:
     layers: Layers | None = None
     frame: Ranges | None = None
 
-    def hear(self, uses: Sequence[Use], reads_neighbours: bool) -> None:
-        self.apply("", self._of_arrays(uses, reads_neighbours))
+    def hear(self, uses: Sequence[Use], reach: Reach) -> None:
+        self.apply("", self._of_arrays(uses, reach))
 
     def launching(self, name: str, entry: Entry, addresses: Any, blocks: Any) -> Plan:
         assert entry.plan
@@ -146,16 +162,16 @@ class Listener:
         if others := [
             footprint for footprint in entry.footprints if footprint.position not in seen
         ]:
-            touches += self._of_arrays(uses_of(others, addresses, blocks), False)
+            touches += self._of_arrays(uses_of(others, addresses, blocks), ())
         return touches
 
-    def _of_arrays(self, uses: Sequence[Use], reads_neighbours: bool) -> list[Touch]:
+    def _of_arrays(self, uses: Sequence[Use], reach: Reach) -> list[Touch]:
         touches: list[Touch] = []
         for block, region, write in uses:
             if halo := _halo(block):
                 frame = self.frame if halo.planes.layers is self.layers else None
-                anywhere = reads_neighbours and (block, region, True) not in uses
-                for effect in halo.planes.of_array(_inside(block, region), write, frame, anywhere):
+                far = reach if reach and (block, region, True) not in uses else ()
+                for effect in halo.planes.of_array(_inside(block, region), write, frame, far):
                     touches.append((block, effect))
         if len(touches) > 1:
             return [(block, _shifted(block, effect, touches)) for block, effect in touches]
@@ -197,6 +213,10 @@ _SHARED = (
     "a field that another library may have written through its view: read them in a grid.step, "
     "or drop the view and call `await grid.update(field)`"
 )
+_TOO_FAR = (
+    "a field with a filter that reaches {:g} cells along axis {}, but has {} of the halo: "
+    "filter a whole field of a Grid with a larger `width`, or what `await grid.gather(field)` gives"
+)
 
 
 def refusal(kernel: str, subject: str) -> ValueError:
@@ -212,6 +232,11 @@ def refusal(kernel: str, subject: str) -> ValueError:
 
 def _halo(block: Block) -> Halo | None:
     return block.watcher  # type: ignore[return-value]
+
+
+def _view_of(array: Any) -> tuple[Any, Region]:
+    ((dtype, shape, strides, _),), (address,), (block,) = runtime().backend.describe((array,))
+    return block, (address, shape, strides, dtype.itemsize)
 
 
 def _inside(block: Block, region: Region | None) -> Region | None:
@@ -260,17 +285,27 @@ def _inherit(layers: Layers, stale: _Stale, result: Any) -> Any:
     backend = runtime().backend
     for array in result if type(result) in (tuple, list) else (result,):
         if backend.has_a_shape(array):
-            ((dtype, shape, strides, _),), (address,), (block,) = backend.describe((array,))
+            block, view = _view_of(array)
             if block.watcher is not None or array.nbytes != block.size:
                 continue
-            view = shape, strides, dtype.itemsize
-            if layers.fits(shape):
-                growth = layers.growth(tuple(map(range, shape))) if stale else ()
-                _watch(layers, block, (address, *view), UNKNOWN | _carried(layers, stale, growth))
-            elif stale and layers.spans_the_cells(shape):
-                planes = temporary_of(layers, (address - block.start(), *view))
+            if layers.fits(array.shape):
+                growth = layers.growth(tuple(map(range, array.shape))) if stale else ()
+                _watch(layers, block, view, UNKNOWN | _carried(layers, stale, growth))
+            elif stale and layers.spans_the_cells(array.shape):
+                planes = temporary_of(layers, _inside(block, view))
                 if state := _carried(layers, stale, ((layers.depth,) * 2,) * len(layers.shape)):
                     watchers.watch(block, _new(Halo, (planes, state)))
+    return result
+
+
+def _filtered(shape: tuple[int, ...], margins: Growth, stale: int, result: Any) -> Any:
+    """`stale` has the layers that a filter has computed from others that were out of date."""
+    if runtime().backend.has_a_shape(result) and result.shape == shape:
+        block, view = _view_of(result[tuple(slice(n, -n or None) for n, _ in margins)])
+        if halo := _halo(block):
+            halo.hear([(block, view, True)], ())
+            ones = sum(e.ones for e in halo.planes.of_array(_inside(block, view), True, None, ()))
+            put(block, block.watcher.state | stale * ones)
     return result
 
 

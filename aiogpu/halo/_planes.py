@@ -9,6 +9,7 @@ import operator
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
+from aiogpu._runtime.blocks import Reach
 from aiogpu._runtime.layouts import Region, bounds, overlap
 from aiogpu.halo._accesses import Access
 from aiogpu.halo._fields import stagger_of
@@ -86,11 +87,12 @@ class Planes:
         return wider, sum(one for one, _, _ in wider._within(view))
 
     def _of_array(
-        self, region: Region | None, write: bool, frame: Ranges | None, anywhere: bool
+        self, region: Region | None, write: bool, frame: Ranges | None, reach: Reach
     ) -> list[Effect]:
         """For array code. The `frame` is that of a step."""
         found: dict[tuple[Span, Stagger], int] = {}
-        is_strided = False
+        is_strided, ndim = False, len(self.layers.shape)
+        sides = tuple(ANYWHERE if n == math.inf else (int(n),) * 2 for n in reach[:ndim])
         for one, plane, stagger in self._within(region):
             box, steps = list(_box_in(plane, region)), _steps_in(plane, region)
             parities = tuple(
@@ -102,7 +104,7 @@ class Planes:
                     is_strided = True
                     if box[n].start < step > size - box[n].stop:  # a sample of it all
                         box[n] = range(size)
-            key = Span(tuple(box), (ANYWHERE if anywhere else None,) * len(box), parities), stagger
+            key = Span(tuple(box), sides or (None,) * ndim, parities), stagger
             found[key] = found.get(key, 0) | one
         points = sum(math.prod(map(len, key[0].box)) * n.bit_count() for key, n in found.items())
         fills = region is None or math.prod(region[1]) * region[3] >= points * self._planes[0][3]
@@ -195,7 +197,7 @@ class Temporary(Planes):
         self._plane = view[0], view[1][:ndim], view[2][:ndim], view[3]
 
     def _of_array(
-        self, region: Region | None, write: bool, frame: Ranges | None, anywhere: bool
+        self, region: Region | None, write: bool, frame: Ranges | None, reach: Reach
     ) -> list[Effect]:
         layers, box = self.layers, _box_in(self._plane, region)
         axes = zip(box, self._plane[1], strict=True)

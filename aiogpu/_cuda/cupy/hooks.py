@@ -36,6 +36,7 @@ from aiogpu._cuda.cupy.scopes import Scopes, current_stream
 from aiogpu._cuda.graphs.recording import between_captures
 from aiogpu._cuda.memory.allocator import Allocation
 from aiogpu._patches import Patches, Wrapper
+from aiogpu._runtime import filters
 
 
 class Hook(NamedTuple):
@@ -196,6 +197,16 @@ READERS = [
     Hook("cupyx.linalg.sparse._solve", "lschol", reading),
 ]
 
+# A grid has to know how far these reach.
+FILTERS = [
+    Hook("cupyx.scipy.ndimage._filters", filters.LINEAR_AND_RANK, operations.filtering),
+    Hook("cupyx.scipy.ndimage._morphology", filters.MORPHOLOGY, operations.filtering),
+    Hook("cupyx.scipy.signal._signaltools", filters.SIGNAL, operations.filtering),
+    Hook("cupyx.scipy.signal._savitzky_golay", "savgol_filter", operations.filtering),
+    Hook("cupy._math.misc", "convolve", operations.filtering),
+    Hook("cupy._statistics.correlation", "correlate", operations.filtering),
+]
+
 # Draws that overlap would repeat each other's numbers. `generators.LOCK` covers `RandomState`.
 GENERATORS = [
     Hook("cupy.random._bit_generator:_cuRANDGenerator", "__init__ random_raw", generators.drawing),
@@ -227,7 +238,8 @@ SETTINGS = [
 def table(
     context: Context, scopes: Scopes, memory: allocators.Allocators, patches: Patches
 ) -> Iterator[Hook]:
-    yield from KERNELS + COPIES + LIBRARIES + ADDRESSES + BINDINGS + READERS + GENERATORS + SETTINGS
+    yield from KERNELS + COPIES + LIBRARIES + ADDRESSES + BINDINGS + READERS
+    yield from FILTERS + GENERATORS + SETTINGS
     if int(os.environ.get("CUPY_ENABLE_UMP", "0")):
         for memory_type in ("cupy.cuda.memory:PooledMemory", f"{Allocation.__module__}:Allocation"):
             yield Hook(memory_type, "identity", operations.before_the_host_uses_it)

@@ -26,7 +26,7 @@ from aiogpu._cuda.cupy.arrays import (
 )
 from aiogpu._cuda.cupy.extents import ANYWHERE, RawLaunch, Span, extents
 from aiogpu._cuda.cupy.foreign import native
-from aiogpu._cuda.cupy.operations import run
+from aiogpu._cuda.cupy.operations import IN_A_FILTER, run
 from aiogpu._cuda.cupy.scopes import on_stream
 from aiogpu._cuda.cupy.signatures import argument
 from aiogpu._cuda.cupy.sources import Access
@@ -171,8 +171,9 @@ def _call(
             add_uses(uses, (value,), name == "out")
     if watchers.exist and (type(kernel) is not cupy.ufunc or "_where" in kwargs):
         uses = watchers.partly(uses)
-        if kernel.name.startswith(("cupyx_scipy_ndimage", "cupyx_scipy_signal")):
-            watchers.tell(uses, reads_neighbours=True)
+        is_scipys = kernel.name.startswith(("cupyx_scipy_ndimage", "cupyx_scipy_signal"))
+        if is_scipys and not IN_A_FILTER.get():
+            watchers.tell(uses, watchers.UNBOUNDED)
     return run(uses, original, given, kwargs, kwargs.get("stream"))
 
 

@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Sequence
+from contextvars import ContextVar
 from types import FrameType
 from typing import Any
 
@@ -19,10 +20,10 @@ from aiogpu._cuda.cupy.arrays import (
 )
 from aiogpu._cuda.cupy.scopes import on_stream
 from aiogpu._cuda.cupy.signatures import argument, parameters_of
-from aiogpu._cuda.cupy.states import find, is_outside, running
+from aiogpu._cuda.cupy.states import find, is_outside, is_the_users_call, running
 from aiogpu._cuda.memory.allocator import Allocation
 from aiogpu._patches import Function, Wrapper
-from aiogpu._runtime import watchers
+from aiogpu._runtime import filters, watchers
 from aiogpu._runtime.addresses import export
 from aiogpu._runtime.blocks import Use
 from aiogpu._runtime.current import current
@@ -30,6 +31,8 @@ from aiogpu._runtime.layouts import is_basic_index
 from aiogpu._runtime.unseen import escape
 
 _view = ndarray.__base__.__getitem__
+IN_A_FILTER = ContextVar("in_a_filter", default=False)
+"""Whether a grid has been told how far the running call reaches."""
 
 
 def run(
@@ -96,6 +99,22 @@ def making_a_likeness(original: Function) -> Function:
         if watchers.exist:
             add_uses(like, args[:1], True)
         return watchers.heir(like)(run((), original, args, kwargs))
+
+    return call
+
+
+def filtering(original: Function) -> Function:
+    """For one of SciPy's filters, whose kernels have hooks of their own."""
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        trim = watchers.exist and is_the_users_call() and filters.heir(original, args, kwargs)
+        if not trim:
+            return original(*args, **kwargs)
+        token = IN_A_FILTER.set(True)
+        try:
+            return trim(original(*args, **kwargs))
+        finally:
+            IN_A_FILTER.reset(token)
 
     return call
 
