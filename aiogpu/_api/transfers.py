@@ -130,7 +130,7 @@ def upload(host: Any, out: Any = None) -> Launch[Any]:
     uses = [] if out is None else _uses(state, "upload", out, source)
     memory = state.runtime.host
     behind = memory.parts is not None and _is_in_use(memory) and _is_due(memory, source)
-    if behind or source.nbytes > SMALL:
+    if behind or (source.nbytes > SMALL and not state.backend.copies_at_once(source, out)):
         arrays, is_safe = _to_hold(host, source)
         if is_safe or behind:
             held = _HeldUpload("upload", state)

@@ -21,6 +21,8 @@ from aiogpu._cuda.graphs.recording import CudaRecording
 from aiogpu._cuda.shortcuts import shortcut
 from aiogpu._cuda.stopwatch import CudaStopwatch
 from aiogpu._cuda.streams import PRIORITIES, CudaStream
+from aiogpu._cuda.transfers import pieces
+from aiogpu._cuda.transfers.pinned import is_pinned
 from aiogpu._cuda.transfers.routes import Transfers
 from aiogpu._errors import AiogpuError
 from aiogpu._runtime import watchers
@@ -28,6 +30,7 @@ from aiogpu._runtime.addresses import block_at
 from aiogpu._runtime.backend import Backend, Caller, Memory, Shortcut
 from aiogpu._runtime.blocks import Use
 from aiogpu._runtime.failures import Outcome
+from aiogpu._runtime.layouts import upload_layout
 from aiogpu._runtime.places import Place
 from aiogpu._runtime.streams import Stream, unfinished
 
@@ -127,6 +130,10 @@ class CudaBackend(Backend):
 
     def shortcut(self, *details: Any) -> Shortcut | None:
         return shortcut(self.context, *details)
+
+    def copies_at_once(self, host: HostArray, out: Any) -> bool:
+        source = host.T if upload_layout(host, out)[1] == "F" else host
+        return pieces.is_medium(source) and not is_pinned(host)
 
     def upload(
         self, state: Caller, outcome: Outcome, uses: list[Use], host: HostArray, out: Any, now: bool

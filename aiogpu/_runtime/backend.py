@@ -127,6 +127,10 @@ class Backend(ABC):
     ) -> None:
         """Queue several kernels, which are ordered as one with all of their `uses`."""
 
+    def copies_at_once(self, host: HostArray, out: Any) -> bool:
+        """Whether the loop should upload an array of more than `SMALL` bytes itself."""
+        return False
+
     @abstractmethod
     def upload(
         self, state: Caller, outcome: Outcome, uses: list[Use], host: HostArray, out: Any, now: bool

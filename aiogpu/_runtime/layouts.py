@@ -1,6 +1,7 @@
 """Questions about where an array's elements lie, which need none of their values."""
 
 import functools
+import mmap
 from types import SimpleNamespace
 from typing import Any, Literal, TypeAlias
 
@@ -32,6 +33,14 @@ def upload_layout(host: HostArray, out: Any) -> tuple[np.dtype[Any], Literal["C"
     """The dtype and order that `host` takes on the device."""
     flags = (host if out is None else out).flags
     return host.dtype.newbyteorder("="), "F" if flags.f_contiguous > flags.c_contiguous else "C"
+
+
+def is_mapped(host: HostArray) -> bool:
+    """Whether it lies in a file, so that to read it could mean waiting for a disk."""
+    base: object = host
+    while isinstance(base, np.ndarray | memoryview):
+        base = base.base if isinstance(base, np.ndarray) else base.obj
+    return isinstance(base, mmap.mmap)
 
 
 def addresses(start: int, shape: Any, strides: Any, itemsize: int) -> HostArray:

@@ -18,7 +18,7 @@ from tests.helpers import read, turns
 
 pytestmark = pytest.mark.usefixtures("installed")
 
-SIZE = 150_000
+SIZE = 530_000
 KEPT = {}
 
 

@@ -132,7 +132,7 @@ async def test_a_structure_is_one_launch(xp):
 
 
 async def test_dlpack_in_host_memory():
-    for size in (4, 1 << 18):
+    for size in (4, 1 << 20):
         source = np.ones(size)
         delay(SLOW)
         queued = aiogpu.upload(Foreign(source))

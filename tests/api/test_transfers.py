@@ -15,7 +15,8 @@ from tests.helpers import SLOW, cancel, fill_slowly, old_array, promptly, read, 
 pytestmark = pytest.mark.usefixtures("installed")
 
 LARGE = 700_001  # float64 elements: several pieces for the threads
-SIZES = [4, LARGE]
+MEDIUM = 300_001  # several pieces for the loop itself, on a GPU
+SIZES = [4, MEDIUM, LARGE]
 DTYPES = [*"?bBhHiIqQefdFD"]
 
 
@@ -62,7 +63,7 @@ async def check_round_trip(host):
     assert back.shape == np.shape(host)
 
 
-@pytest.mark.parametrize("width", [5, 300_001])
+@pytest.mark.parametrize("width", [5, 50_001, 300_001])
 async def test_every_layout(width):
     for layout in LAYOUTS.values():
         await check_round_trip(layout(sample(width)))
@@ -88,7 +89,7 @@ async def test_a_memory_mapped_file(size, tmp_path):
     np.testing.assert_array_equal(out, np.arange(size))
 
 
-@pytest.mark.parametrize("width", [5, 100_001])
+@pytest.mark.parametrize("width", [5, 50_001, 100_001])
 async def test_every_layout_of_out(width, xp):
     views = [lambda a: a, lambda a: a.T, lambda a: a[:, ::2, 1:]]
     for on_host, on_device in itertools.product(views, repeat=2):
@@ -225,7 +226,7 @@ async def test_results_do_not_share_memory():
 
 @pytest.mark.softgpu
 @pytest.mark.backends("cuda")
-@pytest.mark.parametrize("size", [4, 30_000, LARGE])
+@pytest.mark.parametrize("size", [4, 30_000, MEDIUM, LARGE])
 async def test_copies_use_pinned_memory_and_never_the_default_stream(size):
     """Pageable memory would block the loop, and the default stream would hold up every task."""
 

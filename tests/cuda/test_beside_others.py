@@ -56,7 +56,7 @@ async def test_a_task_waits_while_another_thread_captures(xp):
 
 
 async def test_tasks_and_threads_work_while_another_thread_captures(xp):
-    large = np.ones(1 << 19)  # which threads stage
+    large = np.ones(1 << 20)  # which threads stage
     with global_capture(xp.cuda.runtime):
         await asyncio.gather(small_job(), small_job())
         x = await aiogpu.upload(large)
@@ -89,7 +89,7 @@ async def test_four_tasks_call_a_new_kernel_together(xp, device):
 @pytest.mark.devices(2)
 @pytest.mark.parametrize(("memory_on", "stream_on"), [(0, 0), (0, 1), (1, 1), (1, 0)])
 async def test_a_foreign_array_and_its_stream_may_be_on_any_device(xp, memory_on, stream_on):
-    from aiogpu._cuda.transfers.routes import memcpyAsync  # which no hook sees
+    from aiogpu._cuda.transfers.pieces import memcpyAsync  # which no hook sees
 
     runtime, ones = xp.cuda.runtime, aiogpu.empty_pinned(4)
     ones[:] = 1

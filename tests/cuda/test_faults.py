@@ -45,7 +45,7 @@ async def fault_with_waiters(set_fault):
         lambda: aiogpu.launch(culprit),
         aiogpu.synchronize,
         lambda: aiogpu.download(x, out=np.empty(x.shape)),
-        lambda: aiogpu.upload(np.ones(1 << 18)),
+        lambda: aiogpu.upload(np.ones(1 << 20)),
         lambda: turns(1),  # then the task's end waits
     ]
     tasks = [asyncio.create_task(stalled(wait)) for wait in waits]

@@ -63,7 +63,7 @@ async def test_small_arrays_that_are_dropped_in_a_later_step(xp):
 
 
 async def test_a_large_upload_beside_many_arrays(xp):
-    x, host = xp.empty(1 << 18), np.ones(1 << 18)
+    x, host = xp.empty(1 << 20), np.ones(1 << 20)
 
     async def upload():
         await aiogpu.upload(host, out=x)

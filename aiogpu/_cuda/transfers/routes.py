@@ -1,6 +1,6 @@
 """Copies between host and device. Each takes the first of three routes that fits.
 
-1. A small array goes through a pinned buffer, which the loop's thread fills or empties.
+1. An array of up to a few MiB goes through a pinned buffer, which the loop fills or empties.
 2. Pinned memory in the right layout is copied by the stream itself.
 3. Anything else is work for threads.
 """
@@ -12,15 +12,16 @@ from typing import Any
 import cupy
 import numpy as np
 from cupy.cuda import runtime
-from cupy.cuda.runtime import memcpyAsync  # from before it is hooked
 
 from aiogpu._compiler.ir import HostArray
 from aiogpu._cuda.cupy.arrays import add_uses, data_of
 from aiogpu._cuda.cupy.scopes import on_device
 from aiogpu._cuda.deferring import defer, queueing, would_block
-from aiogpu._cuda.host_work import Callback, ThreadWork, conflicts, unfinished
+from aiogpu._cuda.host_work import ThreadWork, conflicts, unfinished
 from aiogpu._cuda.streams import CudaStream
+from aiogpu._cuda.transfers import pieces
 from aiogpu._cuda.transfers.copiers import Copiers
+from aiogpu._cuda.transfers.pieces import queue_copy
 from aiogpu._cuda.transfers.pinned import Lease, PinnedPool, address, is_pinned
 from aiogpu._runtime.backend import SMALL, Caller
 from aiogpu._runtime.blocks import Use
@@ -50,12 +51,14 @@ class Transfers:
         is_plain = out is not None and out._c_contiguous
         dtype, order = (out.dtype, "C") if is_plain else upload_layout(host, out)
         source = host.T if order == "F" else host
-        keep: object
-        if not host.size:
+        keep: Any
+        if not (nbytes := host.nbytes):
             keep, pointer = None, 0
-        elif now and (lease := self._stage(stream, host.nbytes)):
-            keep, pointer = lease, lease.address
-            lease.view(source.shape, dtype)[...] = source
+        elif now and nbytes <= SMALL and (keep := self._stage(stream, nbytes)):
+            pointer = keep.address
+            keep.view(source.shape, dtype)[...] = source
+        elif now and pieces.is_medium(source) and (keep := self._stage(stream, nbytes)):
+            pointer = None  # it is staged as it goes
         elif not now and _is_direct(stream, source, write=False):
             keep, pointer = source, address(source)
         else:
@@ -69,13 +72,17 @@ class Transfers:
             array = outcome.value = (
                 cupy.ndarray(host.shape, dtype, None, None, order) if out is None else out
             )
-            if out is None or is_plain or (target := out.T if order == "F" else out)._c_contiguous:
-                _copy(stream, data_of(array).ptr, pointer, host.nbytes)
-            else:
-                landing = cupy.empty(target.shape, dtype)
-                _copy(stream, data_of(landing).ptr, pointer, host.nbytes)
-                cupy.copyto(target, landing)
+            is_dense = (
+                out is None or is_plain or (target := out.T if order == "F" else out)._c_contiguous
+            )
+            landing = array if is_dense else cupy.empty(target.shape, dtype)
             stream.reclaimer.hold(outcome.segment, keep)
+            if pointer is None:
+                pieces.upload(stream, data_of(landing).ptr, keep, source)
+            else:
+                queue_copy(stream, data_of(landing).ptr, pointer, nbytes)
+            if not is_dense:
+                cupy.copyto(target, landing)
         except _FAILURES as error:
             outcome.fail(error)
         finally:
@@ -114,7 +121,7 @@ class Transfers:
             add_uses(uses, (array,), False)
             stream: Any = state.begin(uses)
             try:
-                _copy(stream, data_of(landing).ptr, data_of(array).ptr, array.nbytes)
+                queue_copy(stream, data_of(landing).ptr, data_of(array).ptr, array.nbytes)
                 if out is not None:
                     cupy.copyto(out, landing)
                 outcome.value = landing if out is None else out
@@ -135,7 +142,7 @@ class Transfers:
                 return self.download(state, outcome, list(uses), array, host)
             state.begin(uses)
             try:
-                _copy(stream, target, source, nbytes)
+                queue_copy(stream, target, source, nbytes)
                 stream.reclaimer.hold(outcome.segment, host)
             except _FAILURES as error:
                 outcome.fail(error)
@@ -150,8 +157,6 @@ class Transfers:
         self.results.close()
 
     def _stage(self, stream: CudaStream, nbytes: int) -> Lease | None:
-        if nbytes > SMALL:
-            return None
         if lease := self.staging.lease(nbytes, grow=False):
             return lease
         stream.reclaimer.let_go()
@@ -209,17 +214,18 @@ class Transfers:
         else:
             direct = target if target is not None and _is_direct(stream, target, True) else None
         if direct is not None:
-            _copy(stream, address(direct), data_of(source).ptr, nbytes)
+            queue_copy(stream, address(direct), data_of(source).ptr, nbytes)
             stream.reclaimer.hold(outcome.segment, direct)
-        elif lease := self._stage(stream, nbytes):
-            _copy(stream, lease.address, data_of(source).ptr, nbytes)
-            if target is None:
-                outcome.value, lease.staged = lease, lease.view(shape, dtype)
-                stream.reclaimer.hold(outcome.segment, lease)
-                return
-            work = Callback(stream.record(), lambda: np.copyto(target, lease.view(shape, dtype)))
-            work.host, work.writes_host = out, True
-            stream.add_host_work(work)
+        elif target is None and nbytes <= SMALL and (lease := self._stage(stream, nbytes)):
+            queue_copy(stream, lease.address, data_of(source).ptr, nbytes)
+            outcome.value, lease.staged = lease, lease.view(shape, dtype)
+            stream.reclaimer.hold(outcome.segment, lease)
+        elif (
+            target is not None
+            and (nbytes <= SMALL or pieces.is_medium(target))
+            and (lease := self._stage(stream, nbytes))
+        ):
+            pieces.download(stream, target, lease, data_of(source).ptr)
         else:
             try:
                 # Later work may change the array before the threads get to it.
@@ -265,8 +271,3 @@ def _is_direct(stream: CudaStream, host: HostArray, write: bool) -> bool:
     """Whether the stream itself can copy to or from this memory."""
     is_plain = host.flags.c_contiguous and host.dtype.isnative
     return is_plain and is_pinned(host) and not conflicts(stream.host_progress, host, write)
-
-
-def _copy(stream: CudaStream, target: int, source: int, nbytes: int) -> None:
-    if nbytes:
-        memcpyAsync(target, source, nbytes, runtime.memcpyDefault, stream.ptr)

@@ -218,7 +218,7 @@ def test_a_program_without_threads_of_its_own_is_not_stepped():
             return x + x
 
         async def main():
-            await double(await aiogpu.upload(numpy.ones(300_000)))
+            await double(await aiogpu.upload(numpy.ones(600_000)))
             assert double.stats.captures == 1
 
         alone.stepping = None

@@ -1,0 +1,58 @@
+"""Copies that the loop's own thread makes through a pinned buffer.
+
+The device moves one piece while the host copies another.
+"""
+
+import functools
+
+import numpy as np
+from cupy.cuda.runtime import memcpyAsync, memcpyDefault  # from before it is hooked
+
+from aiogpu._compiler.ir import HostArray
+from aiogpu._cuda.host_work import Callback
+from aiogpu._cuda.streams import CudaStream
+from aiogpu._cuda.transfers.pinned import Lease
+from aiogpu._runtime.backend import SMALL
+from aiogpu._runtime.layouts import is_mapped
+
+MEDIUM = 4 << 20  # bytes. Up to here, the trip to a thread costs about as much as the copy
+PIECE = 1 << 20
+_BYTE = np.dtype("B")
+
+
+def is_medium(host: HostArray) -> bool:
+    """Whether a plain `memcpy` of it takes no longer than a task may keep the loop."""
+    is_plain = host.flags.c_contiguous and host.dtype.isnative
+    return host.nbytes <= MEDIUM and is_plain and not is_mapped(host)
+
+
+def upload(stream: CudaStream, target: int, lease: Lease, host: HostArray) -> None:
+    for offset, piece, staged in _cut(host, lease):
+        staged[...] = piece
+        queue_copy(stream, target + offset, lease.address + offset, piece.nbytes)
+
+
+def download(stream: CudaStream, host: HostArray, lease: Lease, source: int) -> None:
+    """Each piece is copied out by whoever first sees that it has arrived."""
+    for offset, piece, staged in _cut(host, lease):
+        queue_copy(stream, lease.address + offset, source + offset, piece.nbytes)
+        work = Callback(stream.record(), functools.partial(_unstage, piece, staged, lease))
+        work.host, work.writes_host = piece, True
+        stream.add_host_work(work)
+
+
+def queue_copy(stream: CudaStream, target: int, source: int, nbytes: int) -> None:
+    if nbytes:
+        memcpyAsync(target, source, nbytes, memcpyDefault, stream.ptr)
+
+
+def _cut(host: HostArray, lease: Lease) -> list[tuple[int, HostArray, HostArray]]:
+    """Each piece has its offset, its part of the array, and its part of the lease."""
+    if host.nbytes <= SMALL:  # which may have any layout
+        return [(0, host, lease.view(host.shape, host.dtype.newbyteorder("=")))]
+    flat, staged = np.asarray(host).reshape(-1).view(_BYTE), lease.view((host.nbytes,), _BYTE)
+    return [(n, flat[n : n + PIECE], staged[n : n + PIECE]) for n in range(0, flat.size, PIECE)]
+
+
+def _unstage(host: HostArray, staged: HostArray, keep: Lease) -> None:
+    np.copyto(host, staged)
