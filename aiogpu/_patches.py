@@ -58,6 +58,9 @@ class Patches:
         def forward(*args: Any, _wrapped: Any = None, **kwargs: Any) -> Any:
             return _wrapped(*args, **kwargs)
 
+        async def awaiting(*args: Any, _wrapped: Any = None, **kwargs: Any) -> Any:
+            return await _wrapped(*args, **kwargs)
+
         def assign(code: object, defaults: object) -> None:
             function.__code__, function.__kwdefaults__ = code, defaults
 
@@ -65,7 +68,8 @@ class Patches:
         names, closure = function.__globals__, function.__closure__
         original = FunctionType(code, names, None, function.__defaults__, closure)
         original.__kwdefaults__ = defaults
-        forwarding = forward.__code__.replace(co_freevars=code.co_freevars)  # these must agree
+        stand_in = awaiting if inspect.iscoroutinefunction(function) else forward
+        forwarding = stand_in.__code__.replace(co_freevars=code.co_freevars)  # these must agree
         assign(forwarding, {"_wrapped": wrapper(original)})
         self._undo.append(lambda: assign(code, defaults))
 

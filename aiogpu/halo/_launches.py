@@ -123,7 +123,4 @@ def launch(name: str, queue: Callable[..., None], *args: Any) -> Event:
 
 def run(name: str, uses: list[Use], calls: list[KernelCall]) -> Event:
     """The same for some kernels."""
-    state = current_state()
-    queued: aiogpu.Launch[None] = aiogpu.Launch(name, state)
-    state.launch_told(queued, "launch", state.backend.run_all, uses, calls)
-    return queued.event
+    return launch(name, current_state().backend.run_all, uses, calls)

@@ -143,7 +143,7 @@ class Planes:
         layers, cells = self.layers, frame or self.layers.part.cells
         box = spans[0].box
         growth = layers.growth(box, frame)
-        colours = _union(span.colours() for span in spans)
+        colours = union(span.colours() for span in spans)
         if not write:
             reads = [layers.of_read(span, stagger, frame) for span in spans]
             needs, carries, sides = zip(*reads, strict=True)
@@ -151,9 +151,9 @@ class Planes:
                 False,
                 ones,
                 box,
-                needs=_union(needs) * ones,
+                needs=union(needs) * ones,
                 colours=0 if colours == COLOURS else colours * ones,
-                carries=_union(carries) * ones,
+                carries=union(carries) * ones,
                 growth=growth,
                 sides=sides[-1],
             )
@@ -217,7 +217,7 @@ planes_of = functools.lru_cache(256)(Planes)
 temporary_of = functools.lru_cache(256)(Temporary)
 
 
-def _union(masks: Iterable[int]) -> int:
+def union(masks: Iterable[int]) -> int:
     return functools.reduce(operator.or_, masks)
 
 

@@ -1,7 +1,5 @@
 """Before a step, updates the halos that it reads if any rank has changed what they copy."""
 
-import functools
-import operator
 from collections.abc import Awaitable, Callable
 from typing import Any, TypeAlias
 
@@ -10,6 +8,7 @@ from aiogpu._mpi.votes import Vote
 from aiogpu._runtime.capture import refuse_in_a_graph
 from aiogpu.halo._halos import clear, flags_of
 from aiogpu.halo._layers import RIM, SPANNED, WRAP, WRAP_ALONE
+from aiogpu.halo._planes import union
 from aiogpu.halo._work import Work
 
 Stencil: TypeAlias = dict[object, int]
@@ -56,7 +55,7 @@ class Refresher:
         for name, (array, field, _) in work.inputs.items():
             if all(name in theirs for theirs in everybodys):
                 states = zip(*(theirs[name] for theirs in everybodys), strict=True)
-                flags, needs = (functools.reduce(operator.or_, each) for each in states)
+                flags, needs = map(union, states)
                 joined[name], work.inputs[name] = (flags, needs), (array, field, needs)
         await _refresh(joined, work, update)
 

@@ -13,8 +13,8 @@ from traceback import walk_stack
 from types import ModuleType
 from typing import Any
 
+import anyio.to_thread
 import torch
-from anyio._backends._asyncio import AsyncIOBackend
 from torch import nn
 
 from aiogpu._integrations.pytorch import guard
@@ -47,9 +47,9 @@ def install() -> None:
     wrap(torch._C.ScriptFunction, "__call__", _before(_wait_for_all))
     wrap(torch._C.ScriptMethod, "__call__", _before(_wait_for_all))
     patches.when_imported(["torch._dynamo.eval_frame"], functools.partial(_hook_dynamo, patches))
-    # The guard is a thread's own, so a call takes it along. anyio's is behind all of its API.
-    wrap(ThreadPoolExecutor, "submit", lambda submit: _handing_over(submit, 1))
-    wrap(AsyncIOBackend, "run_sync_in_worker_thread", lambda run: _handing_over(run, 0))
+    # The guard is a thread's own, so a call takes it along.
+    wrap(ThreadPoolExecutor, "submit", _submitting)
+    patches.wrap_in_place(anyio.to_thread.run_sync, _running_sync)
     wrap(threading.Thread, "start", _before(_guard_a_thread))
 
 
@@ -107,15 +107,18 @@ def _hook_dynamo(patches: Patches, module: ModuleType) -> None:
         patches.wrap(module, "_callback_from_stance", _before(enter))
 
 
-def _handing_over(submit: Function, position: int) -> Function:
-    def hooked(*args: Any, **kwargs: Any) -> Any:
-        if guard.queued and len(args) > position:
-            before = guard.in_calls.get(threading.get_ident())
-            call = functools.partial(_guarded, before, args[position])
-            args = (*args[:position], call, *args[position + 1 :])
-        return submit(*args, **kwargs)
+def _submitting(submit: Function) -> Function:
+    return lambda pool, fn, /, *args, **kwargs: submit(pool, _with_the_guard(fn), *args, **kwargs)
 
-    return hooked
+
+def _running_sync(run_sync: Function) -> Function:
+    return lambda func, *args, **options: run_sync(_with_the_guard(func), *args, **options)
+
+
+def _with_the_guard(fn: Function) -> Function:
+    if not guard.queued:
+        return fn
+    return functools.partial(_guarded, guard.in_calls.get(threading.get_ident()), fn)
 
 
 def _guarded(before: Any, fn: Function, /, *args: Any, **kwargs: Any) -> Any:
@@ -131,5 +134,4 @@ def _guarded(before: Any, fn: Function, /, *args: Any, **kwargs: Any) -> Any:
 
 def _guard_a_thread(thread: threading.Thread) -> None:
     if not is_from(sys._getframe(2), _POOLS):  # whose calls are guarded one by one
-        before = guard.in_calls.get(threading.get_ident())
-        thread.run = functools.partial(_guarded, before, thread.run)  # type: ignore[method-assign]
+        thread.run = _with_the_guard(thread.run)  # type: ignore[method-assign]
