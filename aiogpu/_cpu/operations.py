@@ -77,8 +77,11 @@ class Operation:
             uses += [(block, None, True) for block in call.states]
         if self.own_use:
             uses.append(self.own_use)
+        creates = traits.name in watchers.CREATION and watchers.adopters
         if not uses and (call.foreign or not self._is_worth_queueing(call, launch)):
-            return self._view(state, call)
+            return watchers.offer(self._view(state, call)) if creates else self._view(state, call)
+        if creates:
+            return watchers.offer(self._compute(state, call, uses, written, None, compute))
         if not watchers.exist:
             return self._compute(state, call, uses, written, launch, compute)
         if watchers.among(use[0] for use in uses):

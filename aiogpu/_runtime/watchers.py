@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import weakref
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar
 
@@ -13,6 +14,20 @@ UNBOUNDED: Reach = (math.inf,) * 3
 
 exist = False
 """Whether any block has had a watcher. Until then, each way into the tracker pays one test."""
+adopters: dict[int, Callable[[Any], bool]] = {}
+"""For each live grid, a function that watches a new array if it has the shape of a field."""
+CREATION = ("empty", "full", "ones", "zeros")
+
+
+def add_adopter(grid: object, adopt: Callable[[Any], bool]) -> None:
+    adopters[id(grid)] = adopt
+    weakref.finalize(grid, adopters.pop, id(grid))
+
+
+def offer(array: T) -> T:
+    """Give what one of `CREATION` has made to the newest grid that it fits."""
+    any(adopt(array) for adopt in reversed(list(adopters.values())))
+    return array
 
 
 def watch(block: Block, watcher: Watcher | None) -> None:

@@ -1,5 +1,6 @@
 """`halo.Grid`."""
 
+import functools
 import operator
 import os
 from collections.abc import Callable, Coroutine, Iterable, Sequence
@@ -13,6 +14,7 @@ from aiogpu import mpi  # noqa: F401  # which starts MPI
 from aiogpu._mpi.meetings import team_of
 from aiogpu._mpi.reductions import Reduction
 from aiogpu._mpi.world import MPI, communicator
+from aiogpu._runtime import watchers
 from aiogpu.halo import _boxes, _checkpoints, _fields, _halos, _walls, _whole
 from aiogpu.halo._layers import layers_of
 from aiogpu.halo._partition import Axis, Box, Stagger, as_box, split
@@ -90,6 +92,7 @@ class Grid:
         self.local_shape = part.shape(part.centred)
         self.offset = _boxes.offset(part)
         self._stepper = Stepper(self._layers, team)
+        watchers.add_adopter(self, functools.partial(_halos.adopt, self._layers))
 
     def __repr__(self) -> str:
         return f"<Grid {self.shape} in {' x '.join(map(str, self.parts))} parts, rank {self.rank}>"

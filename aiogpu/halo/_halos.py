@@ -32,6 +32,8 @@ _Stale: TypeAlias = "list[tuple[Halo, Effect]]"
 """Reads that pass layers which are out of date on to their result."""
 
 _new = tuple.__new__
+_LIBRARIES = ("aiogpu.", "cupy.", "cupyx.", "numpy.", "scipy.")
+_ON_THE_WAY = ("aiogpu._api.launch.", "aiogpu._cpu.", "aiogpu._cuda.", "aiogpu._runtime.")
 
 
 class Halo(NamedTuple):
@@ -85,6 +87,18 @@ def put(block: Any, state: int) -> None:
 def field_of(layers: Layers, array: Any, state: int = UNKNOWN) -> Field:
     """Watch an array. `state` is for a field that the grid has not met before."""
     return _watch(layers, *_view_of(array), state)
+
+
+def adopt(layers: Layers, array: Any) -> bool:
+    """Watch the user's new array. In one dimension, a table may happen to be as long as a field."""
+    if not (array.ndim == len(layers.shape) > 1 and layers.fits(array.shape)):
+        return False
+    frame = sys._getframe(1)
+    while frame.f_back and is_from(frame, _ON_THE_WAY):
+        frame = frame.f_back
+    if not is_from(frame, _LIBRARIES):
+        field_of(layers, array)
+    return True
 
 
 def meet(layers: Layers, array: Any, is_staggered: bool) -> None:
@@ -222,7 +236,7 @@ _TOO_FAR = (
 def refusal(kernel: str, subject: str) -> ValueError:
     """It names the user's line that is running."""
     frame = sys._getframe(1)
-    while frame.f_back and is_from(frame, ("aiogpu.", "cupy.", "cupyx.", "numpy.", "scipy.")):
+    while frame.f_back and is_from(frame, _LIBRARIES):
         frame = frame.f_back
     file, line = frame.f_code.co_filename, frame.f_lineno
     reader = f"kernel {kernel}" if kernel else "array code"

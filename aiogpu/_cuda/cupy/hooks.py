@@ -36,7 +36,7 @@ from aiogpu._cuda.cupy.scopes import Scopes, current_stream
 from aiogpu._cuda.graphs.recording import between_captures
 from aiogpu._cuda.memory.allocator import Allocation
 from aiogpu._patches import Patches, Wrapper
-from aiogpu._runtime import filters
+from aiogpu._runtime import filters, watchers
 
 
 class Hook(NamedTuple):
@@ -159,7 +159,7 @@ BINDINGS = [
 
 # Python code that takes `x.data`, which would count as a write. These rows only add overlap.
 READERS = [
-    Hook("cupy._creation.basic", "zeros", using_no_elements),
+    Hook("cupy._creation.basic", " ".join(watchers.CREATION), operations.creating),
     Hook(
         "cupy._creation.basic",
         "empty_like zeros_like ones_like full_like",

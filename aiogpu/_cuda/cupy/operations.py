@@ -91,6 +91,17 @@ def using_no_elements(original: Function) -> Function:
     return lambda *args, **kwargs: run((), original, args, kwargs)
 
 
+def creating(original: Function) -> Function:
+    """What has the shape of a grid's field is a field. `zeros` takes its new array's address."""
+    create = using_no_elements(original) if original.__name__ == "zeros" else original
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        array = create(*args, **kwargs)
+        return watchers.offer(array) if watchers.adopters else array
+
+    return call
+
+
 def making_a_likeness(original: Function) -> Function:
     """`zeros_like` and its kin use no elements either. What is like a grid's field is a field."""
 

@@ -156,10 +156,24 @@ async def check_what_is_computed_from_a_stale_field_is_stale():
             made = made if isinstance(made, xp.ndarray) else await made
             with refused() if is_stale else contextlib.nullcontext():
                 by_views(grid.owned, new, made)
-    for like in (xp.zeros_like(new), xp.empty_like(new), xp.ones_like(new)):
+    for like in (
+        xp.zeros_like(new),
+        xp.empty_like(new),
+        xp.ones_like(new),
+        xp.zeros(grid.local_shape),
+        xp.empty(new.shape, "f", order="F"),
+        xp.full(shape=list(new.shape), fill_value=2),
+        await aiogpu.launch(xp.ones, new.shape),
+    ):
         like[grid.owned] = 1
         with refused():
             by_views(grid.owned, new, like)
+        await grid.update(like)
+        by_views(grid.owned, new, like)
+    large = Grid((300, 600))  # on the CPU, its arrays are filled in a thread
+    (ones := xp.ones(large.local_shape))[large.owned] = 2
+    with refused():
+        ones[2:] - ones[:-2]
 
 
 async def check_a_write_of_all_of_a_field_makes_it_fresh():
