@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 
 from aiogpu._compiler.ir import HostArray
-from aiogpu._runtime.layouts import is_mapped
+from aiogpu._runtime.layouts import is_mapped, owner_of
 
 _SAMPLES = 128
 _holds: Counter[int] = Counter()  # by the id of each array that we made read-only
@@ -44,11 +44,6 @@ class ReadOnly:
                         del _holds[id(array)]
                         with _unlocked(array):
                             array.flags.writeable = True
-
-
-def owner_of(host: HostArray) -> HostArray:
-    """The array that it is a view of, or else itself."""
-    return _chain(host)[-1]
 
 
 def is_constant(host: HostArray) -> bool:

@@ -21,11 +21,11 @@ from typing import Any
 import numpy as np
 
 from aiogpu._api.assignments import assigned_near
-from aiogpu._api.host_arrays import is_constant, owner_of
+from aiogpu._api.host_arrays import is_constant
 from aiogpu._compiler.codes import names_in
 from aiogpu._compiler.ir import HostArray
 from aiogpu._runtime.frames import is_from
-from aiogpu._runtime.layouts import addresses, overlap, region_of
+from aiogpu._runtime.layouts import addresses, overlap, owner_of, region_of
 from aiogpu._stdlib import is_standard
 
 _BYTES_FOR_A_VISIT = 2048  # copying this many takes about as long as looking at one object

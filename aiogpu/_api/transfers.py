@@ -27,12 +27,12 @@ from aiogpu._asyncio.tasks import TaskState
 from aiogpu._compiler.ir import HostArray, Layout
 from aiogpu._errors import AiogpuError
 from aiogpu._runtime import hazards
-from aiogpu._runtime.backend import SMALL, Later
+from aiogpu._runtime.backend import SMALL, Later, is_medium
 from aiogpu._runtime.blocks import Block, Segment, Use, conflicts
 from aiogpu._runtime.capture import refuse_in_a_graph
 from aiogpu._runtime.failures import Outcome
 from aiogpu._runtime.footprints import uses_of, whole
-from aiogpu._runtime.layouts import region_of
+from aiogpu._runtime.layouts import region_of, upload_layout
 from aiogpu._runtime.state import State
 from aiogpu._startup import runtime
 
@@ -113,8 +113,8 @@ def upload(host: Any, out: Any = None) -> Launch[Any]:
 
     `host` is a NumPy array in any layout or byte order, a list of numbers, an array with DLPack,
     or nested dicts, lists, tuples and dataclasses of those. Up to 1 MiB is copied at once. A
-    larger NumPy array is read-only until the launch is done, also if an await is cancelled, and so
-    are the task's views of it. ::
+    larger NumPy array may be read-only until the launch is done, also if an await is cancelled, and
+    so may the task's views of it. ::
 
         x = await aiogpu.upload(np.load("signal.npy", mmap_mode="r"))
     """
@@ -130,7 +130,7 @@ def upload(host: Any, out: Any = None) -> Launch[Any]:
     uses = [] if out is None else _uses(state, "upload", out, source)
     memory = state.runtime.host
     behind = memory.parts is not None and _is_in_use(memory) and _is_due(memory, source)
-    if behind or (source.nbytes > SMALL and not state.backend.copies_at_once(source, out)):
+    if behind or (source.nbytes > SMALL and not _is_quick(state, source, out)):
         arrays, is_safe = _to_hold(host, source)
         if is_safe or behind:
             held = _HeldUpload("upload", state)
@@ -259,6 +259,12 @@ def _uses(state: TaskState, call: str, array: Any, host: Any) -> list[Use]:
     if array.nbytes == blocks[0].size:
         return [(blocks[0], None, up)]
     return uses_of([whole(0, kind, up)], addresses, blocks)
+
+
+def _is_quick(state: TaskState, host: HostArray, out: Any) -> bool:
+    """Whether the loop had better copy it itself. The device reads pinned memory sooner still."""
+    source = host.T if upload_layout(host, out)[1] == "F" else host
+    return is_medium(source) and not state.backend.is_pinned(host)
 
 
 def _to_hold(host: Any, source: HostArray) -> tuple[list[HostArray], bool]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import atexit
 import contextlib
 import functools
+import math
 import os
 import threading
 import weakref
@@ -30,12 +31,16 @@ from aiogpu._runtime import watchers
 from aiogpu._runtime.backend import Backend, Caller, KernelCall, Memory
 from aiogpu._runtime.blocks import Use
 from aiogpu._runtime.failures import Outcome
-from aiogpu._runtime.layouts import upload_layout
+from aiogpu._runtime.layouts import owner_of, upload_layout
 from aiogpu._runtime.places import Place
 from aiogpu._runtime.state import State
 from aiogpu._runtime.streams import unfinished
 
 _backends: weakref.WeakSet[CpuBackend] = weakref.WeakSet()
+
+
+class _Pinned(np.ndarray[Any, Any]):
+    """Ordinary memory, which transfers treat as they would pinned memory on a GPU."""
 
 
 class CpuBackend(Backend):
@@ -66,7 +71,10 @@ class CpuBackend(Backend):
         running.device = device
 
     def empty_pinned(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> HostArray:
-        return np.empty(shape, dtype)
+        return np.ndarray(shape, dtype, _Pinned(math.prod(shape) * dtype.itemsize, np.uint8))
+
+    def is_pinned(self, host: HostArray) -> bool:
+        return isinstance(owner_of(host), _Pinned)
 
     def memory(self) -> Memory:
         # A queued job holds its arrays, so nothing that is dropped is still in use.

@@ -21,7 +21,6 @@ from aiogpu._cuda.graphs.recording import CudaRecording
 from aiogpu._cuda.shortcuts import shortcut
 from aiogpu._cuda.stopwatch import CudaStopwatch
 from aiogpu._cuda.streams import PRIORITIES, CudaStream
-from aiogpu._cuda.transfers import pieces
 from aiogpu._cuda.transfers.pinned import is_pinned
 from aiogpu._cuda.transfers.routes import Transfers
 from aiogpu._errors import AiogpuError
@@ -30,7 +29,6 @@ from aiogpu._runtime.addresses import block_at
 from aiogpu._runtime.backend import Backend, Caller, Memory, Shortcut
 from aiogpu._runtime.blocks import Use
 from aiogpu._runtime.failures import Outcome
-from aiogpu._runtime.layouts import upload_layout
 from aiogpu._runtime.places import Place
 from aiogpu._runtime.streams import Stream, unfinished
 
@@ -60,6 +58,7 @@ class CudaBackend(Backend):
     xp = cupy
     describe = staticmethod(arrays.describe)
     block_at = staticmethod(block_at)
+    is_pinned = staticmethod(is_pinned)
     build = staticmethod(kernels.build)
     run = staticmethod(kernels.run)
     run_all = staticmethod(kernels.run_all)
@@ -130,10 +129,6 @@ class CudaBackend(Backend):
 
     def shortcut(self, *details: Any) -> Shortcut | None:
         return shortcut(self.context, *details)
-
-    def copies_at_once(self, host: HostArray, out: Any) -> bool:
-        source = host.T if upload_layout(host, out)[1] == "F" else host
-        return pieces.is_medium(source) and not is_pinned(host)
 
     def upload(
         self, state: Caller, outcome: Outcome, uses: list[Use], host: HostArray, out: Any, now: bool

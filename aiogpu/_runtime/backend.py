@@ -10,6 +10,7 @@ from aiogpu._compiler.ir import HostArray, Plan
 from aiogpu._errors import DeviceError
 from aiogpu._runtime.blocks import Block, Segment, Use
 from aiogpu._runtime.failures import Outcome
+from aiogpu._runtime.layouts import is_mapped
 from aiogpu._runtime.places import Place
 from aiogpu._runtime.recording import Recording
 from aiogpu._runtime.stopwatch import Stopwatch
@@ -17,6 +18,14 @@ from aiogpu._runtime.streams import Event, Stream
 
 SMALL = 1 << 20
 """Bytes that the loop's thread copies in about 0.1 ms."""
+MEDIUM = 4 << 20
+"""Up to here, a plain copy takes about as long as the trip to a thread, or one turn of the loop."""
+
+
+def is_medium(host: HostArray) -> bool:
+    """Whether it is no larger than that, and a plain `memcpy` will do."""
+    is_plain = host.flags.c_contiguous and host.dtype.isnative
+    return host.nbytes <= MEDIUM and is_plain and not is_mapped(host)
 
 
 class Memory(NamedTuple):
@@ -127,10 +136,6 @@ class Backend(ABC):
     ) -> None:
         """Queue several kernels, which are ordered as one with all of their `uses`."""
 
-    def copies_at_once(self, host: HostArray, out: Any) -> bool:
-        """Whether the loop should upload an array of more than `SMALL` bytes itself."""
-        return False
-
     @abstractmethod
     def upload(
         self, state: Caller, outcome: Outcome, uses: list[Use], host: HostArray, out: Any, now: bool
@@ -155,6 +160,9 @@ class Backend(ABC):
     @abstractmethod
     def build(self, plan: Plan, device: int) -> None:
         """Compile a kernel, blocking."""
+
+    @abstractmethod
+    def is_pinned(self, host: HostArray) -> bool: ...
 
     @abstractmethod
     def empty_pinned(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> HostArray: ...

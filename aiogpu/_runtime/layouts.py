@@ -35,12 +35,17 @@ def upload_layout(host: HostArray, out: Any) -> tuple[np.dtype[Any], Literal["C"
     return host.dtype.newbyteorder("="), "F" if flags.f_contiguous > flags.c_contiguous else "C"
 
 
+def owner_of(host: HostArray) -> HostArray:
+    """The array that it is a view of, or else itself."""
+    while isinstance(host.base, np.ndarray):
+        host = host.base
+    return host
+
+
 def is_mapped(host: HostArray) -> bool:
     """Whether it lies in a file, so that to read it could mean waiting for a disk."""
-    base: object = host
-    while isinstance(base, np.ndarray | memoryview):
-        base = base.base if isinstance(base, np.ndarray) else base.obj
-    return isinstance(base, mmap.mmap)
+    memory = owner_of(host).base
+    return isinstance(memory.obj if isinstance(memory, memoryview) else memory, mmap.mmap)
 
 
 def addresses(start: int, shape: Any, strides: Any, itemsize: int) -> HostArray:

@@ -233,9 +233,9 @@ class TestThreads:
 
 
 class TestHostArrays:
-    @pytest.mark.parametrize("pinned", [False, True])
-    async def test_each_upload_has_the_buffers_value_at_its_call(self, pinned):
-        buffer, uploads = (aiogpu.empty_pinned if pinned else np.empty)(8), []
+    @pytest.mark.parametrize(("pinned", "size"), [(False, 8), (True, 8), (False, 500_000)])
+    async def test_each_upload_has_the_buffers_value_at_its_call(self, pinned, size):
+        buffer, uploads = (aiogpu.empty_pinned if pinned else np.empty)(size), []
         delay(SLOW)
         for n in range(4):
             buffer[:] = n
@@ -245,7 +245,7 @@ class TestHostArrays:
     @pytest.mark.parametrize("part", [..., slice(1, None)])
     @pytest.mark.parametrize("pinned", [False, True])
     async def test_a_large_buffer_is_read_only_until_then(self, pinned, part):
-        buffer = (aiogpu.empty_pinned if pinned else np.empty)(150_000)
+        buffer = (aiogpu.empty_pinned if pinned else np.empty)(150_000 if pinned else 530_000)
         buffer[:] = 1
         view = buffer[part]
         with Latch():
@@ -259,7 +259,7 @@ class TestHostArrays:
 
     @pytest.mark.parametrize("make", [np.empty, aiogpu.empty_pinned])
     async def test_a_download_may_follow_it_into_the_buffer(self, xp, make):
-        buffer, twos = make(300_000), xp.full(300_000, 2.0)
+        buffer, twos = make(600_000), xp.full(600_000, 2.0)
         buffer[:] = 1
         with Latch():
             queued, back = aiogpu.upload(buffer), download(twos, out=buffer)
@@ -267,7 +267,7 @@ class TestHostArrays:
         assert (await back == 2).all() and await read(await queued) == 1
 
     async def test_a_large_buffer_that_cannot_be_locked_is_copied_at_once(self):
-        buffer = bytearray(1_200_000)
+        buffer = bytearray(5_000_000)
         with Latch():
             queued = aiogpu.upload(buffer)
             buffer[:] = b"\1" * len(buffer)

@@ -13,17 +13,9 @@ from aiogpu._cuda.host_work import Callback
 from aiogpu._cuda.streams import CudaStream
 from aiogpu._cuda.transfers.pinned import Lease
 from aiogpu._runtime.backend import SMALL
-from aiogpu._runtime.layouts import is_mapped
 
-MEDIUM = 4 << 20  # bytes. Up to here, the trip to a thread costs about as much as the copy
 PIECE = 1 << 20
 _BYTE = np.dtype("B")
-
-
-def is_medium(host: HostArray) -> bool:
-    """Whether a plain `memcpy` of it takes no longer than a task may keep the loop."""
-    is_plain = host.flags.c_contiguous and host.dtype.isnative
-    return host.nbytes <= MEDIUM and is_plain and not is_mapped(host)
 
 
 def upload(stream: CudaStream, target: int, lease: Lease, host: HostArray) -> None:

@@ -23,7 +23,7 @@ from aiogpu._cuda.transfers import pieces
 from aiogpu._cuda.transfers.copiers import Copiers
 from aiogpu._cuda.transfers.pieces import queue_copy
 from aiogpu._cuda.transfers.pinned import Lease, PinnedPool, address, is_pinned
-from aiogpu._runtime.backend import SMALL, Caller
+from aiogpu._runtime.backend import SMALL, Caller, is_medium
 from aiogpu._runtime.blocks import Use
 from aiogpu._runtime.failures import Outcome
 from aiogpu._runtime.layouts import upload_layout
@@ -57,7 +57,7 @@ class Transfers:
         elif now and nbytes <= SMALL and (keep := self._stage(stream, nbytes)):
             pointer = keep.address
             keep.view(source.shape, dtype)[...] = source
-        elif now and pieces.is_medium(source) and (keep := self._stage(stream, nbytes)):
+        elif now and is_medium(source) and (keep := self._stage(stream, nbytes)):
             pointer = None  # it is staged as it goes
         elif not now and _is_direct(stream, source, write=False):
             keep, pointer = source, address(source)
@@ -222,7 +222,7 @@ class Transfers:
             stream.reclaimer.hold(outcome.segment, lease)
         elif (
             target is not None
-            and (nbytes <= SMALL or pieces.is_medium(target))
+            and (nbytes <= SMALL or is_medium(target))
             and (lease := self._stage(stream, nbytes))
         ):
             pieces.download(stream, target, lease, data_of(source).ptr)

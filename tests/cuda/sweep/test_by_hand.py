@@ -197,7 +197,7 @@ def names(xp):
     from cupyx.scipy import fft, fftpack, linalg, ndimage, signal, sparse, special
 
     from aiogpu._cuda.cupy.arrays import data_of
-    from aiogpu._cuda.transfers.routes import memcpyAsync
+    from aiogpu._cuda.transfers.pieces import memcpyAsync
     from aiogpu._runtime.addresses import export
 
     def pointer(array):
