@@ -91,7 +91,7 @@ class Operation:
             if traits.name in filters.NAMES and (trim := filters.heir(self.function, args, kwargs)):
                 heir = watchers.heir(uses)
                 return trim(heir(self._compute(state, call, uses, written, None, compute)))
-            if traits.scipys and _reads_neighbours(self.function):
+            if traits.name == "roll" or (traits.scipys and _reads_neighbours(self.function)):
                 watchers.tell(uses, watchers.UNBOUNDED)
         heir = watchers.heir(uses)
         return heir(self._compute(state, call, uses, written, launch, lambda: heir(compute())))

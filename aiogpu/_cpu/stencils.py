@@ -19,15 +19,6 @@ class _Pass(NamedTuple):
     result: int = 0
 
 
-def _roll(a: Any, shift: Any, axis: Any = None) -> list[_Pass]:
-    pairs = np.broadcast(shift, 0 if axis is None and a.ndim == 1 else axis)
-    return [
-        _Pass(n, [slice(-k) if k > 0 else slice(-k, None)], slice(k, None) if k > 0 else slice(k))
-        for k, n in pairs
-        if k
-    ]
-
-
 def _diff(a: Any, n: int = 1, axis: int = -1, *_: Any, **__: Any) -> list[_Pass]:
     return [_Pass(axis, [slice(n, None), slice(-n or None)], None)]
 
@@ -38,7 +29,6 @@ def _gradient(f: Any, *_: Any, axis: Any = None, **__: Any) -> list[_Pass]:
 
 
 _PASSES: dict[str, Callable[..., list[_Pass]]] = {
-    "roll": _roll,
     "diff": _diff,
     "gradient": _gradient,
 }

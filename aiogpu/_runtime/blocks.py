@@ -13,8 +13,8 @@ from aiogpu._runtime.streams import Event, Stream
 
 Use: TypeAlias = tuple["Block", Region | None, bool]
 """A block, the part of it that an operation touches (None for all), and whether it writes."""
-Reach: TypeAlias = tuple[float, ...]
-"""For each axis, how far from an element an operation reads. Empty for one that is elementwise."""
+Reach: TypeAlias = tuple[tuple[Any, Any], ...]
+"""For each axis, how far below and above an element an operation reads. Empty if it does not."""
 Latest: TypeAlias = dict[Stream, "Segment"]
 """A stream's work is in order, so only its latest use of some memory matters."""
 
@@ -42,7 +42,6 @@ class Watcher(Protocol):
 
     def hear(self, uses: Sequence[Use], reach: Reach) -> None: ...
     def heir(self, uses: Sequence[Use]) -> Callable[[Any], Any]: ...
-    def filtering(self, array: Any, reach: Reach) -> Callable[[Any], Any] | None: ...
 
     def launching(self, name: str, entry: Any, addresses: Any, blocks: Any) -> Any:
         """Takes the place of `hear` for a kernel, and gives the plan to launch."""

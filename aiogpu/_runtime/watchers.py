@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 from aiogpu._runtime.blocks import Block, Reach, Use, Watcher
 
 T = TypeVar("T")
-UNBOUNDED: Reach = (math.inf,) * 3
+UNBOUNDED: Reach = ((math.inf, math.inf),) * 3
 
 exist = False
 """Whether any block has had a watcher. Until then, each way into the tracker pays one test."""

@@ -14,11 +14,13 @@ from aiogpu import mpi  # noqa: F401  # which starts MPI
 from aiogpu._mpi.meetings import team_of
 from aiogpu._mpi.reductions import Reduction
 from aiogpu._mpi.world import MPI, communicator
-from aiogpu._runtime import watchers
-from aiogpu.halo import _boxes, _checkpoints, _fields, _halos, _walls, _whole
+from aiogpu._runtime import filters, watchers
+from aiogpu.halo import _boxes, _checkpoints, _fields, _filtering, _halos, _walls, _whole
 from aiogpu.halo._layers import layers_of
 from aiogpu.halo._partition import Axis, Box, Stagger, as_box, split
 from aiogpu.halo._stepping import Stepper
+
+filters.listener = _filtering.hear
 
 
 class Grid:

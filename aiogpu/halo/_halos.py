@@ -20,7 +20,7 @@ from aiogpu._runtime.unseen import has_escaped
 from aiogpu._startup import runtime
 from aiogpu.halo._accesses import accesses_of
 from aiogpu.halo._branches import branches_of, checked
-from aiogpu.halo._layers import COLOURS, RIM, UNKNOWN, Growth, Layers
+from aiogpu.halo._layers import RIM, UNKNOWN, Growth, Layers
 from aiogpu.halo._partition import Ranges
 from aiogpu.halo._planes import Effect, Planes, Temporary, planes_of, temporary_of
 
@@ -62,23 +62,6 @@ class Halo(NamedTuple):
                         stale.append((halo, effect))
         return functools.partial(_inherit, layers, stale)
 
-    def filtering(self, array: Any, reach: Reach) -> Callable[[Any], Any] | None:
-        """A filter makes up what lies beyond its array, so its outermost results are wrong."""
-        layers, part = self.planes.layers, self.planes.layers.part
-        if not layers.spans_the_cells(array.shape):
-            return None
-        reach = tuple(n if axis.divisible else 0 for n, axis in zip(reach, part.axes, strict=False))
-        for n, (size, cells) in enumerate(zip(array.shape, part.cells, strict=False)):
-            if reach[n] > (margin := (size - len(cells)) // 2):
-                raise refusal("", _TOO_FAR.format(reach[n], n, margin))
-        block, view = _view_of(array)
-        self.hear([(block, view, False)], reach)
-        margins = tuple((int(n), int(n)) for n in reach)
-        reads = self.planes.of_array(_inside(block, view), False, None, reach)
-        stale = self.planes.joined(self.state & sum(read.carries for read in reads))
-        stale = layers.moved(stale & layers.all, margins, ((0, 0),) * len(margins))
-        return functools.partial(_filtered, array.shape, margins, stale and stale | COLOURS)
-
 
 def put(block: Any, state: int) -> None:
     block.watcher = _new(Halo, (block.watcher[0], state))
@@ -86,7 +69,7 @@ def put(block: Any, state: int) -> None:
 
 def field_of(layers: Layers, array: Any, state: int = UNKNOWN) -> Field:
     """Watch an array. `state` is for a field that the grid has not met before."""
-    return _watch(layers, *_view_of(array), state)
+    return _watch(layers, *view_of(array), state)
 
 
 def adopt(layers: Layers, array: Any) -> bool:
@@ -126,6 +109,16 @@ def clear(field: Field, flags: int = -1) -> None:
     planes, state = block.watcher
     if state:
         put(block, state & ~((flags & (1 << planes.layers.size) - 1) * ones))
+
+
+def read_of(array: Any) -> tuple[Halo, list[Effect], Ranges]:
+    """What a read of a watched array meets, and the cells or the step's box that it is for."""
+    block, view = view_of(array)
+    listener: Any = KERNEL_OBSERVER.get() or _OUTSIDE
+    planes = block.watcher.planes
+    frame = listener.frame if listener.layers is planes.layers else None
+    effects = planes.of_array(_inside(block, view), False, frame, ())
+    return block.watcher, effects, frame or planes.layers.part.cells
 
 
 class Listener:
@@ -227,10 +220,6 @@ _SHARED = (
     "a field that another library may have written through its view: read them in a grid.step, "
     "or drop the view and call `await grid.update(field)`"
 )
-_TOO_FAR = (
-    "a field with a filter that reaches {:g} cells along axis {}, but has {} of the halo: "
-    "filter a whole field of a Grid with a larger `width`, or what `await grid.gather(field)` gives"
-)
 
 
 def refusal(kernel: str, subject: str) -> ValueError:
@@ -248,7 +237,7 @@ def _halo(block: Block) -> Halo | None:
     return block.watcher  # type: ignore[return-value]
 
 
-def _view_of(array: Any) -> tuple[Any, Region]:
+def view_of(array: Any) -> tuple[Any, Region]:
     ((dtype, shape, strides, _),), (address,), (block,) = runtime().backend.describe((array,))
     return block, (address, shape, strides, dtype.itemsize)
 
@@ -299,28 +288,23 @@ def _inherit(layers: Layers, stale: _Stale, result: Any) -> Any:
     backend = runtime().backend
     for array in result if type(result) in (tuple, list) else (result,):
         if backend.has_a_shape(array):
-            block, view = _view_of(array)
+            block, view = view_of(array)
             if block.watcher is not None or array.nbytes != block.size:
                 continue
             if layers.fits(array.shape):
                 growth = layers.growth(tuple(map(range, array.shape))) if stale else ()
                 _watch(layers, block, view, UNKNOWN | _carried(layers, stale, growth))
             elif stale and layers.spans_the_cells(array.shape):
-                planes = temporary_of(layers, _inside(block, view))
-                if state := _carried(layers, stale, ((layers.depth,) * 2,) * len(layers.shape)):
-                    watchers.watch(block, _new(Halo, (planes, state)))
+                ends = ((layers.depth,) * 2,) * len(layers.shape)
+                if state := _carried(layers, stale, ends):
+                    watch_a_temporary(layers, state, array)
     return result
 
 
-def _filtered(shape: tuple[int, ...], margins: Growth, stale: int, result: Any) -> Any:
-    """`stale` has the layers that a filter has computed from others that were out of date."""
-    if runtime().backend.has_a_shape(result) and result.shape == shape:
-        block, view = _view_of(result[tuple(slice(n, -n or None) for n, _ in margins)])
-        if halo := _halo(block):
-            halo.hear([(block, view, True)], ())
-            ones = sum(e.ones for e in halo.planes.of_array(_inside(block, view), True, None, ()))
-            put(block, block.watcher.state | stale * ones)
-    return result
+def watch_a_temporary(layers: Layers, state: int, array: Any) -> Any:
+    block, view = view_of(array)
+    watchers.watch(block, _new(Halo, (temporary_of(layers, _inside(block, view)), state)))
+    return array
 
 
 def _shifted(block: Any, read: Effect, touches: list[Touch]) -> Effect:

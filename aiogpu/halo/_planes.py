@@ -92,7 +92,7 @@ class Planes:
         """For array code. The `frame` is that of a step."""
         found: dict[tuple[Span, Stagger], int] = {}
         is_strided, ndim = False, len(self.layers.shape)
-        sides = tuple(ANYWHERE if n == math.inf else (int(n),) * 2 for n in reach[:ndim])
+        sides = tuple(ANYWHERE if math.inf in ends else ends for ends in reach[:ndim])
         for one, plane, stagger in self._within(region):
             box, steps = list(_box_in(plane, region)), _steps_in(plane, region)
             parities = tuple(
@@ -207,8 +207,12 @@ class Temporary(Planes):
         )
         if write:
             return [Effect(True, 1, (), growth=growth, clears=0 if region else layers.all)]
-        lengths = zip(growth, box, layers.part.cells, strict=True)
-        needs = layers.within(n if len(r) == len(cells) else (0, 0) for n, r, cells in lengths)
+        landing = []  # on owned cells, from a view as long as those or, if padded, as a field
+        for n, (axis, cells) in enumerate(zip(layers.part.axes, layers.part.cells, strict=True)):
+            is_a_field = len(box[n]) == layers.shape[n] < self._plane[1][n]
+            skipped = 0 if len(box[n]) == len(cells) else axis.width if is_a_field else layers.depth
+            landing.append((growth[n][0] - skipped, growth[n][1] - skipped))
+        needs = layers.within(landing)
         ends = layers.within(growth)
         return [Effect(False, 1, (), needs, carries=ends | layers.as_ghosts(ends), growth=growth)]
 

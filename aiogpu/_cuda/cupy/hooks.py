@@ -203,6 +203,9 @@ FILTERS = [
     Hook("cupyx.scipy.ndimage._morphology", filters.MORPHOLOGY, operations.filtering),
     Hook("cupyx.scipy.signal._signaltools", filters.SIGNAL, operations.filtering),
     Hook("cupyx.scipy.signal._savitzky_golay", "savgol_filter", operations.filtering),
+    Hook("cupyx.scipy.ndimage._interpolation", "shift", operations.filtering),
+    Hook("cupy._manipulation.rearrange", "roll", operations.filtering),
+    Hook("cupy._padding.pad", "pad", operations.filtering),
     Hook("cupy._math.misc", "convolve", operations.filtering),
     Hook("cupy._statistics.correlation", "correlate", operations.filtering),
 ]

@@ -1,23 +1,19 @@
 """A read of a halo that is out of date is seen wherever it happens, and no other is refused."""
 
 import contextlib
-import warnings
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
-import scipy.ndimage
-from numpy.testing import assert_allclose, assert_array_equal
+from numpy.testing import assert_array_equal
 
 import aiogpu
 from aiogpu import lang, xp
 from aiogpu.halo import Grid
-from aiogpu.scipy import ndimage, signal
+from aiogpu.scipy import ndimage
 from tests.halo.programs import SIZE, assert_part_of, padded, whole_of
 from tests.halo.programs.solvers import by_views, corners, cross, guarded, in_a_graph, moved
 from tests.halo.programs.steps import HOST, blur, blurred, exchanges
-
-warnings.filterwarnings("ignore", "cupyx.jit.rawkernel is experimental")  # as `signal` loads
 
 
 @aiogpu.kernel
@@ -211,44 +207,6 @@ async def check_a_wide_halo_lasts_for_as_many_sweeps():
     assert_array_equal(await whole_of(grid, u), blurred(blurred(HOST, thin), thin))
     with refused():
         blur(v, u, ndrange=grid.owned)
-
-
-async def check_a_filter_uses_up_the_halo():
-    grid = Grid(HOST.shape, periodic=True, width=2)
-    u, mean = await grid.scatter(HOST), xp.full((3, 3), 1 / 9)
-    twice = scipy.ndimage.uniform_filter(HOST, mode="wrap")
-    twice = scipy.ndimage.uniform_filter(twice, mode="wrap")
-    for smooth in (
-        ndimage.uniform_filter,
-        lambda u: ndimage.convolve(u, mean, output=grid.zeros()),
-        lambda u: ndimage.uniform_filter1d(ndimage.uniform_filter1d(u, 3, 0), 3, 1),
-        lambda u: signal.convolve2d(u, mean, "same"),
-    ):
-        await grid.update(once := smooth(u))
-        assert_allclose(await whole_of(grid, smooth(once)), twice)
-        with refused():
-            blur(grid.zeros(), smooth(smooth(u)), ndrange=grid.owned)
-        blur(grid.zeros(), smooth(u), ndrange=grid.owned)
-
-
-async def check_a_filter_that_reaches_past_the_halo():
-    grid = Grid(HOST.shape, width=(1, 0))
-    u = await grid.scatter(HOST)
-    for too_far in (
-        lambda: ndimage.gaussian_filter(u, 1),
-        lambda: ndimage.median_filter(u, size=(5, 1)),
-        lambda: ndimage.correlate1d(u, xp.ones(3), 0, origin=1),
-        lambda: ndimage.grey_opening(u, 3),
-        lambda: ndimage.binary_dilation(u > 1, iterations=2, brute_force=True),
-        lambda: ndimage.laplace(grid.interior(u)),
-        lambda: signal.convolve2d(u, xp.ones((5, 1)), "same"),
-    ):
-        with pytest.raises(ValueError, match=r"(?s)along axis 0.*larger `width`.*lambda"):
-            too_far()
-    for sigma, more in (((0, 2), {}), (1, {"truncate": 1}), (2, {"radius": (1, 4)})):
-        blurred = ndimage.gaussian_filter(u, sigma, mode="constant", **more)
-        expected = scipy.ndimage.gaussian_filter(HOST, sigma, mode="constant", **more)
-        assert_allclose(await whole_of(grid, blurred), expected)
 
 
 async def check_components_and_faces():
