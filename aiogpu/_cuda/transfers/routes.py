@@ -76,7 +76,6 @@ class Transfers:
                 out is None or is_plain or (target := out.T if order == "F" else out)._c_contiguous
             )
             landing = array if is_dense else cupy.empty(target.shape, dtype)
-            stream.reclaimer.hold(outcome.segment, keep)
             if pointer is None:
                 pieces.upload(stream, data_of(landing).ptr, keep, source)
             else:
@@ -86,6 +85,7 @@ class Transfers:
         except _FAILURES as error:
             outcome.fail(error)
         finally:
+            stream.reclaimer.hold(outcome.segment, keep)
             state.end()
 
     def download(
