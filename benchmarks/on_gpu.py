@@ -155,8 +155,8 @@ def chains():
 
 
 def transfers():
-    for size, count in ((256 << 20, 4), (24 << 20, 10), (700 << 10, 100), (4 << 10, 500)):
-        host = np.ones(size, np.uint8)
+    for kib in (4, 100, 700, 3 << 10, 6 << 10, 24 << 10, 256 << 10):
+        host, count = np.ones(size := kib << 10, np.uint8), min(max(200_000 // kib, 4), 500)
 
         def timing(call, host=host, count=count):
             async def main():

@@ -14,7 +14,8 @@ from aiogpu._cuda.streams import CudaStream
 from aiogpu._cuda.transfers.pinned import Lease
 from aiogpu._runtime.backend import SMALL
 
-PIECE = 1 << 20
+PIECES = 4
+_PAGE = 4096
 _BYTE = np.dtype("B")
 
 
@@ -43,7 +44,8 @@ def _cut(host: HostArray, lease: Lease) -> list[tuple[int, HostArray, HostArray]
     if host.nbytes <= SMALL:  # which may have any layout
         return [(0, host, lease.view(host.shape, host.dtype.newbyteorder("=")))]
     flat, staged = np.asarray(host).reshape(-1).view(_BYTE), lease.view((host.nbytes,), _BYTE)
-    return [(n, flat[n : n + PIECE], staged[n : n + PIECE]) for n in range(0, flat.size, PIECE)]
+    size = -(-flat.size // (PIECES * _PAGE)) * _PAGE
+    return [(n, flat[n : n + size], staged[n : n + size]) for n in range(0, flat.size, size)]
 
 
 def _unstage(host: HostArray, staged: HostArray, keep: Lease) -> None:
