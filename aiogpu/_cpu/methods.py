@@ -167,6 +167,8 @@ class Methods:
         return _get[exact](self, key)
 
     def __setitem__(self: Any, key: Any, value: Any) -> None:
+        if watchers.adopters:
+            watchers.offer(self, key)
         if not (type(key) is str or is_basic_index(key)):
             key, exact = _index(key)
             _set[exact](self, key, _array(value) if isinstance(value, np.ndarray) else value)

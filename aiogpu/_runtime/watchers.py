@@ -14,19 +14,19 @@ UNBOUNDED: Reach = ((math.inf, math.inf),) * 3
 
 exist = False
 """Whether any block has had a watcher. Until then, each way into the tracker pays one test."""
-adopters: dict[int, Callable[[Any], bool]] = {}
-"""For each live grid, a function that watches a new array if it has the shape of a field."""
+adopters: dict[int, Callable[[Any, object], bool]] = {}
+"""For each live grid, a function that watches an array if it has the shape of a field."""
 CREATION = ("empty", "full", "ones", "zeros")
 
 
-def add_adopter(grid: object, adopt: Callable[[Any], bool]) -> None:
+def add_adopter(grid: object, adopt: Callable[[Any, object], bool]) -> None:
     adopters[id(grid)] = adopt
     weakref.finalize(grid, adopters.pop, id(grid))
 
 
-def offer(array: T) -> T:
-    """Give what one of `CREATION` has made to the newest grid that it fits."""
-    any(adopt(array) for adopt in reversed(list(adopters.values())))
+def offer(array: T, key: object = None) -> T:
+    """Offer the grids, newest first, an array that is new, or is about to be assigned at `key`."""
+    any(adopt(array, key) for adopt in reversed(list(adopters.values())))
     return array
 
 

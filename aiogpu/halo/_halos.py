@@ -72,10 +72,15 @@ def field_of(layers: Layers, array: Any, state: int = UNKNOWN) -> Field:
     return _watch(layers, *view_of(array), state)
 
 
-def adopt(layers: Layers, array: Any) -> bool:
-    """Watch the user's new array. In one dimension, a table may happen to be as long as a field."""
-    if not (array.ndim == len(layers.shape) > 1 and layers.fits(array.shape)):
+def adopt(layers: Layers, array: Any, key: object) -> bool:
+    """Watch the user's array. In one dimension, a table may happen to be as long as a field."""
+    if not (array.ndim == len(layers.shape) and layers.fits(array.shape)):
         return False
+    if array.ndim == 1 and type(key) not in (slice, tuple):
+        return False
+    halo = _halo(view_of(array)[0])
+    if halo and (array.base is None or halo.planes.layers is not layers):
+        return True
     frame = sys._getframe(1)
     while frame.f_back and is_from(frame, _ON_THE_WAY):
         frame = frame.f_back

@@ -170,6 +170,8 @@ def assignment(original: Function) -> Function:
     """`x[key] = value` is a plain copy if the layouts agree. Otherwise it calls hooked kernels."""
 
     def call(array: Any, key: Any, value: Any, *rest: Any) -> None:
+        if watchers.adopters:
+            watchers.offer(array, key)
         if type(value) in NUMBERS or (
             not (basic := is_basic_index(key)) and _has_index_arrays(key)
         ):

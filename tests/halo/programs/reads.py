@@ -160,16 +160,22 @@ async def check_what_is_computed_from_a_stale_field_is_stale():
         xp.empty(new.shape, "f", order="F"),
         xp.full(shape=list(new.shape), fill_value=2),
         await aiogpu.launch(xp.ones, new.shape),
+        await aiogpu.upload(np.ones(new.shape)),
+        *xp.zeros((2, *new.shape)),
+        xp.zeros((*new.shape, 2))[..., 1],
     ):
         like[grid.owned] = 1
         with refused():
             by_views(grid.owned, new, like)
         await grid.update(like)
         by_views(grid.owned, new, like)
-    large = Grid((300, 600))  # on the CPU, its arrays are filled in a thread
-    (ones := xp.ones(large.local_shape))[large.owned] = 2
-    with refused():
-        ones[2:] - ones[:-2]
+    large, line = Grid((300, 600)), Grid(40)  # on the CPU, a large array is filled in a thread
+    ones, row = xp.ones(large.local_shape), xp.ones(line.local_shape)
+    ones[large.owned].fill(2)
+    row[1:-1] += 1
+    for written in (ones, row):
+        with refused():
+            written[2:] - written[:-2]
 
 
 async def check_a_write_of_all_of_a_field_makes_it_fresh():
