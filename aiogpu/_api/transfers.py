@@ -263,8 +263,8 @@ def _uses(state: TaskState, call: str, array: Any, host: Any) -> list[Use]:
 
 def _is_quick(state: TaskState, host: HostArray, out: Any) -> bool:
     """Whether the loop had better copy it itself. The device reads pinned memory sooner still."""
-    source = host.T if upload_layout(host, out)[1] == "F" else host
-    return is_medium(source) and not state.backend.is_pinned(host)
+    dtype, order = upload_layout(host, out)
+    return is_medium(host.T if order == "F" else host, dtype) and not state.backend.is_pinned(host)
 
 
 def _to_hold(host: Any, source: HostArray) -> tuple[list[HostArray], bool]:

@@ -10,7 +10,7 @@ from aiogpu._compiler.ir import HostArray, Plan
 from aiogpu._errors import DeviceError
 from aiogpu._runtime.blocks import Block, Segment, Use
 from aiogpu._runtime.failures import Outcome
-from aiogpu._runtime.layouts import is_mapped
+from aiogpu._runtime.layouts import has_the_same_bytes, is_mapped
 from aiogpu._runtime.places import Place
 from aiogpu._runtime.recording import Recording
 from aiogpu._runtime.stopwatch import Stopwatch
@@ -22,10 +22,9 @@ MEDIUM = 4 << 20
 """Up to here, a plain copy takes about as long as the trip to a thread, or one turn of the loop."""
 
 
-def is_medium(host: HostArray) -> bool:
-    """Whether it is no larger than that, and a plain `memcpy` will do."""
-    is_plain = host.flags.c_contiguous and host.dtype.isnative
-    return host.nbytes <= MEDIUM and is_plain and not is_mapped(host)
+def is_medium(host: HostArray, dtype: np.dtype[Any]) -> bool:
+    """Whether it is no larger than that, and a plain `memcpy` will do for the device's dtype."""
+    return host.nbytes <= MEDIUM and has_the_same_bytes(host, dtype) and not is_mapped(host)
 
 
 class Memory(NamedTuple):

@@ -32,7 +32,13 @@ def is_broadcast(array: Any) -> bool:
 def upload_layout(host: HostArray, out: Any) -> tuple[np.dtype[Any], Literal["C", "F"]]:
     """The dtype and order that `host` takes on the device."""
     flags = (host if out is None else out).flags
-    return host.dtype.newbyteorder("="), "F" if flags.f_contiguous > flags.c_contiguous else "C"
+    dtype = host.dtype.newbyteorder("=") if out is None else out.dtype
+    return dtype, "F" if flags.f_contiguous > flags.c_contiguous else "C"
+
+
+def has_the_same_bytes(host: HostArray, dtype: np.dtype[Any]) -> bool:
+    """As a contiguous device array of this dtype has. Records may differ in padding too."""
+    return host.flags.c_contiguous and host.dtype == dtype
 
 
 def owner_of(host: HostArray) -> HostArray:

@@ -104,6 +104,33 @@ async def test_every_layout_of_out(width, xp):
             np.testing.assert_array_equal(target, values)
 
 
+@pytest.mark.parametrize("make", [np.zeros, empty_pinned])
+@pytest.mark.parametrize("size", [4, 100_000, 400_000])
+async def test_records_that_the_host_lays_out_otherwise(xp, size, make):
+    fields = [("id", "i2"), ("at", "f4", (3,))]
+    packed, aligned = np.dtype(fields), np.dtype(fields, align=True)
+    swapped = np.dtype([("id", "i2"), ("at", ">f4", (3,))])
+    for ours, devices in ((packed, aligned), (aligned, packed), (swapped, packed)):
+        host, back = make(size, ours), make(size, ours)
+        host["id"], host["at"] = np.arange(size) % 101, (1, 2, 3)
+        for x in (await upload(host), await upload(host, out=xp.empty(size, devices))):
+            assert (await download(x) == host).all()
+            assert (await download(x, out=back) == host).all()
+            back[...] = 0
+
+
+@pytest.mark.parametrize("size", [6, 400_000])
+async def test_records_that_cupys_kernels_refuse(size):
+    host = np.zeros((size, 2), [("id", "i1"), ("at", "f4", (3,))])
+    host["at"] = np.arange(host.size * 3).reshape(size, 2, 3)
+    x = await upload(host)
+    for view in (lambda a: a.T, lambda a: a[::2]):
+        assert (await download(view(x)) == view(host)).all()
+        assert (await download(await aiogpu.copy(view(x))) == view(host)).all()
+    await upload(host[:, 1], out=x[:, 0])
+    assert (await download(x) == host[:, 1:]).all()
+
+
 async def test_a_list_takes_the_dtype_of_out(xp):
     out = await upload([1, 2], out=xp.zeros(2, np.float32))
     assert (await download(out)).tolist() == [1.0, 2.0]

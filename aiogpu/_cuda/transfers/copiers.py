@@ -37,7 +37,7 @@ class CopyBuffer:
     def buffer(self, like: HostArray, dtype: np.dtype[Any]) -> HostArray:
         if self._buffer is None:
             self._buffer = self._pool.take((LARGEST_PIECE,), np.dtype("B"), grow=True)
-        if self._buffer is None or like.nbytes > LARGEST_PIECE:
+        if self._buffer is None or like.size * dtype.itemsize > LARGEST_PIECE:
             return np.empty(like.shape, dtype)  # CUDA copies pageable memory too, more slowly
         return np.ndarray(like.shape, dtype, self._buffer)
 
@@ -68,7 +68,7 @@ class Copiers:
             runtime.setDevice(device)
             buffer = staging.buffer(piece, dtype)
             np.copyto(buffer, piece)
-            staging.copy(device, pointer + offset, address(buffer), piece.nbytes)
+            staging.copy(device, pointer + offset * dtype.itemsize, address(buffer), buffer.nbytes)
 
         self._each(host, copy)
 
@@ -78,7 +78,7 @@ class Copiers:
         def copy(staging: CopyBuffer, offset: int, piece: HostArray) -> None:
             runtime.setDevice(device)
             buffer = staging.buffer(piece, dtype)
-            staging.copy(device, address(buffer), pointer + offset, piece.nbytes)
+            staging.copy(device, address(buffer), pointer + offset * dtype.itemsize, buffer.nbytes)
             np.copyto(piece, buffer)
 
         self._each(host, copy)
@@ -113,15 +113,14 @@ class Copiers:
 
 
 def _pieces(host: HostArray, offset: int, size: int) -> Iterator[tuple[int, HostArray]]:
-    """Views that cover `host` in C order, each with its byte offset in a contiguous copy."""
+    """Views of about `size` bytes that cover `host` in C order, each after `offset` elements."""
     if host.nbytes <= size or not host.ndim:
         yield offset, host
         return
-    row = host.nbytes // len(host)
-    if row > size:
-        for index in range(len(host)):
-            yield from _pieces(host[index, ...], offset + index * row, size)
-    else:
-        rows = size // row
+    row = host.size // len(host)
+    if rows := size // (row * host.itemsize):
         for index in range(0, len(host), rows):
             yield offset + index * row, host[index : index + rows]
+    else:
+        for index in range(len(host)):
+            yield from _pieces(host[index, ...], offset + index * row, size)

@@ -26,7 +26,7 @@ from aiogpu._cuda.transfers.pinned import Lease, PinnedPool, address, is_pinned
 from aiogpu._runtime.backend import SMALL, Caller, is_medium
 from aiogpu._runtime.blocks import Use
 from aiogpu._runtime.failures import Outcome
-from aiogpu._runtime.layouts import upload_layout
+from aiogpu._runtime.layouts import has_the_same_bytes, upload_layout
 from aiogpu._runtime.observers import observers
 from aiogpu._runtime.streams import Event, poll
 
@@ -52,18 +52,18 @@ class Transfers:
         dtype, order = (out.dtype, "C") if is_plain else upload_layout(host, out)
         source = host.T if order == "F" else host
         keep: Any
-        if not (nbytes := host.nbytes):
+        if not (nbytes := host.size * dtype.itemsize):
             keep, pointer = None, 0
-        elif now and nbytes <= SMALL and (keep := self._stage(stream, nbytes)):
+        elif now and host.nbytes <= SMALL and (keep := self._stage(stream, nbytes)):
             pointer = keep.address
             keep.view(source.shape, dtype)[...] = source
-        elif now and is_medium(source) and (keep := self._stage(stream, nbytes)):
+        elif now and is_medium(source, dtype) and (keep := self._stage(stream, nbytes)):
             pointer = None  # it is staged as it goes
-        elif not now and _is_direct(stream, source, write=False):
+        elif not now and _is_direct(stream, source, dtype, write=False):
             keep, pointer = source, address(source)
         else:
             self._upload_by_threads(
-                state, outcome, uses, source.copy() if now else source, out, order
+                state, outcome, uses, source.copy() if now else source, out, (dtype, order)
             )
             return
 
@@ -81,7 +81,7 @@ class Transfers:
             else:
                 queue_copy(stream, data_of(landing).ptr, pointer, nbytes)
             if not is_dense:
-                cupy.copyto(target, landing)
+                _assign(target, landing)
         except _FAILURES as error:
             outcome.fail(error)
         finally:
@@ -97,7 +97,7 @@ class Transfers:
             with _failing(outcome):
                 copy = cupy.empty(array.shape, array.dtype)
                 add_uses(uses, (copy,), True)
-                defer(state, outcome, uses, queueing(lambda _: cupy.copyto(copy, array), array))
+                defer(state, outcome, uses, queueing(lambda _: _assign(copy, array), array))
                 self._download_by_threads(stream, outcome, copy, out)
             return
         state.begin(uses)
@@ -113,17 +113,17 @@ class Transfers:
         with _failing(outcome):
             if not array.size or device == state.place.device:
                 outcome.value = cupy.empty(array.shape, array.dtype) if out is None else out
-                cupy.copyto(outcome.value, array)
+                _assign(outcome.value, array)
                 return
             with on_device(device):
-                array = cupy.ascontiguousarray(array).reshape(array.shape)
+                array = array if array._c_contiguous else _dense_copy(array)
             landing = cupy.empty(array.shape, array.dtype)
             add_uses(uses, (array,), False)
             stream: Any = state.begin(uses)
             try:
                 queue_copy(stream, data_of(landing).ptr, data_of(array).ptr, array.nbytes)
                 if out is not None:
-                    cupy.copyto(out, landing)
+                    _assign(out, landing)
                 outcome.value = landing if out is None else out
             finally:
                 state.end()
@@ -169,8 +169,9 @@ class Transfers:
         uses: list[Use],
         source: HostArray,
         out: Any,
-        order: str,
+        layout: tuple[np.dtype[Any], str],
     ) -> None:
+        dtype, order = layout
         stream: Any = state.prepare().stream
         target = out if out is None or order == "C" else out.T
         # The threads' streams cannot write to `out` while earlier work may be using it.
@@ -183,14 +184,13 @@ class Transfers:
         def copy(twin: CudaStream, waits: list[Event]) -> Event | None:
             poll(lambda: (written and written.pending()) or unfinished(earlier))
             in_place = idle and not any(event.pending() for event in waits)
-            dtype = source.dtype.newbyteorder("=")
             landing = target if in_place else cupy.empty(source.shape, dtype)
             self.copiers.upload(source, landing)
             if target is None:
                 outcome.value = landing.T if order == "F" else landing
             if target is None or in_place:
                 return None
-            return queueing(lambda _: cupy.copyto(target, landing), (target, landing))(twin, waits)
+            return queueing(lambda _: _assign(target, landing), (target, landing))(twin, waits)
 
         work = ThreadWork(outcome)
         work.host = source
@@ -206,13 +206,15 @@ class Transfers:
         if not nbytes:
             outcome.value = np.empty(shape, dtype) if out is None else out
             return
-        source = array if array._c_contiguous else array.copy()
+        source = array if array._c_contiguous else _dense_copy(array)
 
         if target is None and nbytes > SMALL:
             stream.reclaimer.let_go()
             direct = outcome.value = self.results.take(shape, dtype, grow=False)
         else:
-            direct = target if target is not None and _is_direct(stream, target, True) else None
+            direct = (
+                target if target is not None and _is_direct(stream, target, dtype, True) else None
+            )
         if direct is not None:
             queue_copy(stream, address(direct), data_of(source).ptr, nbytes)
             stream.reclaimer.hold(outcome.segment, direct)
@@ -222,14 +224,14 @@ class Transfers:
             stream.reclaimer.hold(outcome.segment, lease)
         elif (
             target is not None
-            and (nbytes <= SMALL or is_medium(target))
+            and (target.nbytes <= SMALL or is_medium(target, dtype))
             and (lease := self._stage(stream, nbytes))
         ):
-            pieces.download(stream, target, lease, data_of(source).ptr)
+            pieces.download(stream, target, lease, data_of(source).ptr, dtype)
         else:
             try:
                 # Later work may change the array before the threads get to it.
-                snapshot = source.copy() if source is array else source
+                snapshot = _dense_copy(source) if source is array else source
             except MemoryError:
                 observers.about_to_block()
                 self._download_by_threads(stream, outcome, source, target).join()
@@ -267,7 +269,19 @@ def _failing(outcome: Outcome) -> Iterator[None]:
         outcome.fail(error)
 
 
-def _is_direct(stream: CudaStream, host: HostArray, write: bool) -> bool:
+def _assign(target: Any, source: Any) -> None:
+    """CuPy's kernels refuse many kinds of record, but take their bytes."""
+    if source.dtype.names and source.dtype == target.dtype:
+        target, source = target.view(raw := f"V{source.itemsize}"), source.view(raw)
+    cupy.copyto(target, source)
+
+
+def _dense_copy(array: Any) -> Any:
+    _assign(copy := cupy.empty(array.shape, array.dtype), array)
+    return copy
+
+
+def _is_direct(stream: CudaStream, host: HostArray, dtype: np.dtype[Any], write: bool) -> bool:
     """Whether the stream itself can copy to or from this memory."""
-    is_plain = host.flags.c_contiguous and host.dtype.isnative
+    is_plain = has_the_same_bytes(host, dtype)
     return is_plain and is_pinned(host) and not conflicts(stream.host_progress, host, write)
