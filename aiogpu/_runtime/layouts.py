@@ -1,6 +1,7 @@
 """Questions about where an array's elements lie, which need none of their values."""
 
 import functools
+import math
 import mmap
 from types import SimpleNamespace
 from typing import Any, Literal, TypeAlias
@@ -37,8 +38,17 @@ def upload_layout(host: HostArray, out: Any) -> tuple[np.dtype[Any], Literal["C"
 
 
 def has_the_same_bytes(host: HostArray, dtype: np.dtype[Any]) -> bool:
-    """As a contiguous device array of this dtype has. Records may differ in padding too."""
-    return host.flags.c_contiguous and host.dtype == dtype
+    """As a contiguous device array of this dtype has, and no others.
+
+    A record's gaps may be other fields, which a view such as `table[["x", "y"]]` leaves out.
+    """
+    return host.flags.c_contiguous and host.dtype == dtype and _size_in_use(dtype) == dtype.itemsize
+
+
+def _size_in_use(dtype: np.dtype[Any]) -> int:
+    if dtype.base.names is None:
+        return dtype.itemsize
+    return math.prod(dtype.shape) * sum(_size_in_use(dtype.base[name]) for name in dtype.base.names)
 
 
 def owner_of(host: HostArray) -> HostArray:

@@ -119,6 +119,17 @@ async def test_records_that_the_host_lays_out_otherwise(xp, size, make):
             back[...] = 0
 
 
+@pytest.mark.parametrize("make", [np.zeros, empty_pinned])
+@pytest.mark.parametrize("size", [4, 300_000, 900_000])
+async def test_a_download_to_some_fields_leaves_the_others(size, make):
+    table = make(size, [("id", "i4"), ("x", "f4")])
+    table[...] = 1, 2
+    x = await upload(table[["x"]])
+    table[...] = 3, 0
+    await download(x, out=table[["x"]])
+    assert np.unique(table).tolist() == [(3, 2)]
+
+
 @pytest.mark.parametrize("size", [6, 400_000])
 async def test_records_that_cupys_kernels_refuse(size):
     host = np.zeros((size, 2), [("id", "i1"), ("at", "f4", (3,))])
