@@ -221,6 +221,8 @@ def copy(array: Any, out: Any = None) -> Launch[Any]:
     if out is not None:
         check_device(state, Layout(*kinds[1]), "copy")
         check_out(Layout(*kinds[0]), Layout(*kinds[1]), "copy")
+        if array.dtype != out.dtype and not (array.dtype.isnative and out.dtype.isnative):
+            raise TypeError("copy(out=) cannot swap a record's bytes: upload() does that")
     footprints = [whole(position, kind, position == 1) for position, kind in enumerate(kinds)]
     queued: Launch[Any] = Launch("copy", state)
     uses = uses_of(footprints, addresses, blocks)

@@ -38,17 +38,27 @@ def upload_layout(host: HostArray, out: Any) -> tuple[np.dtype[Any], Literal["C"
 
 
 def has_the_same_bytes(host: HostArray, dtype: np.dtype[Any]) -> bool:
-    """As a contiguous device array of this dtype has, and no others.
-
-    A record's gaps may be other fields, which a view such as `table[["x", "y"]]` leaves out.
-    """
-    return host.flags.c_contiguous and host.dtype == dtype and _size_in_use(dtype) == dtype.itemsize
+    """As a contiguous device array of this dtype has, and no others."""
+    return host.flags.c_contiguous and host.dtype == dtype and not has_gaps(dtype)
 
 
-def _size_in_use(dtype: np.dtype[Any]) -> int:
-    if dtype.base.names is None:
-        return dtype.itemsize
-    return math.prod(dtype.shape) * sum(_size_in_use(dtype.base[name]) for name in dtype.base.names)
+def has_gaps(dtype: np.dtype[Any]) -> bool:
+    """A record's gaps may be other fields, which a view such as `table[["x", "y"]]` leaves out."""
+    return bool(dtype.names) and sum(map(len, bytes_of_fields(dtype))) < dtype.itemsize
+
+
+@functools.lru_cache(256)
+def bytes_of_fields(dtype: np.dtype[Any], start: int = 0) -> tuple[range, ...]:
+    """Where each innermost field lies in a record, in the order of their names."""
+    item, fields = dtype.base, dtype.base.fields
+    if not (item.names and fields):
+        return (range(start, start + dtype.itemsize),)
+    return tuple(
+        used
+        for n in range(math.prod(dtype.shape))
+        for name in item.names
+        for used in bytes_of_fields(item[name], start + n * item.itemsize + fields[name][1])
+    )
 
 
 def owner_of(host: HostArray) -> HostArray:

@@ -130,6 +130,36 @@ async def test_a_download_to_some_fields_leaves_the_others(size, make):
     assert np.unique(table).tolist() == [(3, 2)]
 
 
+@pytest.mark.parametrize("make", [np.zeros, empty_pinned])
+@pytest.mark.parametrize("size", [(), (4,), (2, 50_000)])
+async def test_an_upload_or_a_copy_to_some_fields_leaves_the_others(size, make):
+    host = make(size, [("id", "i1"), ("x", "f4"), ("y", "f8")])
+    host[...] = 1, 2, 3
+    table = await upload(host)
+    host[...] = 4, 5, 6
+    await upload(host[["id", "y"]].T, out=table[["id", "y"]].T)
+    assert np.unique(await download(table)).tolist() == [(4, 2, 6)]
+    host[...] = 7, 8, 9
+    await aiogpu.copy((await upload(host))[["x"]], out=table[["x"]])
+    assert np.unique(await download(table)).tolist() == [(4, 8, 6)]
+
+
+async def test_a_copy_between_records_that_are_padded_differently(xp):
+    fields = [("id", "i1"), ("at", [("n", "i2"), ("x", "f8")], (2,))]
+    host = np.zeros(5, fields)
+    host["id"], host["at"]["n"], host["at"]["x"] = range(5), (1, 2), (3, 4)
+    aligned = await aiogpu.copy(await upload(host), out=xp.empty(5, np.dtype(fields, align=True)))
+    await aiogpu.copy(aligned[:-1], out=aligned[1:])
+    assert (await download(aligned) == host[[0, 0, 1, 2, 3]]).all()
+
+
+@pytest.mark.backends("cuda")
+async def test_a_copy_does_not_swap_a_records_bytes(xp):
+    little, big = (xp.empty(3, np.dtype([("x", kind)])) for kind in ("<f4", ">f4"))
+    with pytest.raises(TypeError, match="cannot swap"):
+        aiogpu.copy(little, out=big)
+
+
 @pytest.mark.parametrize("size", [6, 400_000])
 async def test_records_that_cupys_kernels_refuse(size):
     host = np.zeros((size, 2), [("id", "i1"), ("at", "f4", (3,))])

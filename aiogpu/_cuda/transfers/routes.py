@@ -26,7 +26,7 @@ from aiogpu._cuda.transfers.pinned import Lease, PinnedPool, address, is_pinned
 from aiogpu._runtime.backend import SMALL, Caller, is_medium
 from aiogpu._runtime.blocks import Use
 from aiogpu._runtime.failures import Outcome
-from aiogpu._runtime.layouts import has_the_same_bytes, upload_layout
+from aiogpu._runtime.layouts import bytes_of_fields, has_gaps, has_the_same_bytes, upload_layout
 from aiogpu._runtime.observers import observers
 from aiogpu._runtime.streams import Event, poll
 
@@ -48,7 +48,7 @@ class Transfers:
         self, state: Caller, outcome: Outcome, uses: list[Use], host: HostArray, out: Any, now: bool
     ) -> None:
         stream: Any = outcome.segment.stream
-        is_plain = out is not None and out._c_contiguous
+        is_plain = out is not None and _is_dense(out)
         dtype, order = (out.dtype, "C") if is_plain else upload_layout(host, out)
         source = host.T if order == "F" else host
         keep: Any
@@ -73,7 +73,7 @@ class Transfers:
                 cupy.ndarray(host.shape, dtype, None, None, order) if out is None else out
             )
             is_dense = (
-                out is None or is_plain or (target := out.T if order == "F" else out)._c_contiguous
+                out is None or is_plain or _is_dense(target := out.T if order == "F" else out)
             )
             landing = array if is_dense else cupy.empty(target.shape, dtype)
             if pointer is None:
@@ -175,7 +175,7 @@ class Transfers:
         stream: Any = state.prepare().stream
         target = out if out is None or order == "C" else out.T
         # The threads' streams cannot write to `out` while earlier work may be using it.
-        idle = target is not None and target.flags.c_contiguous and not stream.busy()
+        idle = target is not None and _is_dense(target) and not stream.busy()
         # Only the device writes to pinned memory behind the host's back.
         written = stream.record() if is_pinned(source) else None
         earlier = stream.host_progress if conflicts(stream.host_progress, source, False) else {}
@@ -269,11 +269,24 @@ def _failing(outcome: Outcome) -> Iterator[None]:
         outcome.fail(error)
 
 
+def _is_dense(array: Any) -> bool:
+    """Whether a plain copy of bytes fills it, and touches nothing else."""
+    return array._c_contiguous and not has_gaps(array.dtype)
+
+
 def _assign(target: Any, source: Any) -> None:
     """CuPy's kernels refuse many kinds of record, but take their bytes."""
-    if source.dtype.names and source.dtype == target.dtype:
-        target, source = target.view(raw := f"V{source.itemsize}"), source.view(raw)
-    cupy.copyto(target, source)
+    if not source.dtype.names:
+        cupy.copyto(target, source)
+    elif source.dtype == target.dtype and not has_gaps(target.dtype):
+        cupy.copyto(target.view(raw := f"V{source.itemsize}"), source.view(raw))
+    else:
+        places = zip(bytes_of_fields(target.dtype), bytes_of_fields(source.dtype), strict=True)
+        into, given = target[..., None].view("B"), source[..., None].view("B")
+        if cupy.may_share_memory(into, given):  # or one field could overwrite the next one's source
+            given = given.copy()
+        for ours, theirs in places:
+            into[..., ours.start : ours.stop] = given[..., theirs.start : theirs.stop]
 
 
 def _dense_copy(array: Any) -> Any:
