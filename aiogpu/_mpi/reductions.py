@@ -102,7 +102,7 @@ class _Term:
             self.form = self._snapshot.form._replace(dtype=value.dtype.newbyteorder("="))
             if value.dtype.kind not in "biufc":
                 raise TypeError(f"allreduce() takes arrays of numbers, not of {value.dtype}")
-        elif isinstance(value, numbers.Number | np.bool_):
+        elif isinstance(value, numbers.Number | np.bool_) and not isinstance(value, np.timedelta64):
             self.number = value.item() if isinstance(value, np.generic) else value
             self.form = Form("number", _dtype_of(self.number, op), ())
         else:
@@ -112,6 +112,8 @@ class _Term:
             )
         if op in ("min", "max") and self.form.dtype.kind == "c":
             raise TypeError(f"complex numbers have no {op}: reduce their abs()")
+        if op in ("min", "max") and self.form.dtype.itemsize > 8:
+            raise TypeError(f"allreduce() has no {op} of {self.form.dtype}: convert it to float64")
         self.after = self._snapshot.after if self._snapshot else []
 
     def agree(self, forms: tuple[Form, ...]) -> None:
@@ -122,11 +124,12 @@ class _Term:
             if form.kind == "number":
                 fits = not model.shape
             else:
-                fits = (form.dtype, form.size) == (model.dtype, model.size)
+                fits = form.dtype == model.dtype and _lie_alike(form, model)
             if not fits:
                 raise ValueError(
-                    "allreduce() needs arrays of the same size and dtype on every rank, and has "
-                    f"{_describe(model)} on rank {first} but {_describe(form)} on rank {rank}"
+                    "allreduce() needs arrays of the same size, shape and dtype on every rank, "
+                    f"and has {_describe(model)} on rank {first} "
+                    f"but {_describe(form)} on rank {rank}"
                 )
         dtypes = {form.dtype for form in forms if form.kind == "number"}
         if arrays:  # which decide the width, as they do in NumPy
@@ -178,6 +181,12 @@ def _dtype_of(number: Any, op: Any) -> np.dtype[Any]:
     if type(number) is int and isinstance(op, str) and (op == "prod" or abs(number) >= _SMALL):
         return np.dtype(object)
     return np.asarray(number).dtype
+
+
+def _lie_alike(a: Form, b: Form) -> bool:
+    """One may be flat, or have more axes of length 1. A transposed one would be mixed up."""
+    first, second = ([size for size in form.shape if size != 1] for form in (a, b))
+    return a.size == b.size and (first == second or min(len(first), len(second)) == 1)
 
 
 def _exactly(op: str, column: tuple[Any, ...]) -> Any:

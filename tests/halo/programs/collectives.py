@@ -153,13 +153,18 @@ async def check_mistakes_raise_on_every_rank():
         await mpi.allreduce("1" if RANK == LAST else 1)
     with pytest.raises(TypeError, match="complex numbers have no max"):
         await mpi.allreduce(1j, "max")
+    with pytest.raises(TypeError, match="not a timedelta64"):
+        await mpi.allreduce(np.timedelta64(1, "ns"))
     with pytest.raises(TypeError, match="pickle"):
         await mpi.broadcast(n for n in ())
     if SIZE == 1:
         return
     for odd_one in (np.zeros(3), np.zeros(2, np.int64), 0):
-        with pytest.raises(ValueError, match="same size and dtype on every rank"):
+        with pytest.raises(ValueError, match="same size, shape and dtype on every rank"):
             await mpi.allreduce(odd_one if RANK == LAST else np.zeros(2))
+    with pytest.raises(ValueError, match=r"shape \(2, 3\) on rank 0 but .* \(3, 2\)"):
+        await mpi.allreduce(np.zeros((3, 2) if RANK == LAST else (2, 3)))
+    assert (await mpi.allreduce(np.ones(6 if RANK == LAST else (2, 1, 3))) == SIZE).all()
     with pytest.raises(ValueError, match="as many values"):
         await mpi.allreduce((1,) * RANK)
     with pytest.raises(aiogpu.AiogpuError, match="the same collective calls"):
