@@ -21,9 +21,13 @@ class SupportsDLPack(Protocol):
 class Borrowed(tuple[Any, ...]):
     """A kernel's arguments, of which some are over another library's memory."""
 
+    originals: tuple[Any, ...]
+
     @classmethod
     def of(cls, state: State, args: tuple[Any, ...]) -> Self:
-        return cls(device_array(state, arg) if is_foreign(state, arg) else arg for arg in args)
+        borrowed = cls(device_array(state, arg) if is_foreign(state, arg) else arg for arg in args)
+        borrowed.originals = args
+        return borrowed
 
 
 def is_foreign(state: State, value: object) -> bool:
@@ -72,6 +76,12 @@ def lend(state: State, event: Event, arrays: object) -> None:
             pytorch.watch(state, event)
         elif type(state) is not TaskState:
             event.block()
+
+
+def written(value: object) -> None:
+    """Tell the other library of a write that it cannot see."""
+    if "torch" in sys.modules:
+        pytorch.written(value)
 
 
 def _exported(value: Any, ordered: bool) -> Any:

@@ -103,7 +103,7 @@ class Kernel(Plans):
             if (queued := shortcut(state, bound, ndrange, group)) is not None:
                 return queued  # type: ignore[no-any-return]
         entry, leaves, values, blocks = self._plan(state, args, kwargs, ndrange, group)
-        borrows = type(leaves) is dlpack.Borrowed
+        borrows = leaves.originals if type(leaves) is dlpack.Borrowed else ()
         if observer is None and watchers.exist and (observer := watchers.among(blocks)):
             may_skip, self._shortcut = False, None
         if may_skip and not borrows and (queued := self._repeat(entry, state, leaves)) is not None:
@@ -122,6 +122,9 @@ class Kernel(Plans):
             queue(launch, "launch", state.backend.run, uses, plan, leaves, values)
             if borrows:
                 dlpack.lend(state, launch.event, leaves)
+                for footprint in entry.footprints:
+                    if footprint.write:
+                        dlpack.written(borrows[footprint.position])
             if may_skip and self._new_shapes > _OFTEN and self._is_flat:
                 self._expect_new_shapes(entry, state, leaves)
         return launch

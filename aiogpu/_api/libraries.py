@@ -19,6 +19,8 @@ class PyTorch:
     """Waits until a thread may make a call, which the future ends, and wraps it."""
     exported: Callable[[Any, bool], Any]
     """A tensor made ready for DLPack, given whether the tracker will order its use."""
+    written: Callable[[Any], None]
+    """Tells autograd that a tensor has been written through DLPack."""
     watch: Callable[[TaskState, Event], None]
     """Until the event, makes plain code wait for the CPU backend's work on its tensors."""
 

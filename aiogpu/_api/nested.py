@@ -77,7 +77,7 @@ def _prepared(
 ) -> Callable[[], Launch[Any]]:
     """Check one array's transfer. The result queues it."""
     name, borrowed, unguarded = asked, [], False
-    if dlpack.is_foreign(state, out):
+    if (foreign := out if dlpack.is_foreign(state, out) else None) is not None:
         if name == "download" and state.backend.name == "cuda":
             out = dlpack.host_array(out)
         else:
@@ -100,6 +100,8 @@ def _prepared(
         check_out(value, out, asked)
 
     def queue() -> Launch[Any]:
+        if foreign is not None:
+            dlpack.written(foreign)
         if name == "download" and isinstance(value, np.ndarray):  # as of a model left on the host
             return launch(_copy_on_the_host, value, out)
         queued = plain[name](_Unguarded(value) if unguarded else value, out)

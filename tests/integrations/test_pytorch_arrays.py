@@ -1,6 +1,7 @@
 """Tensors in transfers and kernels, and device arrays in modules."""
 
 import asyncio
+import time
 
 import numpy as np
 import pytest
@@ -10,7 +11,7 @@ from aiogpu.testing import Latch, delay
 from tests.helpers import SLOW, turns
 
 torch = pytest.importorskip("torch")
-from tests.integrations.test_pytorch import Increment, on_the_cpu, ways  # noqa: E402
+from tests.integrations.test_pytorch import Increment, on_the_cpu, start, ways  # noqa: E402
 
 pytestmark = [pytest.mark.usefixtures("installed"), pytest.mark.one_loop]
 
@@ -54,6 +55,36 @@ async def test_plain_code_follows_a_download_into_a_tensor(xp):
     if aiogpu.backend() == "cuda":
         await queued  # host memory belongs to the transfer until then
     assert out.sum() == 4
+
+
+async def test_autograd_hears_of_a_write(xp):
+    ways = [lambda x: aiogpu.download(xp.zeros(2, "f"), out=x)]
+    if aiogpu.backend() == "cpu":
+        ways += [double, lambda x: aiogpu.upload(np.zeros(2, "f"), out=x)]
+    for write in ways:
+        weights, x = torch.ones(2, requires_grad=True), torch.ones(2)
+        loss = (weights * x).sum()
+        await aiogpu.download(x)
+        loss.backward(retain_graph=True)
+        await write(x)
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            loss.backward()
+
+
+@on_the_cpu
+async def test_autograd_hears_of_it_after_the_calls_before_it():
+    weights, x = torch.ones(1 << 15, requires_grad=True), torch.ones(1 << 15)
+    await double(x)
+
+    def gradient(x):
+        loss = (weights * x).sum()
+        time.sleep(2 * SLOW)
+        return torch.autograd.grad(loss, weights)[0]
+
+    training = start(aiogpu.launch, gradient, x)
+    await asyncio.sleep(SLOW)
+    await double(x)
+    assert (await training == 2).all() and (x == 4).all()
 
 
 @on_the_cpu

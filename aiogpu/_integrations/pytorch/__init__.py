@@ -10,7 +10,7 @@ from aiogpu._api.libraries import pytorch
 
 
 def install() -> None:
-    for name in ("launch", "in_turn", "exported", "watch"):
+    for name in ("launch", "in_turn", "exported", "written", "watch"):
 
         def load(*args: Any, name: str = name) -> Any:
             function = getattr(importlib.import_module(f"{__name__}.launches"), name)

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 
 from aiogpu._api import structures
+from aiogpu._integrations.pytorch import turns
 
 
 class _Ordered:
@@ -37,6 +38,12 @@ def exported(value: Any, ordered: bool) -> Any:
             )
         value = value.detach()
     return _Ordered(value) if ordered else value
+
+
+def written(value: Any) -> None:
+    """Or autograd would use the new values in a backward pass that needs the old."""
+    if isinstance(value, torch.Tensor):
+        turns.after_calls_on(value, lambda: torch.autograd.graph.increment_version(value))
 
 
 def as_tensors(array_type: type, values: Any) -> Any:

@@ -24,7 +24,7 @@ from aiogpu._runtime.observers import observers
 from aiogpu._runtime.state import State
 from aiogpu._runtime.streams import Event
 
-exported = dlpack.exported
+exported, written = dlpack.exported, dlpack.written
 _BRIEF = 1 << 14  # elements
 _launching: list[State] = []
 

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import itertools
 import math
+from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any, NamedTuple, TypeAlias
 from weakref import WeakKeyDictionary
@@ -80,6 +81,16 @@ class Turn(Event):
         self._ended = next(_clock)
         if not self.pending():
             _idle.append(self.stream)
+
+
+def after_calls_on(tensor: torch.Tensor, action: Callable[[], object]) -> None:
+    """Act once the calls that are using a tensor have ended, which may be now."""
+    segments: list[Any] = hazards.in_the_way(running(claims_on([(tensor, True)])))
+
+    def go_on(_: object = None) -> object:
+        return segments.pop().event._done.add_done_callback(go_on) if segments else action()
+
+    go_on()
 
 
 def claims_on(tensors: Tensors) -> list[Claim]:
