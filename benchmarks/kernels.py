@@ -144,7 +144,7 @@ def pattern(xp, shape, dtype):
 
 
 def kernel_stencil():
-    for n in (512, 301) if GPU else (256, 101):
+    for n in (512, 301) if GPU else (256, 101, 48):
         shape, inner = (n, n, n), (range(1, n - 1),) * 3
 
         def make(xp, shape=shape):

@@ -1,28 +1,27 @@
 """Compiles LLVM's IR for this machine, and loads it."""
 
-import ctypes
 import functools
+import threading
 from typing import Any
 
 from aiogpu._compiler import cache
 
-_SIGNATURE = ctypes.CFUNCTYPE(None, ctypes.c_char_p, *[ctypes.c_void_p] * 2, *[ctypes.c_int64] * 3)
+_lock = threading.RLock()
 
 
 @functools.lru_cache(32)
-def load(source: str) -> Any:
-    """The function `kernel`, which runs without the GIL. Its code is freed with it.
-
-    Only one thread may call this at a time.
-    """
-    llvm, machine, target = _toolchain()
-    code = cache.compiled(f"{target} {source}", lambda: _compile(llvm, machine, source))
-    builder = llvm.JITLibraryBuilder().add_object_img(code).add_current_process()
-    linker = llvm.create_lljit_compiler()  # a shared one would keep 9 KiB of every kernel
-    library = builder.export_symbol("kernel").link(linker, "kernel")
-    function: Any = _SIGNATURE(library["kernel"])
-    function.owners = library, linker
-    return function
+def load(source: str, *names: str) -> Any:
+    """A library with the address of each of these functions. Their code is freed with it."""
+    with _lock:
+        llvm, machine, target = _toolchain()
+        code = cache.compiled(f"{target} {source}", lambda: _compile(llvm, machine, source))
+        builder = llvm.JITLibraryBuilder().add_object_img(code).add_current_process()
+        for name in names:
+            builder.export_symbol(name)
+        linker = llvm.create_lljit_compiler()  # a shared one would keep 9 KiB of every kernel
+        library = builder.link(linker, "library")
+    library.linker = linker
+    return library
 
 
 @functools.cache

@@ -91,6 +91,29 @@ def test_a_thread_that_does_its_own_large_operations_too(xp):
     assert number > 20
 
 
+@pytest.mark.backends("cpu")
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
+async def test_a_kernel_that_threads_share_runs_whole_or_not_at_all(xp, installed, monkeypatch):
+    @aiogpu.kernel
+    def increment(x):
+        x[aiogpu.lang.index()] += 1
+
+    monkeypatch.setattr("aiogpu._cpu.kernels.is_brief", lambda plan: True)
+    x = xp.zeros(1 << 20)
+    for number in itertools.count():
+        x.fill(0.0)
+        await promptly(aiogpu.synchronize())
+        await promptly(increment(x))
+        with contextlib.suppress(KeyboardInterrupt), at_call(number, interrupt) as acted:
+            increment(x)
+        with contextlib.suppress(KeyboardInterrupt):
+            await promptly(aiogpu.synchronize())
+        assert await read(x) in (1, 2)
+        if not acted:
+            break
+    assert number > 40
+
+
 async def test_a_signal_handlers_work_is_in_order(xp, installed):
     async def count():
         await launch(xp.add, x, 1.0, out=x)
