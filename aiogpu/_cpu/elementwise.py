@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cache, partial
 from typing import Any
 
@@ -25,6 +25,7 @@ from aiogpu._runtime.state import State
 SCALARS = frozenset(
     {int, float, bool, complex, *(np.dtype(char).type for char in "?bhilqBHILQefdFD")}
 )
+_POOLED = 1 << 15  # elements
 
 
 class Ufunc(Operation):
@@ -70,8 +71,10 @@ class Ufunc(Operation):
                     else:
                         return NOT_NOW
                 else:
-                    if size <= self.brief and out is None:
+                    if size < _POOLED and out is None:
                         return own(np.asarray(self.function(*operands), None, "C"), 0)
+                    if size <= self.brief and out is None:
+                        return own(_pooled(self.function, operands), 0)
                     if (
                         size <= self.brief
                         and is_quiet(state, out._block, True)  # type: ignore[union-attr]
@@ -111,9 +114,7 @@ class Ufunc(Operation):
         if result is not NOT_NOW:
             return heir(inheriting(state, result))
 
-        # NumPy checks the dtypes and the scalars as well on no elements as on many.
-        empties = [_empty(arg.dtype) if type(arg) is ndarray else arg for arg in args]
-        dtype = ufunc(*empties, out=None if out is None else _empty(out.dtype)).dtype
+        dtype = _dtype_of(ufunc, args, out)
         if out is not None:
             _check_writable(layouts[-1], "output array")
             jobs.queue(state, self.traits.name, uses, lambda: compute(out._data))
@@ -126,6 +127,19 @@ class Ufunc(Operation):
             state, self.traits.name, uses, partial(_compute, ufunc, [*args], block), (block,)
         )
         return heir(result)
+
+
+def _pooled(ufunc: Callable[..., Any], operands: list[Any]) -> Any:
+    """`malloc` would hand a few such temporaries back to the system, and fault them in again."""
+    arrays = [item for item in operands if type(item) is np.ndarray]
+    shape = _broadcast(arrays, False)
+    return ufunc(*operands, out=pool.allocate(shape, _dtype_of(ufunc, operands, None)))
+
+
+def _dtype_of(ufunc: Callable[..., Any], args: Sequence[Any], out: ndarray | None) -> Any:
+    """NumPy checks the dtypes and the scalars as well on no elements as on many."""
+    empties = [arg if type(arg) in SCALARS else _empty(arg.dtype) for arg in args]
+    return ufunc(*empties, out=None if out is None else _empty(out.dtype)).dtype
 
 
 def _compute(ufunc: Callable[..., Any], args: list[Any], block: Block) -> None:

@@ -28,6 +28,13 @@ LATER: Any = object()
 """Returned for a call that will give its launch a value when it has run."""
 _BRIEF_IF_MIXED = 4096  # elements
 _LONG_LIST = 64  # which no shape or list of axes is
+# Their results are usually sliced next, and a result that has a view would have to be copied there.
+_MADE_IN_PLACE: dict[object, Any] = {
+    np.copy: None,
+    np.ndarray.copy: None,
+    np.ones_like: np.ones,
+    np.zeros_like: np.zeros,
+}
 
 
 class Operation:
@@ -256,7 +263,12 @@ class Operation:
                 taken.append(data)
                 block.deliver(data)
 
-        jobs.queue(state, name, uses, work, list(made.values()))
+        def fill() -> None:
+            target, like = made[0].pin(), _MADE_IN_PLACE[function]
+            np.copyto(target, call.arrays[0]._data if like is None else like((), target.dtype))
+
+        fills = function in _MADE_IN_PLACE and not made[0].guessed
+        jobs.queue(state, name, uses, fill if fills else work, list(made.values()))
         return forecast.pack(values)
 
 

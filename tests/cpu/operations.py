@@ -9,6 +9,7 @@ x.sum(); x.mean(0); x.max(1, keepdims=True); x.argmin(0); x.std(ddof=1); xp.add.
 xp.median(x, 0); xp.percentile(x, [10, 90], 1); xp.linalg.norm(x); xp.allclose(x, y); np.sum(x, 1)
 x.cumsum(); xp.cumprod(x, 0); xp.multiply.accumulate(x); xp.diff(x, 2); xp.gradient(x); xp.sort(x)
 x.argsort(0); xp.partition(v, 20); xp.searchsorted(v, x); x.copy(); x.astype("f"); x.flatten("F")
+xp.copy(x.T); x[::2].copy("F"); xp.zeros_like(x); xp.ones_like(x, bool, shape=(9, 2))
 x.T.reshape(-1, 7) + 0; x.T.ravel() + 0; xp.asarray(x, "f"); xp.array([x, y]); xp.roll(x, 11, 0)
 xp.concatenate([x, y]); xp.stack([x, y], 1); xp.hstack([v, v[:11]]); xp.pad(x, 12); xp.tile(v, 3)
 xp.where(x > y, x, 0); x.clip(0.2, y); x.round(2); xp.triu(x, -10); x.repeat(2, 0)

@@ -275,3 +275,14 @@ async def test_a_dropped_array_is_not_reused_while_another_job_reads_it(xp, monk
     await aiogpu.download(total, out=np.empty(100))
     overwritten.set()
     assert not (await (await reader)).any()
+
+
+async def test_results_of_middling_size_reuse_their_memory(xp):
+    host = np.arange(40_000).reshape(200, 200)
+    x = xp.asarray(host)
+    for expression in each("x.T + x; x > 7; x[:, :1] * x[0]; x / 2; x * np.float32(2)"):
+        check(evaluate(expression, {"x": x}), evaluate(expression, {"x": host}), expression)
+    result = x + 1
+    pool._free.clear()
+    del result
+    assert pool.idle_bytes() == host.nbytes
