@@ -155,7 +155,7 @@ def queue(
             held += block.size
     job = Job(state, name, uses, work, made)
     stream: CpuStream = state.prepare().stream  # type: ignore[assignment]
-    stream.make_room()
+    was_long = stream.make_room()
     stream = state.begin([*uses, *[(block, None, True) for block in made]])  # type: ignore[assignment]
     try:
         stream.push(job, held)
@@ -164,6 +164,8 @@ def queue(
                 block.ready = stream.record()
     finally:
         state.end()
+    if was_long:
+        stream.let_brief_jobs_finish()
 
 
 def wait_for(state: State, uses: Uses, work: Callable[[], T]) -> T:

@@ -7,6 +7,7 @@ import itertools
 import math
 import os
 import threading
+import time
 from collections import deque
 from collections.abc import Callable
 
@@ -20,6 +21,7 @@ from aiogpu._runtime.streams import Event, Stream
 _MOST_JOBS = 1024  # about what a GPU's queue holds
 _MOST_BYTES = 256 << 20  # of the memory that a queue's jobs brought with them
 _FEW_JOBS = 16  # that may bring any amount, so that a function of a few huge arrays never blocks
+_A_WHILE = 0.5e-3  # seconds, in which more than a few brief jobs end
 
 _tickets = itertools.count()
 
@@ -132,20 +134,32 @@ class CpuStream(Stream):
             self._enlist(self._run)
         self.workers.wake()
 
-    def make_room(self) -> None:
-        """Hold back a producer that is far ahead, as a GPU's full queue does."""
+    def make_room(self) -> bool:
+        """Hold back a producer that is far ahead, as a GPU's full queue does.
+
+        Says whether it had too many jobs.
+        """
         if self.seq - self.reached < _MOST_JOBS and self._held_bytes < _MOST_BYTES:
-            return
+            return False
         room = self.record()
         with self.lock:
-            if self.seq - self.reached >= _MOST_JOBS:
+            if is_long := self.seq - self.reached >= _MOST_JOBS:
                 room.seq = self.reached + _FEW_JOBS  # which saves most of the wake-ups
             elif len(self._held) > _FEW_JOBS:
                 room.seq = self._held[0][0]
             else:
-                return
+                return False
         observers.about_to_block()
         room.block()
+        return is_long
+
+    def let_brief_jobs_finish(self) -> None:
+        """They fall behind only for want of the GIL. On an idle stream, the next run at once."""
+        while self.busy():
+            before = self.reached
+            time.sleep(_A_WHILE)
+            if self.reached < before + _FEW_JOBS:
+                return
 
     def take(self, work: object) -> bool:
         """If it is idle, count the calling thread's work as its job, until `give_back`."""

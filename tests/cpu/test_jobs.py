@@ -164,6 +164,15 @@ async def test_a_producer_that_never_awaits_is_held_back(xp, size, least, most):
     assert least <= count <= most
 
 
+async def test_brief_work_that_has_fallen_behind_runs_at_once_again(xp):
+    x, count = xp.zeros(10_000), 0  # so large that NumPy lets go of the GIL
+    with opened_by_a_wait(Latch()) as waits:
+        while count < 10_000 and not (waits and synchronize().done()):
+            x.sum()
+            count += 1
+    assert count < 10_000
+
+
 @pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
 def test_views_of_queued_results_do_not_pile_up_and_no_thread_starts_before_work():
     done = python(
