@@ -24,9 +24,9 @@ from aiogpu._api.assignments import assigned_near
 from aiogpu._api.host_arrays import is_constant
 from aiogpu._compiler.codes import names_in
 from aiogpu._compiler.ir import HostArray
+from aiogpu._origins import is_users_module
 from aiogpu._runtime.frames import is_from
 from aiogpu._runtime.layouts import addresses, overlap, owner_of, region_of
-from aiogpu._stdlib import is_standard
 
 _BYTES_FOR_A_VISIT = 2048  # copying this many takes about as long as looking at one object
 _VISITS = 4096  # that are always allowed
@@ -155,12 +155,14 @@ def _parts(value: Any) -> Iterable[object]:
     """A library's code is taken to use only what it is given."""
     kind = type(value)
     if kind is FunctionType:
-        named = _named(value.__code__, value.__globals__) if _is_users(value.__module__) else ()
-        return (*named, value.__closure__, value.__defaults__, value.__kwdefaults__)
+        names = value.__globals__ if is_users_module(value.__module__) else {}
+        held = value.__closure__, value.__defaults__, value.__kwdefaults__
+        return (*_named(value.__code__, names), *held)
     if issubclass(kind, ModuleType):
-        return _public(value) if kind is ModuleType and _is_users(value.__name__) else ()
+        return _public(value) if kind is ModuleType and is_users_module(value.__name__) else ()
     if issubclass(kind, type):
-        return (*vars(value).values(), *value.__bases__) if _is_users(value.__module__) else ()
+        is_users = is_users_module(value.__module__)
+        return (*vars(value).values(), *value.__bases__) if is_users else ()
     if issubclass(kind, _DEAD_ENDS) or str(kind.__module__).startswith("aiogpu"):
         return ()
     return gc.get_referents(value)
@@ -172,13 +174,6 @@ def _public(module: ModuleType) -> list[object]:
 
 def _named(code: CodeType, names: dict[str, Any]) -> list[object]:
     return [names[name] for name in names_in(code) if name in names]
-
-
-def _is_users(module_name: Any) -> bool:
-    package = str(module_name).partition(".")[0]
-    file = str(getattr(sys.modules.get(package), "__file__", ""))
-    is_installed = "site-packages" in file or "dist-packages" in file
-    return not (is_installed or package == "aiogpu" or is_standard(package))
 
 
 def _is_a_coroutine(frame: FrameType) -> bool:

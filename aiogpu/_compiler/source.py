@@ -22,7 +22,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 from aiogpu._compiler.codes import RESUMABLE, names_in
 from aiogpu._errors import KernelError
-from aiogpu._stdlib import is_standard
+from aiogpu._origins import is_standard
 
 Definition: TypeAlias = ast.FunctionDef | ast.Lambda
 

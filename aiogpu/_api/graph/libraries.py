@@ -8,7 +8,7 @@ import functools
 import types
 from typing import Any
 
-from aiogpu._stdlib import is_standard
+from aiogpu._origins import is_standard
 
 _OTHERS = "aiogpu anyio cuda cupy cupy_backends cupyx jax numba numpy nvmath scipy torch uvloop"
 

@@ -13,7 +13,6 @@ import enum
 import importlib.util
 import inspect
 import sys
-import sysconfig
 from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any
@@ -27,12 +26,12 @@ from aiogpu._api.graph.reads import Reads
 from aiogpu._api.graph.shadows import Shadows
 from aiogpu._api.graph.tables import Table
 from aiogpu._errors import NotYet, Unreplayable
+from aiogpu._origins import is_installed
 from aiogpu._runtime.frames import is_from
 from aiogpu._runtime.traced import TRACEABLE, Traced
 
 Tracer = Callable[..., Any]
 
-_INSTALLED = tuple(sysconfig.get_path(name) for name in ("purelib", "platlib"))
 # Errors that may be the capture's own doing, so that catching one could take another branch.
 _OURS = (RuntimeError, TypeError, MemoryError, Unreplayable)
 _OURS_WHILE_TRACING = (*_OURS, IndexError, ValueError)
@@ -263,7 +262,7 @@ def _key(frame: FrameType) -> tuple[int, int, int]:
 def _is_a_librarys_helper(frame: FrameType) -> bool:
     """As a package that CuPy uses, what a kernel reads, or a task factory."""
     caller, names = frame.f_back, frame.f_globals
-    if frame.f_code.co_filename.startswith(_INSTALLED) or "_tuple_new" in names:  # namedtuple's
+    if is_installed(frame.f_code.co_filename) or "_tuple_new" in names:  # namedtuple's
         return True
     if "__name__" not in names and caller is not None:  # generated code
         return libraries.is_library(caller.f_globals.get("__name__", "builtins"))

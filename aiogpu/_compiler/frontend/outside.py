@@ -25,7 +25,7 @@ from aiogpu._compiler.frontend.values import (
 from aiogpu._compiler.ir import NUMBERS
 from aiogpu._compiler.source import Refusal
 from aiogpu._compiler.watching import Path, Reader, snapshot
-from aiogpu._stdlib import is_standard
+from aiogpu._origins import is_standard
 
 _AS_THEY_ARE = (
     *(str, range, slice, type, enum.Enum, type(None), type(...), np.dtype, np.ufunc),

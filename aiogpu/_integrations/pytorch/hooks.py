@@ -5,7 +5,6 @@ They are hooked at the first such work, and cost one test while there is none.
 
 import functools
 import sys
-import sysconfig
 import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -19,6 +18,7 @@ from torch import nn
 
 from aiogpu._integrations.pytorch import guard
 from aiogpu._integrations.pytorch.bytecode import is_updating
+from aiogpu._origins import is_users_file
 from aiogpu._patches import Function, Patches
 from aiogpu._runtime.frames import is_from
 
@@ -30,7 +30,6 @@ _CHANGE_A_MODULE = {
     nn.Sequential: "insert",
 }
 _POOLS = ("aiogpu.", "anyio.", "concurrent.futures.")
-_INSTALLED = (*map(sysconfig.get_path, ("stdlib", "purelib", "platlib")), "<frozen")
 
 
 @functools.cache
@@ -57,7 +56,7 @@ def has_unguarded_threads() -> bool:
     """Whether the user's code is running in another thread, where it may use any tensor."""
     ours = {threading.get_ident(), *guard.in_calls}
     return any(
-        not (frame.f_code.co_filename.startswith(_INSTALLED) or is_from(frame, "aiogpu."))
+        is_users_file(frame.f_code.co_filename)
         for thread, top in sys._current_frames().items()
         if thread not in ours
         for frame, _ in walk_stack(top)

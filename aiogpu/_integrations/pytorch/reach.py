@@ -37,8 +37,8 @@ from aiogpu._api.graph.graph import Graph
 from aiogpu._api.kernels import Kernel
 from aiogpu._integrations.pytorch.bytecode import shown_by
 from aiogpu._integrations.pytorch.handling import Handling, handling_in
+from aiogpu._origins import is_standard
 from aiogpu._runtime.failures import Outcome
-from aiogpu._stdlib import is_standard
 
 MOST = 2048  # objects that are visited, beside the modules and their tensors
 _FEW = 64  # items. To watch inside each item of a larger container would take too long
