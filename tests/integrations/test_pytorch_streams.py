@@ -140,3 +140,26 @@ async def test_readers_of_a_model_overlap(full):
     latches[0].release()
     await task
     assert first.tolist() == second.tolist() == [1] * 4
+
+
+@ways
+async def test_a_module_that_replaces_its_state(way, full):
+    class Model(torch.nn.Module):
+        def forward(self, x):
+            self.h, before = fresh().copy_(x), self.h
+            return fresh().copy_(before)
+
+    def fresh():
+        return ctypes.cast(ids.pop(), ctypes.py_object).value
+
+    async def call(x, pause):
+        delay(pause)
+        return await way(model, x)
+
+    spare = [full(0.0) for _ in range(6)]
+    ids = list(map(id, spare))  # out of reach, as new memory is
+    model = Model().eval()
+    model.h = full(0.0)
+    await way(model, full(1.0))
+    results = await asyncio.gather(call(full(2.0), SLOW), call(full(3.0), 0))
+    assert [each.tolist() for each in results] == [[1] * 4, [2] * 4]

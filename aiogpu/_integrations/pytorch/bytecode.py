@@ -21,6 +21,7 @@ class Shown(NamedTuple):
     globals: frozenset[str]
     strings: frozenset[str]
     stored: frozenset[str]  # the attributes, globals and nonlocal variables that it assigns
+    attributes: frozenset[str]  # the first of those
     imports: frozenset[str]
     assigns: bool  # whether it has `x[i] = y`, `x += y` or `out=`
     sets_globals: bool
@@ -40,6 +41,7 @@ def shown_by(code: CodeType) -> Shown:
         loaded,
         frozenset(const for const in constants if type(const) is str),
         frozenset(op.argval for op in ops if op.opname in _STORES),
+        frozenset(op.argval for op in ops if op.opname in ("STORE_ATTR", "DELETE_ATTR")),
         frozenset(op.argval for op in ops if op.opname == "IMPORT_NAME"),
         any(map(_assigns, ops)) or bool(keywords & {"out", "inplace"}),
         "globals" in loaded or any(op.opname in ("STORE_GLOBAL", "DELETE_GLOBAL") for op in ops),

@@ -24,7 +24,9 @@ class Call:
     Our own looks at tensors are made under `DisableTorchFunction`, which hides them from modes.
     """
 
-    def __init__(self, state: State, fn: Any, args: Any, kwargs: dict[str, Any]) -> None:
+    def __init__(
+        self, state: State, fn: Any, args: Any, kwargs: dict[str, Any], in_a_thread: bool = False
+    ) -> None:
         self.state, self.fn, self.args, self.kwargs = state, fn, args, kwargs
         self.tensors: list[tuple[torch.Tensor, bool]] = []
         self.arrays: list[Use] = []
@@ -40,7 +42,7 @@ class Call:
         self.writes_any = False
         if self.has_tensors:
             with DisableTorchFunction():
-                self.writes = writes = Writes(fn, reach)
+                self.writes = writes = Writes(fn, reach, in_a_thread)
             self.tensors = writes.tensors
             self.writes_any = any(write for _, write in self.tensors)
             self.writes_any |= writes.unfound and not reach.complete
@@ -59,7 +61,10 @@ class Call:
             return []
         complete = self.reach.complete
         write = self.writes_any if complete else self.writes.unfound
-        return [*turns.claims_on(self.tensors), turns.claim_on_everything(not complete, write)]
+        claims = [*turns.claims_on(self.tensors), turns.claim_on_everything(not complete, write)]
+        if self.writes.draws or self.writes.seeds:
+            claims.append(turns.claim_on_the_generator(self.writes.seeds))
+        return claims
 
     def run(self) -> Any:
         if self.state.backend.name == "cuda" and (
@@ -69,20 +74,22 @@ class Call:
         return self._run_and_learn()
 
     def _run_and_learn(self) -> Any:
-        args, kwargs = self.args, self.kwargs
-        if self._takes_arrays:
-            args, kwargs = dlpack.as_tensors(self.state.backend.xp.ndarray, (args, kwargs))
         if not self.has_tensors:
-            return self.fn(*args, **kwargs)
+            return self.fn(*self.args, **self.kwargs)
         with DisableTorchFunction():
-            before = self.writes.versions()
-        result = self.fn(*args, **kwargs)
+            self.writes.begin()
+        if self._takes_arrays:
+            is_kept = torch.is_grad_enabled() and any(t.requires_grad for t, _ in self.tensors)
+            xp = self.state.backend.xp
+            result = dlpack.call_with_tensors(xp, self.fn, self.args, self.kwargs, is_kept)
+        else:
+            result = self.fn(*self.args, **self.kwargs)
         with DisableTorchFunction():
-            self.surprises = self.writes.learn(before)
+            self.surprises = self.writes.learn()
         return result
 
     def _run_on_the_stream(self) -> Any:
-        state, result = self.state, None
+        state, result, replaced = self.state, None, self._changing_state()
         stream: Any = state.expose(())
         self._note(self.uses + (self.arrays if self._takes_arrays else []))
         try:
@@ -91,7 +98,7 @@ class Call:
             return result
         finally:
             given = {id(tensor) for tensor, _ in self.tensors}
-            made = Reach(state.backend.xp.ndarray, result).tensors
+            made = Reach(state.backend.xp.ndarray, result).tensors + self._changing_state()
             made = [tensor for tensor in made if id(tensor) not in given]
             with DisableTorchFunction():
                 late = uses_of(state.backend, ((tensor, True) for tensor in self.surprises))
@@ -102,7 +109,14 @@ class Call:
             # Again, since the call may have closed the segment before it queued all of its work.
             self._note([*self.uses, *late, *new])
             # PyTorch's allocator would reuse a dropped tensor's memory on the stream that made it.
-            stream.hold(self.fn, self.args, self.kwargs, self.tensors, result)
+            stream.hold(self.fn, self.args, self.kwargs, self.tensors, replaced, result)
+
+    def _changing_state(self) -> list[torch.Tensor]:
+        """The tensors that its modules have now, if it may replace them."""
+        if not (self.has_tensors and self.writes.changes_models):
+            return []
+        found = Reach(self.state.backend.xp.ndarray, *self.reach.models)
+        return [tensor for _, tensor in found.state]
 
     def _note(self, uses: list[Use]) -> None:
         self.state.begin(uses)
@@ -110,7 +124,7 @@ class Call:
 
     def refusal(self, name: str) -> KernelError:
         return KernelError(
-            f"a tensor was changed in place while {name} and another launch or thread counted as "
-            "reading it, so either may have seen wrong values. Later calls are ordered. To order "
-            "the first too, write the change with a method such as copy_() or add_()"
+            f"a tensor was changed in place or replaced while {name} and another launch or thread "
+            "counted as reading it, so either may have seen wrong values. Later calls are ordered. "
+            "To order the first too, write the change with a method such as copy_() or add_()"
         )

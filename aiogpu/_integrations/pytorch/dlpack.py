@@ -1,5 +1,6 @@
 """Tensors as device arrays, and back."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -46,12 +47,38 @@ def written(value: Any) -> None:
         turns.after_calls_on(value, lambda: torch.autograd.graph.increment_version(value))
 
 
-def as_tensors(array_type: type, values: Any) -> Any:
-    """A module gets a tensor over the memory of each device array."""
-    if isinstance(values, array_type):
-        return torch.from_dlpack(values)
+def call_with_tensors(xp: Any, fn: Any, args: Any, kwargs: dict[str, Any], is_kept: bool) -> Any:
+    """A module gets a tensor over the memory of each device array, or a copy that is copied back.
+
+    `is_kept` says that autograd may keep it, which would not hear of a later write to the array.
+    """
+    copies: list[tuple[torch.Tensor, torch.Tensor, list[int]]] = []
+
+    def tensor_of(array: Any) -> torch.Tensor:
+        backwards = [axis for axis, stride in enumerate(array.strides) if stride < 0]
+        # A negative stride would abort the process.
+        tensor = torch.from_dlpack(xp.flip(array, backwards) if backwards else array)
+        if not (backwards or is_kept):
+            return tensor
+        with torch.inference_mode(False):  # or it would have no version
+            copy = tensor.flip(backwards)
+        copies.append((tensor, copy, backwards))
+        return copy
+
+    args, kwargs = _converted(xp.ndarray, tensor_of, (args, kwargs))
+    try:
+        return fn(*args, **kwargs)
+    finally:
+        for original, copy, backwards in copies:
+            if copy._version:
+                original.copy_(copy.detach().flip(backwards))
+
+
+def _converted(kind: type, convert: Callable[[Any], Any], values: Any) -> Any:
+    if isinstance(values, kind):
+        return convert(values)
     items = structures.children(values) or {}
-    converted = {key: as_tensors(array_type, item) for key, item in items.items()}
+    converted = {key: _converted(kind, convert, item) for key, item in items.items()}
     # A container without arrays is passed as it is, since the module may add to it.
     is_same = all(converted[key] is item for key, item in items.items())
     return values if is_same else structures.like(values, converted)

@@ -15,7 +15,7 @@ from aiogpu._asyncio.tasks import TaskState
 from aiogpu._integrations.pytorch import dlpack, guard, hooks, turns
 from aiogpu._integrations.pytorch.bytecode import awaits_next
 from aiogpu._integrations.pytorch.calls import Call
-from aiogpu._integrations.pytorch.modes import Modes
+from aiogpu._integrations.pytorch.modes import Modes, are_bound_to_this_thread
 from aiogpu._integrations.pytorch.snapshot import Snapshot
 from aiogpu._integrations.pytorch.turns import Turn, use_of_object
 from aiogpu._runtime.failures import Outcome
@@ -57,7 +57,7 @@ class _Later:
         call, reach = self._call, self._call.reach
         # In a thread, only the device arrays that were found would be ordered.
         may_miss_arrays = not reach.complete and (reach.uses_xp or reach.arrays or not reach.models)
-        if reach.needs_the_loop or may_miss_arrays:
+        if reach.needs_the_loop or may_miss_arrays or are_bound_to_this_thread():
             return False
         if reach.code and not (reach.models or self._is_behind or turn.waiting_for()):
             with DisableTorchFunction():
@@ -146,7 +146,7 @@ def watch(state: TaskState, event: Event, uses: guard.Uses | None = None) -> Non
 async def in_turn(
     state: State, done: Future[None], fn: Any, args: Any, kwargs: dict[str, Any]
 ) -> Callable[[], Any]:
-    call, modes = Call(state, fn, args, kwargs), Modes()
+    call, modes = Call(state, fn, args, kwargs, in_a_thread=True), Modes()
     claims = call.claims()
     turn = Turn(turns.asked(claims), done)
     backend = state.backend
@@ -159,8 +159,13 @@ async def in_turn(
     def run() -> Any:
         for event in queued:
             event.block()
-        Turn(turns.running(claims), done).wait()
+        (running := Turn(turns.running(claims), done, done)).wait()
         with guard.in_a_call(before), modes.in_force():
-            return call.run()
+            result = call.run()
+        # Only of its modules: plain code may write other tensors meanwhile, as a ring's next slot.
+        given = set(map(id, call.reach.tensors))
+        if running.overlaps_others([t for t in call.surprises if id(t) not in given]):
+            raise call.refusal(getattr(fn, "__name__", type(fn).__name__))
+        return result
 
     return run

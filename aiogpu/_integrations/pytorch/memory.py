@@ -13,7 +13,12 @@ from aiogpu._runtime.layouts import Region
 Tensors: TypeAlias = Iterable[tuple[torch.Tensor, bool]]
 """Each with whether it is written."""
 
-_PLAIN = (torch.Tensor, torch.nn.Parameter)
+
+class Token(torch.Tensor):  # type: ignore[misc]
+    """Stands for something that calls share, and counts as memory of either backend."""
+
+
+_PLAIN = (torch.Tensor, torch.nn.Parameter, Token)
 
 
 def uses_of(backend: Backend, tensors: Tensors) -> list[Use]:
@@ -21,7 +26,7 @@ def uses_of(backend: Backend, tensors: Tensors) -> list[Use]:
     uses: list[Use] = []
     cuda = backend.name == "cuda"
     for tensor, write in tensors:
-        if tensor.is_cuda if cuda else tensor.is_cpu:
+        if (tensor.is_cuda if cuda else tensor.is_cpu) or type(tensor) is Token:
             for part in dense_parts(tensor):
                 region = region_of(part)
                 uses.append((backend.block_at(region[0]), region, write))

@@ -10,6 +10,15 @@ from aiogpu._integrations.pytorch.guard import set_modes, users_modes
 _DEVICES = ("cpu", "cuda")
 
 
+def are_bound_to_this_thread() -> bool:
+    """Whether something is watching that no other thread could report to, as a profiler is."""
+    return bool(
+        torch._C._len_torch_dispatch_stack()
+        or torch.autograd._profiler_enabled()
+        or torch._C._autograd._top_saved_tensors_default_hooks(True)
+    )
+
+
 class Modes:
     """This thread's grad mode, inference mode, autocast and default device, as they are now."""
 

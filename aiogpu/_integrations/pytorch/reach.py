@@ -49,6 +49,7 @@ _MODELS |= {"torchvision", "transformers"}
 _OUR_MODULES = {"aiogpu", "aiogpu.testing", "aiogpu.mpi"}
 _OUR_API = ("aiogpu._api.", "aiogpu.testing", "aiogpu.mpi")
 _USE_THE_LOOP = {"create_task", "ensure_future", "get_running_loop", "run_in_executor"}
+_WAIT = {"get", "join", "result", "wait", "wait_for"}
 _SPECIAL = "add call contains enter exit get getattr getitem iadd iter len matmul mul next setitem"
 _IMPLIED = {"forward", *(f"__{name}__" for name in _SPECIAL.split())}  # called without their names
 _BOOKKEEPING = set(vars(torch.nn.Module()))
@@ -75,6 +76,7 @@ class Reach:
         self.arrays: list[Any] = []
         self.models: list[torch.nn.Module] = []
         self.modules: list[torch.nn.Module] = []  # the models, and all their parts
+        self.hooks: list[Any] = []  # round their `forward`
         self.code: list[CodeType] = []  # of the user's functions
         self.names: set[str] = set()  # that this code uses, and of the libraries' functions
         self.stored: set[str] = set()  # that this code assigns
@@ -86,7 +88,7 @@ class Reach:
         self.complete = True  # or it may use any tensor
         self.optimizes = False
         self.uses_xp = False
-        self.waits = False  # perhaps for another thread, and then it should see what that has done
+        self.talks = False  # with another thread, as through a queue
         self.has_foreign_model = False
         self.needs_the_loop = False  # for aiogpu or asyncio, or to draw from a shared generator
         self._array_type = array_type
@@ -101,7 +103,8 @@ class Reach:
         if not self.names.isdisjoint(("backward", "grad")):
             self._search(self._backward_hooks())
         self.needs_the_loop |= not self.names.isdisjoint(_USE_THE_LOOP)
-        self.waits &= not self.names.isdisjoint(("get", "join", "result", "wait", "wait_for"))
+        # Perhaps for another thread, and then it should see what that has done.
+        self.waits = self.talks and not self.names.isdisjoint(_WAIT)
 
     def handling_of(self, name: str) -> Handling:
         """What all of the user's code does with an attribute or a variable of this name."""
@@ -167,7 +170,7 @@ class Reach:
         elif kind is weakref.ref or kind is ContextVar:
             self._add((value() if kind is weakref.ref else value.get(None),), users)
         elif not issubclass(kind, _DEAD_ENDS):
-            self.waits |= users and issubclass(kind, _BETWEEN_THREADS)
+            self.talks |= users and issubclass(kind, _BETWEEN_THREADS)
             self._visit_librarys_object(value)
 
     def _visit_container(self, value: Any, users: bool) -> None:
@@ -249,7 +252,9 @@ class Reach:
             if users:  # `hooks` sees a change of one of these, so it is no place
                 self._await_names(None, {name: own[name] for name in others})
             if module._forward_hooks or module._forward_pre_hooks:
-                self._add((*module._forward_hooks.values(), *module._forward_pre_hooks.values()))
+                hooks = *module._forward_hooks.values(), *module._forward_pre_hooks.values()
+                self.hooks += hooks
+                self._add(hooks)
         self.modules += modules
         self._add(base for kind, users in kinds.items() if users for base in kind.__mro__)
 

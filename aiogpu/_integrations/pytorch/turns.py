@@ -35,6 +35,7 @@ Claim: TypeAlias = tuple[Blocks, Region | None, bool]
 
 _storages: WeakKeyDictionary[torch.UntypedStorage, Blocks] = WeakKeyDictionary()
 _everything = Blocks(Block(), Block())
+_generator = Blocks(Block(), Block())  # PyTorch's default one
 _objects = Block()  # Python's, by their ids
 _clock = itertools.count()
 _idle: list[Any] = []  # streams. A block remembers one reader for each, so they are used again
@@ -105,6 +106,11 @@ def claims_on(tensors: Tensors) -> list[Claim]:
 def claim_on_everything(all_of_it: bool, write: bool) -> Claim:
     """A call whose tensors are known has a part of its own, and any other has the whole."""
     return _everything, None if all_of_it else _point(next(_clock)), write
+
+
+def claim_on_the_generator(seeds: bool) -> Claim:
+    """Calls that only draw may overlap, but not with one that sets the seed."""
+    return _generator, None, seeds
 
 
 def running(claims: list[Claim]) -> list[Use]:

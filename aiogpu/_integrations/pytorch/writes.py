@@ -5,6 +5,7 @@ A call writes if its code shows that, and until its tensors' versions have shown
 """
 
 import functools
+import itertools
 import weakref
 from collections.abc import Iterator
 from types import CodeType
@@ -12,6 +13,7 @@ from typing import Any, Literal
 
 import torch
 
+from aiogpu._integrations.pytorch import models
 from aiogpu._integrations.pytorch.bytecode import shown_by
 from aiogpu._integrations.pytorch.reach import Reach
 
@@ -23,6 +25,7 @@ _DRAW = (
     *("bernoulli", "cauchy", "exponential", "generate", "geometric", "gumbel", "kaiming"),
     *("log_normal", "manual_seed", "multinomial", "poisson", "rand", "uniform", "xavier"),
 )
+_SEED = ("fork_rng", "manual_seed", "seed", "set_rng_state", "set_seed")
 _OF_A_TENSOR = {"data", "grad", "requires_grad"}
 _HIDE_VERSIONS = {"data", "data_ptr", "numpy", "from_dlpack"}
 
@@ -36,13 +39,14 @@ Objects are compared only around a call in a thread.
 class Writes:
     """The tensors of one call, each with whether it counts as written."""
 
-    def __init__(self, fn: object, reach: Reach) -> None:
-        modules = reach.modules
+    def __init__(self, fn: object, reach: Reach, in_a_thread: bool) -> None:
+        self._modules = modules = reach.modules
+        modes = models.modes_of(modules)
         self._kind = (
             getattr(fn, "__name__", None),
             *reach.code,
             *map(weakref.ref, reach.models),
-            bytes([module.training for module in modules]),
+            modes,
             torch.is_grad_enabled(),
         )
         kinds = set(map(type, modules))
@@ -58,8 +62,12 @@ class Writes:
             state, others = False, others or buffers
         else:
             plainly = plainly or reach.optimizes or any(map(_changes, reach.names))
-            state = others = buffers = plainly or seen is None
-        state, others = state or "state" in (seen or ()), others or "others" in (seen or ())
+            others = plainly or seen is None
+            # A mere guess must not make a thread that waits for another hold their model back.
+            state = buffers = plainly or (seen is None and not (in_a_thread and reach.talks))
+        self.changes_models = bool(modules) and models.will_change(reach, modes)
+        state = state or self.changes_models or "state" in (seen or ())
+        others = others or "others" in (seen or ())
         self.unversioned = not is_module or others or assigns
         """Whether device arrays and tensors of inference mode count as written."""
         self.unfound = others or (assigns and not is_module)
@@ -67,37 +75,46 @@ class Writes:
         self.changed_objects = seen is not None and "objects" in seen
         self.objects = seen is None or "objects" in seen or "compared" not in seen
         """The same for the Python objects that its code could change."""
-        self.draws = _draws(reach)
+        self.draws = _draws(reach, list(itertools.compress(modules, modes)))
+        self.seeds = not reach.names.isdisjoint(_SEED)
 
         self.tensors = [
             (tensor, others or (self.unversioned and tensor.is_inference()))
             for tensor in reach.tensors
         ]
         self._others = len(self.tensors)
+        self._tokens = models.tokens_of(reach)
+        self.tensors += [(token, state) for token in self._tokens]
         for module, tensor in reach.state:
             write = state or (
                 not isinstance(tensor, torch.nn.Parameter)
-                and (buffers or module.training or type(module) in in_place)
+                and (buffers or getattr(module, "training", False) or type(module) in in_place)
             )
             self.tensors.append((tensor, write))
         if "backward" in reach.names:
             self.tensors += [(leaf, True) for leaf in _leaves(reach.tensors)]
 
-    def versions(self) -> list[int]:
-        return [0 if tensor.is_inference() else tensor._version for tensor, _ in self.tensors]
+    def begin(self) -> None:
+        """Just before the call."""
+        self._before, self._bindings = self._versions(), models.Bindings(self._modules)
 
-    def learn(self, before: list[int]) -> list[torch.Tensor]:
+    def learn(self) -> list[torch.Tensor]:
         """After the call. Returns the tensors that it wrote although they counted as read."""
+        if self._bindings.have_changed():
+            torch.autograd.graph.increment_version(self._tokens)
         if len(_written) >= _REMEMBERED:
             _written.clear()
-        written, after = _written.get(self._kind, set()), self.versions()
-        changed = [n for n, version in enumerate(before) if after[n] != version]
+        written, after = _written.get(self._kind, set()), self._versions()
+        changed = [n for n, version in enumerate(self._before) if after[n] != version]
         written.update("others" if n < self._others else "state" for n in changed)
         _written[self._kind] = written
         return [self.tensors[n][0] for n in changed if not self.tensors[n][1]]
 
     def learn_of_objects(self, changed: bool) -> None:
         _written.setdefault(self._kind, set()).add("objects" if changed else "compared")
+
+    def _versions(self) -> list[int]:
+        return [0 if tensor.is_inference() else tensor._version for tensor, _ in self.tensors]
 
 
 def is_in_place(name: str) -> bool:
@@ -112,9 +129,8 @@ def draws(name: str) -> bool:
     return is_drawn or name.startswith(_DRAW) or "dropout" in name
 
 
-def _draws(reach: Reach) -> bool:
+def _draws(reach: Reach, training: list[torch.nn.Module]) -> bool:
     """Dropout draws only in training."""
-    training = [module for module in reach.modules if module.training]
     names = [name for name in reach.names if draws(name)]
     if any("dropout" not in name or training or not reach.modules for name in names):
         return True
