@@ -14,7 +14,7 @@ from contextvars import Context, ContextVar
 from typing import Any, NamedTuple, Protocol, TypeAlias, TypeVar, overload
 from weakref import WeakValueDictionary
 
-from aiogpu._asyncio.abandoned import abandon
+from aiogpu._asyncio.abandoned import LISTENERS, Listener, Work, abandon
 from aiogpu._asyncio.driver import Driver
 from aiogpu._asyncio.lookup import running_driver
 from aiogpu._errors import AiogpuError
@@ -47,13 +47,20 @@ class _Limits(NamedTuple):
 
 
 class _Batch:
-    __slots__ = ("key", "deadline", "items", "ended")
+    __slots__ = ("key", "deadline", "items", "ended", "above", "listeners", "open")
 
     def __init__(self, key: tuple[Place, Hashable], deadline: float) -> None:
         self.key = key
         self.deadline = deadline
         self.items: dict[asyncio.Future[Any], Any] = {}  # by their callers' replies
         self.ended: Future[Event | None] | None = None  # made if a caller leaves while it runs
+        self.above: frozenset[_Batch] = frozenset()  # those that wait for it, however indirectly
+        self.listeners: set[Listener] = set()  # its callers' budgets
+        self.open = True
+
+    def note(self, work: Work) -> None:
+        for listener in self.listeners:
+            listener.note(work)
 
 
 _INSIDE: ContextVar[_Batch | None] = ContextVar("aiogpu.batch", default=None)
@@ -83,7 +90,8 @@ class _Batcher:
 
     def add(self, key: tuple[Place, Hashable], item: Any, reply: asyncio.Future[Any]) -> _Batch:
         limits = self._limits
-        if _INSIDE.get() in self._running:
+        inside = _INSIDE.get()
+        if inside and not self._running.isdisjoint((inside, *inside.above)):
             raise AiogpuError(
                 f"{self._name} calls itself, so its batches could wait for each other for ever: "
                 "move its body to a function without @batch, and call that"
@@ -97,6 +105,9 @@ class _Batcher:
             batch = self._open[key] = _Batch(key, self._loop.time() + limits.max_wait)
             self._waiting[batch] = None
             self._set_timer()
+        if inside:
+            batch.above |= {inside, *inside.above}
+        batch.listeners.update(LISTENERS.get())
         batch.items[reply] = item
         self._backlog += 1
         if len(batch.items) == limits.max_size:
@@ -158,6 +169,7 @@ class _Batcher:
         # It belongs to none of its callers, and gets only their device and priority.
         context, place = Context(), batch.key[0]
         context.run(_INSIDE.set, batch)
+        context.run(LISTENERS.set, (batch,))
         if place != self._driver.pools.place:
             context.run(PLACE.set, place)
         task = self._loop.create_task(self._run(batch), name=self._name, context=context)
@@ -201,7 +213,7 @@ class _Batcher:
                 reply.set_exception(RuntimeError(f"{self._name} returned {result!r}"))
             else:
                 reply.set_exception(result)
-        batch.items = {}
+        batch.items, batch.above, batch.open = {}, frozenset(), False
         if batch.ended is not None:
             state = getattr(task, "_aiogpu", None)
             batch.ended.set_result(state and state.last)
@@ -287,6 +299,13 @@ def batch(
     return decorate if fn is None else decorate(fn)
 
 
+def _may_be_a_method(fn: Any) -> bool:
+    """Or else a second argument is a mistake, and must not be taken for the item."""
+    given = list(inspect.signature(fn).parameters.values())
+    needed = [p for p in given if p.default is p.empty and p.kind <= p.POSITIONAL_OR_KEYWORD]
+    return len(needed) > 1 or any(p.kind is p.VAR_POSITIONAL for p in given)
+
+
 def _batched(limits: _Limits, key: Callable[[Any], Hashable] | None, fn: Any) -> Any:
     if not callable(fn):
         raise TypeError(f"batch() takes its limits by name: write @aiogpu.batch(max_size={fn!r})")
@@ -295,12 +314,13 @@ def _batched(limits: _Limits, key: Callable[[Any], Hashable] | None, fn: Any) ->
             f"@aiogpu.batch() decorates an async function, not {fn!r}. "
             "Write `async def`, and give blocking code to aiogpu.to_thread()"
         )
+    most = 2 if _may_be_a_method(fn) else 1
     # Weakly, since a loop may be closed with callers still waiting.
     batchers: WeakValueDictionary[tuple[Driver, int], _Batcher] = WeakValueDictionary()
 
     @functools.wraps(fn, updated=())
     async def call(*args: Any) -> Any:
-        if not 0 < len(args) <= 2:
+        if not 0 < len(args) <= most:
             raise TypeError(f"{call.__qualname__}() takes one item, not {len(args)} arguments")
         refuse_in_a_graph("a batched function")
         driver, item = running_driver(), args[-1]

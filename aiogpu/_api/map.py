@@ -35,6 +35,7 @@ class _Feeder(Generic[T]):
         self._fn, self._items, self._progress = fn, items, progress
         self._total = len(items) if hasattr(items, "__len__") else None
         self._is_async = inspect.iscoroutinefunction(fn)
+        self._name = getattr(fn, "__name__", type(fn).__name__)
         self._done = 0
         self._bar: Any = None
         # A queue, not a semaphore: making room in one does not order the next item's work
@@ -76,10 +77,12 @@ class _Feeder(Generic[T]):
             if item is end:
                 return
             position, self._started = self._started, self._started + 1
-            self.tasks.append(task := asyncio.create_task(self._handle(position, item)))
+            handling: Any = self._handle(position, item)
+            handling.__name__ = self._name  # for a trace's row
+            self.tasks.append(task := asyncio.create_task(handling))
             task.add_done_callback(functools.partial(self._stop_after_failure, position))
             self.changed.set()
-            del item
+            del item, handling
             await asyncio.sleep(0)  # its task begins first, since the source may refill one buffer
 
     async def _handle(self, position: int, item: Any) -> T:

@@ -84,6 +84,8 @@ def like(original: Any, items: dict[Any, Any]) -> Any:
 def _copy(original: Any) -> Any:
     """A plain copy of a mapping that wraps another would still write to the original's."""
     made = copy.copy(original)
+    if getattr(original, "__dict__", None) is original:  # its items are its attributes
+        made.__dict__ = made
     if isinstance(made, MutableMapping) and not isinstance(made, dict):
         state: Any = object.__getstate__(made)
         attributes, slots = state if type(state) is tuple else (state, {})

@@ -254,6 +254,29 @@ async def test_a_batch_cannot_call_its_own_function():
 
 
 @on_the_cpu
+async def test_nor_through_another():
+    @aiogpu.batch(concurrency=1)
+    async def ping(items):
+        return [await pong(item) for item in items]
+
+    @aiogpu.batch
+    async def pong(items):
+        return [await ping(item) for item in items]
+
+    with pytest.raises(aiogpu.AiogpuError, match="ping calls itself"):
+        await promptly(ping(1))
+
+
+async def test_a_second_argument_is_not_taken_for_the_item():
+    @aiogpu.batch
+    async def shout(texts, upper=False):
+        return [text.upper() if upper else text for text in texts]
+
+    assert await shout("a") == "a"
+    with pytest.raises(TypeError, match="one item, not 2"):
+        await shout("a", False)
+
+
 async def test_bad_arguments():
     bad = {"max_size": 0, "max_wait": -1, "concurrency": 1.5, "backlog": 0, "key": 3}
     for name, value in bad.items():

@@ -83,10 +83,19 @@ async def in_a_batch(latches):
     await model(None)
 
 
-@pytest.mark.parametrize(
-    "work",
-    [held, unawaited, raising, at_another_priority, gathered, grouped, in_a_thread, in_a_batch],
-)
+async def given_up_by_a_batch(latches):
+    @aiogpu.batch
+    async def model(items):
+        async with asyncio.timeout(0.02):
+            await in_a_thread(latches)
+
+    await model(None)
+
+
+WORK = [held, unawaited, raising, at_another_priority, gathered, grouped, in_a_thread]
+
+
+@pytest.mark.parametrize("work", [*WORK, in_a_batch, given_up_by_a_batch])
 async def test_the_bytes_come_back_when_the_work_ends(work):
     async def request():
         with contextlib.suppress(TimeoutError):

@@ -117,6 +117,18 @@ async def test_a_mapping_that_wraps_another_is_left_as_it_was(inner):
     assert type(host["ids"]) is np.ndarray
 
 
+async def test_a_dict_whose_items_are_its_attributes(xp):
+    class Items(dict):
+        def __init__(self, **items):
+            super().__init__(items)
+            self.__dict__ = self
+
+    given = Items(x=np.ones(2))
+    made = await aiogpu.upload(given)
+    assert made.x is made["x"] and isinstance(made.x, xp.ndarray)
+    assert type(given.x) is np.ndarray
+
+
 async def test_a_structure_is_one_launch(xp):
     def spoil(out):
         raise KeyError

@@ -229,6 +229,12 @@ def test_a_picture_does_not_grow_with_the_trace():
     assert formats.svg(spans).count("<rect") < 2000
 
 
+async def test_the_rows_of_a_map_are_named_after_its_function(xp):
+    with aiogpu.trace() as trace:
+        assert len([y async for y in aiogpu.map(xp.ones, [1, 2])]) == 2
+    assert {span.task for span in trace.spans} == {"ones"}
+
+
 async def test_a_row_is_named_after_its_coroutine_and_a_thread_has_a_span(xp):
     def model():
         xp.ones(4).get()  # so the device has begun the span
