@@ -152,10 +152,10 @@ async def test_a_stock_module_whose_settings_say_that_it_changes(way):
 @ways
 async def test_a_replacement_that_nothing_foretold_is_an_error_and_then_ordered(way):
     def grow(module, args):
-        dict.__ior__(weights, {"weight": nn.Parameter(module.weight + 1)})  # as a library might
+        replace = getattr(module, "_".join(("register", "parameter")))  # hidden, as a library's is
+        replace("weight", nn.Parameter(module.weight + 1))
 
-    model = nn.Sequential(Pause(), nn.Linear(1, 1, bias=False), Pause()).eval()
-    weights, x = model[1]._parameters, torch.ones(1)
+    model, x = nn.Sequential(Pause(), nn.Linear(1, 1, bias=False), Pause()).eval(), torch.ones(1)
     model[1].register_forward_pre_hook(grow)
     results = await asyncio.gather(*(start(way, model, x) for _ in "ab"), return_exceptions=True)
     assert any(isinstance(result, aiogpu.KernelError) for result in results)
