@@ -43,7 +43,7 @@ CALLS_BACK = words("apply_along_axis apply_over_axes fromfunction mask_indices p
 # CuPy's other functions give C order, whatever their arguments have.
 _KEEPS_ORDER = TAKES_HOST | words("""
     astype byteswap copy empty empty_like eye full full_like gradient nan_to_num ones ones_like
-    require zeros zeros_like
+    pad require roll tile unwrap zeros zeros_like
 """)
 
 # Given its arrays' layouts, no value in them changes the layout of such a function's result.
@@ -135,7 +135,7 @@ class Traits:
         self.takes_host = (numpys and name in TAKES_HOST | _ASKS) or ".testing" in module
         self.calls_back = numpys and name in CALLS_BACK
         self.keeps_order = fft or module.endswith(("linalg", "object")) or name in _KEEPS_ORDER
-        self.keeps_order &= not isinstance(function, np.ufunc)
+        self.keeps_order &= not isinstance(function, np.ufunc) and name != "norm"
         self.maker = draws or not numpys or name in MAKERS
         self.grows = draws or fft or name in _GROWS or ".windows" in module
         self.exact = draws or fft or ".windows" in module

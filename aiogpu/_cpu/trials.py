@@ -71,7 +71,7 @@ def sketch(array: HostArray, written: bool = False, guessed: bool = False) -> Sk
     axes = tuple(range(len(shape)))
     if not flags.c_contiguous:
         strides = array.strides
-        axes = tuple(sorted(axes, key=lambda axis: -abs(strides[axis]) or -math.inf))
+        axes = tuple(sorted(axes, key=lambda axis: -abs(strides[axis])))
     if guessed:  # any extent may turn out large, and so has to vary between the trials
         shape = tuple(max(extent, _KEPT + 1) for extent in shape)
     return Sketch(shape, array.dtype, axes, flags.forc, written, guessed)

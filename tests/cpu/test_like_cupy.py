@@ -43,7 +43,9 @@ put(x, (0, 0), np.array(7.0)).get()[0, 0] == 7; put(x, i, h[0]).tolist() == [[0,
 x[: i[1]].shape == (1, 3); x[i, : i[1]].shape == (2, 1); x[0, 1:2].item() == 1
 (x.T + 1).flags.c_contiguous; xp.sort(x.T).flags.c_contiguous; x[:, i].flags.c_contiguous
 copy.copy(x.T).flags.c_contiguous; xp.copy(x.T).flags.f_contiguous
-xp.ones_like(x.T).flags.f_contiguous
+xp.ones_like(x.T).flags.f_contiguous; xp.roll(x.T, 1, 0).flags.f_contiguous
+xp.pad(x.T, 1).flags.f_contiguous; xp.tile(x.T, 1).flags.f_contiguous
+xp.unwrap(x.T).flags.f_contiguous; xp.linalg.norm(xp.stack([x, x]).T, axis=0).flags.c_contiguous
 put(xp.diag(x), 0, 9).tolist() == [9, 4] and x.get()[0, 0] == 0
 xp.argsort(xp.asarray([1.0, 0.0] * 20)).tolist() == [*range(1, 40, 2), *range(0, 40, 2)]
 xp.ndim(h) == 2; xp.result_type(i, h) == float

@@ -91,6 +91,20 @@ async def test_results_are_known_before_they_are_computed(layout):
             assert queued.flags.c_contiguous == at_once.flags.c_contiguous, expression
 
 
+@pytest.mark.parametrize("part", [np.s_[0], np.s_[:, :1], np.s_[:, None]])
+async def test_a_broadcast_array_gives_the_same_layout_at_once_and_queued(xp, part):
+    x = xp.ones((12, 12))[part]
+    arrays = {"x": xp.broadcast_to(x, (12,) * max(x.ndim, 2))}
+    for expression in each("""
+        xp.copy(x); x.astype("f"); xp.array(x); xp.nan_to_num(x); xp.gradient(x, axis=0)
+        xp.fft.fftshift(x); xp.roll(x, 1, 0); xp.unwrap(x); xp.linalg.norm(x, axis=0)
+    """):
+        await aiogpu.synchronize()
+        at_once = evaluate(expression, arrays)
+        with Latch():
+            assert evaluate(expression, arrays).strides == at_once.strides, expression
+
+
 async def test_a_shape_that_depends_on_values_is_waited_for_when_it_is_asked():
     hosts = operands()
     arrays = on_device(hosts)
