@@ -76,12 +76,13 @@ def _cuda(version: int | None) -> Backend:
 
 
 _runtime: Runtime | None = None
-_starting = threading.Lock()
+_starting = threading.RLock()
+_is_starting = False
 _forked = False
 
 
 def runtime() -> Runtime:
-    global _runtime
+    global _runtime, _is_starting
     if _forked:
         raise AiogpuError(
             "aiogpu cannot be used in a process that was forked after array work. Fork before "
@@ -89,7 +90,16 @@ def runtime() -> Runtime:
         )
     if _runtime is None:
         with _starting:
-            _runtime = _runtime or Runtime(choose())
+            if _is_starting:  # on this very thread, which cannot wait for itself
+                raise AiogpuError(
+                    "a signal handler or a finalizer used aiogpu while it was starting: "
+                    "call aiogpu.backend() before you set that up"
+                )
+            try:
+                _is_starting = True
+                _runtime = _runtime or Runtime(choose())
+            finally:
+                _is_starting = False
     return _runtime
 
 

@@ -16,7 +16,7 @@ from aiogpu._runtime.failures import Outcome
 from aiogpu._runtime.observers import observers
 from aiogpu._runtime.streams import Event
 
-_moving = threading.Lock()
+_moving = threading.RLock()  # a signal handler or a finalizer may do array work too
 in_use: defaultdict[int, int] = defaultdict(int)
 """Bytes, by device."""
 
@@ -94,8 +94,9 @@ class Block(blocks.Block):
                 f"{blank.dtype}{list(blank.shape)} was expected: pass axes and sizes as "
                 "Python's integers, or call it in aiogpu.to_thread()"
             )
+        fits = result.strides == blank.strides  # not below, where a finalizer could then pin it
         with _moving:
-            if self.guessed or (self.movable and result.strides == blank.strides):
+            if self.guessed or (self.movable and fits):
                 in_use[self.device] += result.nbytes - self.size
                 self.root, self.size = result, result.nbytes
                 self.movable = self.guessed = False

@@ -6,8 +6,6 @@ import contextlib
 import functools
 import math
 import mmap
-import threading
-from collections import deque
 from typing import Any
 
 import numpy as np
@@ -18,8 +16,9 @@ _LEAST = 128 << 10  # bytes. The C library reuses smaller buffers well
 _MOST = 128 << 20  # bytes that are kept, in all
 _MOST_BUFFERS = 64
 
-_free: deque[HostArray] = deque()  # the newest first
-_lock = threading.Lock()
+# By id, the oldest first. Whoever pops a buffer has it. That needs no lock, which a finalizer or
+# a signal handler could ask for while its own thread holds it.
+_free: dict[int, HostArray] = {}
 
 
 class _Buffer(np.ndarray[Any, Any]):
@@ -31,15 +30,12 @@ class _Loan(np.ndarray[Any, Any]):
 
     buffer: HostArray | None = None
 
-    def __del__(self, free: deque[HostArray] = _free, lock: Any = _lock) -> None:
-        # The collector may call this while its own thread holds the lock.
-        if self.buffer is not None and lock.acquire(blocking=False):
-            try:
-                free.appendleft(self.buffer)
-                while len(free) > _MOST_BUFFERS or sum(map(len, free)) > _MOST:
-                    free.pop()
-            finally:
-                lock.release()
+    def __del__(self, free: dict[int, HostArray] = _free) -> None:
+        if self.buffer is not None:
+            free[id(self.buffer)] = self.buffer
+            kept = list(free.values())
+            while len(kept) > _MOST_BUFFERS or sum(map(len, kept)) > _MOST:
+                free.pop(id(kept.pop(0)), None)
 
 
 def allocate(shape: tuple[int, ...], dtype: np.dtype[Any], strides: Any = None) -> HostArray:
@@ -47,12 +43,10 @@ def allocate(shape: tuple[int, ...], dtype: np.dtype[Any], strides: Any = None) 
     size = math.prod(shape) * dtype.itemsize
     if not _LEAST <= size <= _MOST:
         return np.ndarray(shape, dtype, strides=strides)
-    with _lock:
-        position = next((n for n, buffer in enumerate(_free) if len(buffer) == size), None)
-        if position is not None:
-            buffer = _free[position]
-            del _free[position]
-    if position is None:
+    for buffer in reversed(list(_free.values())):
+        if len(buffer) == size and _free.pop(id(buffer), None) is not None:
+            break
+    else:
         buffer = _Buffer(size, np.uint8, _pages(size))
     loan = buffer.view(_Loan)
     loan.buffer = buffer
@@ -75,8 +69,7 @@ def blank(shape: Any, dtype: np.dtype[Any]) -> HostArray:
 
 
 def idle_bytes() -> int:
-    with _lock:
-        return sum(map(len, _free))
+    return sum(map(len, list(_free.values())))
 
 
 def _pages(size: int) -> mmap.mmap:

@@ -13,7 +13,7 @@ import pytest
 import aiogpu
 from aiogpu import launch
 from aiogpu.testing import delay
-from tests.helpers import old_array, promptly, read
+from tests.helpers import old_array, promptly, python, read
 
 pytestmark = pytest.mark.one_loop
 
@@ -128,3 +128,38 @@ async def test_a_signal_handlers_work_is_in_order(xp, installed):
         if not acted:
             break
     assert number > 100
+
+
+@pytest.mark.backends("cpu")
+def test_a_signal_handler_may_take_memory_while_its_thread_does():
+    code = """
+        import faulthandler, itertools
+        from aiogpu import xp
+        from tests.runtime.test_interruptions import at_call
+
+        faulthandler.dump_traceback_later(20, exit=True)
+        x = xp.ones(1 << 15)
+        for number in itertools.count():
+            results = []
+            with at_call(number, lambda: results.append(x * 5)) as acted:
+                y = x * 2 + 1
+            assert (y == 3).all() and all((result == 5).all() for result in results)
+            if not acted:
+                break
+        assert number > 20
+    """
+    done = python(code, AIOGPU_BACKEND="cpu")
+    assert done.returncode == 0, done.stderr
+
+
+@pytest.mark.backends("cpu")
+def test_a_signal_handler_that_comes_during_the_start_is_refused():
+    code = """
+        import faulthandler, aiogpu
+        from aiogpu import _startup
+
+        faulthandler.dump_traceback_later(20, exit=True)
+        _startup.choose = aiogpu.backend
+        aiogpu.backend()
+    """
+    assert "while it was starting" in python(code).stderr
