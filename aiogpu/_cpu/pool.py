@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from aiogpu._compiler.ir import HostArray
+from aiogpu._runtime.layouts import Pages
 
 _LEAST = 128 << 10  # bytes. The C library reuses smaller buffers well
 _MOST = 128 << 20  # bytes that are kept, in all
@@ -72,12 +73,12 @@ def idle_bytes() -> int:
     return sum(map(len, list(_free.values())))
 
 
-def _pages(size: int) -> mmap.mmap:
+def _pages(size: int) -> Pages:
     """They cost nothing until they are written, and go back to the system when they are dropped.
 
     `malloc` gives back only its newest memory, and a queue drops its oldest first.
     """
-    pages = mmap.mmap(-1, size, access=mmap.ACCESS_COPY)
+    pages = Pages(-1, size, access=mmap.ACCESS_COPY)
     with contextlib.suppress(AttributeError, OSError):  # only Linux has huge pages, as an option
         pages.madvise(mmap.MADV_HUGEPAGE)
     return pages

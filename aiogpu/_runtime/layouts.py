@@ -16,6 +16,10 @@ Region: TypeAlias = tuple[int, tuple[int, ...], tuple[int, ...], int]
 _EFFORT: Any = 10_000  # NumPy's measure. Two regions that take more count as overlapping
 
 
+class Pages(mmap.mmap):
+    """Ordinary memory straight from the system, with no file behind it."""
+
+
 def is_basic_index(key: object) -> bool:
     """Whether indexing with `key` makes a view, and so touches no element."""
     return type(key) in (int, slice) or all(
@@ -71,7 +75,8 @@ def owner_of(host: HostArray) -> HostArray:
 def is_mapped(host: HostArray) -> bool:
     """Whether it lies in a file, so that to read it could mean waiting for a disk."""
     memory = owner_of(host).base
-    return isinstance(memory.obj if isinstance(memory, memoryview) else memory, mmap.mmap)
+    source = memory.obj if isinstance(memory, memoryview) else memory
+    return isinstance(source, mmap.mmap) and not isinstance(source, Pages)
 
 
 def addresses(start: int, shape: Any, strides: Any, itemsize: int) -> HostArray:

@@ -300,3 +300,12 @@ async def test_results_of_middling_size_reuse_their_memory(xp):
     pool._free.clear()
     del result
     assert pool.idle_bytes() == host.nbytes
+
+
+async def test_a_download_is_not_taken_for_a_file(xp):
+    x = xp.ones(1 << 18)
+    host = await aiogpu.download(x)
+    with Latch():
+        uploaded = aiogpu.upload(host)
+        host += 1  # an upload of this size has made its copy, unless it is of a file
+    assert ((await uploaded) == 1).all()
