@@ -83,7 +83,7 @@ def promise(blank: HostArray, device: int, guessed: bool = False) -> ndarray:
     array = own(blank, device)
     array._view = None
     block = array._block
-    block.movable = block.queued = True
+    block.movable = True
     if guessed:
         in_use[device] -= block.size
         block.guessed, block.size = True, 0

@@ -148,18 +148,19 @@ def queue(
     host_bytes: int = 0,
 ) -> None:
     """Put work on the state's stream. `made` are the blocks of its results."""
-    held = host_bytes
-    for block, _, _ in uses:
-        if not getattr(block, "queued", True):
-            block.queued = True
-            held += block.size
     job = Job(state, name, uses, work, made)
     stream: CpuStream = state.prepare().stream  # type: ignore[assignment]
+    held = host_bytes
+    for block, _, _ in uses:
+        if type(block) is Block and stream not in block.counted_by and block.size > 0:
+            block.counted_by |= {stream}
+            held += block.size
     was_long = stream.make_room()
     stream = state.begin([*uses, *[(block, None, True) for block in made]])  # type: ignore[assignment]
     try:
         stream.push(job, held)
         for block in made:
+            block.counted_by = frozenset((stream,))
             if block.guessed:
                 block.ready = stream.record()
     finally:

@@ -14,7 +14,7 @@ from aiogpu._errors import AiogpuError
 from aiogpu._runtime import addresses, blocks
 from aiogpu._runtime.failures import Outcome
 from aiogpu._runtime.observers import observers
-from aiogpu._runtime.streams import Event
+from aiogpu._runtime.streams import Event, Stream
 
 _moving = threading.RLock()  # a signal handler or a finalizer may do array work too
 in_use: defaultdict[int, int] = defaultdict(int)
@@ -46,8 +46,8 @@ class Block(blocks.Block):
     """Of an operation that was to write it."""
     lost = False
     """Whether that operation was to make it, so that it never had values."""
-    queued = False
-    """Whether a job has held it yet."""
+    counted_by: frozenset[Stream] = frozenset()
+    """The streams to whose queues it is no new input: they have made it, or held it before."""
     borrowed = False
     """Whether another library owns the memory."""
     exports: tuple[weakref.ref[HostArray], ...] = ()
@@ -137,7 +137,7 @@ class Block(blocks.Block):
 
 
 _FOREIGN = Block(np.empty(0), 0)
-_FOREIGN.size, _FOREIGN.borrowed, _FOREIGN.exported, _FOREIGN.queued = -1, True, True, True
+_FOREIGN.size, _FOREIGN.borrowed, _FOREIGN.exported = -1, True, True
 
 
 def block_at(address: int) -> Block:

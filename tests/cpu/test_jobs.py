@@ -164,6 +164,21 @@ async def test_a_producer_that_never_awaits_is_held_back(xp, size, least, most):
     assert least <= count <= most
 
 
+async def test_inputs_from_another_task_count_once_towards_the_bound(xp, monkeypatch):
+    async def produce():
+        with Latch():
+            return [shared + 1 for _ in range(60)]
+
+    monkeypatch.setattr("aiogpu._cpu.streams._MOST_BYTES", 20 * 800)
+    shared, count = xp.zeros(100), 0
+    with opened_by_a_wait(Latch()) as waits:
+        inputs = await asyncio.create_task(produce())
+        while inputs and not waits:
+            shared * inputs.pop()
+            count += 1
+    assert count == 20
+
+
 async def test_brief_work_that_has_fallen_behind_runs_at_once_again(xp):
     x, count = xp.zeros(10_000), 0  # so large that NumPy lets go of the GIL
     with opened_by_a_wait(Latch()) as waits:
