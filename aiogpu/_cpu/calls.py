@@ -141,16 +141,11 @@ class Call:
         return Wrapper._around(result, self.states[0] if self.states else None)
 
     def _wrap_array(self, data: HostArray, known: list[ndarray]) -> ndarray:
-        for array in known:
-            if array._view is data:
-                return array
+        if (found := found_in(known, data)) is not None:
+            return found
         if self.takes_host and not data.dtype.isnative:
             data = data.astype(data.dtype.newbyteorder("="))
         check_dtype(data.dtype)
-        if data.base is not None:
-            for array in known:
-                if np.may_share_memory(data, array._data):
-                    return view_of(array, data)
         fresh = self.hosts and data.flags.owndata and not any(data is h for h in self.hosts)
         if not (self.keeps_order or data.flags.c_contiguous):
             data = data.copy()
@@ -160,6 +155,19 @@ class Call:
         if len(known) < len(self.arrays) + 8:  # two results may share memory, but many do not
             known.append(array)
         return array
+
+
+def found_in(arrays: list[ndarray], data: HostArray) -> ndarray | None:
+    """The one of these arrays that has `data`, or a view of the one that it lies in."""
+    for array in arrays:
+        if array._view is data:
+            return array
+    if data.base is not None:
+        for array in arrays:
+            if np.may_share_memory(data, array._data):
+                check_dtype(data.dtype)
+                return view_of(array, data)
+    return None
 
 
 def _is_plain(items: Any) -> bool:

@@ -11,7 +11,7 @@ import numpy as np
 
 from aiogpu._cpu import jobs, pool, stencils, trials
 from aiogpu._cpu.arrays import check_dtype, ndarray, own, promise, uses_of
-from aiogpu._cpu.calls import Call, arrays_in
+from aiogpu._cpu.calls import Call, arrays_in, found_in
 from aiogpu._cpu.jobs import BRIEF, NOT_NOW
 from aiogpu._cpu.memory import Block, running
 from aiogpu._cpu.refusals import SETTINGS
@@ -170,22 +170,9 @@ class Operation:
 
     def _call_here(self, call: Call) -> Any:
         if call.foreign and self.traits.calls_back:
-            call.args = self._with_callbacks(call.args)
-            call.kwargs = {name: self._with_callbacks(v) for name, v in call.kwargs.items()}
+            call.args = _with_callbacks(call.args, call.arrays)
+            call.kwargs = {name: _with_callbacks(v, call.arrays) for name, v in call.kwargs.items()}
         return call.wrap(call.run(self.function))
-
-    def _with_callbacks(self, value: Any) -> Any:
-        """The user's functions take and return device arrays."""
-        if type(value) in (tuple, list):
-            return type(value)(map(self._with_callbacks, value))
-        if not callable(value) or isinstance(value, type | np.ufunc):
-            return value
-
-        def callback(*args: Any, **kwargs: Any) -> Any:
-            result = value(*[_borrow(a) if type(a) is np.ndarray else a for a in args], **kwargs)
-            return _on_the_host(result)
-
-        return callback
 
     def _is_worth_queueing(self, call: Call, launch: Outcome | None) -> bool:
         """For a call without arrays, which need not wait for anything."""
@@ -290,8 +277,24 @@ def _is_host_data(value: Any) -> bool:
     return type(value) is np.ndarray
 
 
-def _borrow(data: Any) -> ndarray:
-    """A device array over memory that other code goes on using."""
+def _with_callbacks(value: Any, arrays: list[ndarray]) -> Any:
+    """The user's functions take and return device arrays. `arrays` are those of the call."""
+    if type(value) in (tuple, list):
+        return type(value)(_with_callbacks(item, arrays) for item in value)
+    if not callable(value) or isinstance(value, type | np.ufunc):
+        return value
+
+    def callback(*args: Any, **kwargs: Any) -> Any:
+        given = [_borrow(arg, arrays) if type(arg) is np.ndarray else arg for arg in args]
+        return _on_the_host(value(*given, **kwargs))
+
+    return callback
+
+
+def _borrow(data: Any, arrays: list[ndarray]) -> ndarray:
+    """A device array over memory that other code goes on using, be it NumPy or these arrays."""
+    if (found := found_in(arrays, data)) is not None:
+        return found
     check_dtype(data.dtype)
     array = own(data, running.device)
     array._block.borrowed = True

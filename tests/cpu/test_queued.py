@@ -309,3 +309,14 @@ async def test_a_download_is_not_taken_for_a_file(xp):
         uploaded = aiogpu.upload(host)
         host += 1  # an upload of this size has made its copy, unless it is of a file
     assert ((await uploaded) == 1).all()
+
+
+async def test_a_row_that_a_callback_keeps_is_a_view_of_its_array(xp):
+    x, rows = xp.ones((2, 100)), []
+    xp.apply_along_axis(lambda row: rows.append(row) or row.sum(), 1, x)
+    with opened_by_a_wait(Latch()) as waits:
+        x += 1
+        seen = rows[0].copy()
+        x = x + 1
+    await aiogpu.synchronize()
+    assert (seen == 2).all() and (rows[0] == 2).all() and not waits
