@@ -13,6 +13,7 @@ from aiogpu._runtime.backend import Backend
 from aiogpu._runtime.current import current
 from aiogpu._runtime.placement import this_thread
 from aiogpu._runtime.runtime import Runtime
+from aiogpu._runtime.threads import forget_thread_state
 
 why_not_cuda = "AIOGPU_BACKEND is 'cpu'"
 
@@ -121,6 +122,7 @@ def _after_fork() -> None:
     global _forked
     _forked = _runtime is not None and bool(_runtime.backend.streams)
     current.state = this_thread.entered = None
+    forget_thread_state()
 
 
 if hasattr(os, "register_at_fork"):

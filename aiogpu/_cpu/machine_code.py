@@ -1,7 +1,9 @@
 """Compiles LLVM's IR for this machine, and loads it."""
 
 import functools
+import sys
 import threading
+from collections.abc import Callable
 from typing import Any
 
 from aiogpu._compiler import cache
@@ -9,9 +11,23 @@ from aiogpu._compiler import cache
 _lock = threading.RLock()
 
 
+class Library:
+    """Has the address of each function, by its name. Their code is freed with it."""
+
+    def __init__(self, linked: Any, linker: Any) -> None:
+        self._linked, self._linker = linked, linker
+
+    def __getitem__(self, name: str) -> int:
+        return self._linked[name]  # type: ignore[no-any-return]
+
+    def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
+        # llvmlite cannot free code by then, and does not know it if an exit handler imported it.
+        if is_finalizing():
+            self._linked.detach()
+
+
 @functools.lru_cache(32)
-def load(source: str, *names: str) -> Any:
-    """A library with the address of each of these functions. Their code is freed with it."""
+def load(source: str, *names: str) -> Library:
     with _lock:
         llvm, machine, target = _toolchain()
         code = cache.compiled(f"{target} {source}", lambda: _compile(llvm, machine, source))
@@ -19,9 +35,7 @@ def load(source: str, *names: str) -> Any:
         for name in names:
             builder.export_symbol(name)
         linker = llvm.create_lljit_compiler()  # a shared one would keep 9 KiB of every kernel
-        library = builder.link(linker, "library")
-    library.linker = linker
-    return library
+        return Library(builder.link(linker, "library"), linker)
 
 
 @functools.cache

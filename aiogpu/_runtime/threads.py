@@ -1,6 +1,7 @@
 """The states of code that runs outside tasks."""
 
 import atexit
+import os
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -114,11 +115,11 @@ class _Keeper:
     """Ends a thread's state when Python drops the thread's locals."""
 
     def __init__(self, state: ThreadState) -> None:
-        self.state = state
+        self.state, self.pid = state, os.getpid()
 
     def __del__(self) -> None:
         state = self.state
-        if not _exiting:
+        if not _exiting and self.pid == os.getpid():
             state.close(exposure=True)
             if state.stream is not None:
                 state.stream.entered.pop(state, None)  # the thread is gone, and cannot leave it
@@ -141,6 +142,11 @@ def thread_state(runtime: Runtime) -> ThreadState:
 def existing_thread_state(runtime: Runtime | None) -> ThreadState | None:
     keeper: _Keeper | None = _own.__dict__.get("keeper")
     return keeper.state if keeper is not None and keeper.state.runtime is runtime else None
+
+
+def forget_thread_state() -> None:
+    """For a forked child. The parent waits for that work, and reports its failures."""
+    _own.__dict__.clear()
 
 
 @atexit.register

@@ -255,3 +255,41 @@ def test_a_program_ends_cleanly_with_work_in_flight(ending):
     )
     assert done.returncode == 0, done.stderr
     assert "Singular matrix" in done.stderr
+
+
+def test_a_kernel_may_first_be_launched_at_exit(tmp_path):
+    (script := tmp_path / "script.py").write_text(
+        "import atexit, aiogpu\n"
+        "@aiogpu.kernel\n"
+        "def increment(x):\n"
+        "    x[aiogpu.lang.index()] += 1\n"
+        "x = aiogpu.xp.ones(4)\n"
+        "atexit.register(lambda: print(increment(x).wait(), x))\n"
+    )
+    done = python(
+        f"exec(compile(open({str(script)!r}).read(), {str(script)!r}, 'exec'))",
+        AIOGPU_BACKEND="cpu",
+    )
+    assert (done.stdout, done.stderr) == ("None [2. 2. 2. 2.]\n", "")
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it forks")
+def test_a_forked_child_leaves_work_in_flight_to_its_parent():
+    done = python(
+        """
+        import os, sys, warnings
+        from aiogpu import xp
+        from aiogpu._runtime.current import current
+
+        warnings.simplefilter("ignore", DeprecationWarning)  # of a fork with threads
+        release = current.find().prepare().stream.occupy(60, None)
+        xp.linalg.inv(xp.zeros((3, 3)))
+        if not os.fork():
+            sys.exit()
+        os.wait()
+        print("the child has ended", file=sys.stderr)
+        release()
+        """,
+        AIOGPU_BACKEND="cpu",
+    )
+    assert done.stderr.startswith("the child has ended") and "Singular matrix" in done.stderr
