@@ -98,6 +98,14 @@ def view_of(source: ndarray, data: HostArray) -> ndarray:
     return array
 
 
+def twin(array: ndarray) -> ndarray:
+    """Another object for the same elements, which does not keep this one alive."""
+    other = _new(ndarray)
+    other._view, other._block = array._view, array._block
+    other.base = None if array.base is None else twin(array.base)
+    return other
+
+
 def within(block: Block, data: HostArray) -> ndarray:
     """An array over memory that another library has handed over."""
     whole = _new(ndarray)

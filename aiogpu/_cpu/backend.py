@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import atexit
 import contextlib
-import functools
 import math
 import os
 import threading
 import weakref
 from collections.abc import Callable, Sequence
+from functools import partial
 from types import MethodType
 from typing import Any, cast
 
@@ -113,7 +113,7 @@ class CpuBackend(Backend):
         args: tuple[Any, ...],
         kwargs: dict[str, Any],
     ) -> None:
-        if isinstance(fn, functools.partial) and isinstance(fn.func, Function | MethodType):
+        if isinstance(fn, partial) and isinstance(fn.func, Function | MethodType):
             args, kwargs, fn = (*fn.args, *args), fn.keywords | kwargs, fn.func
         if type(fn) is MethodType and isinstance(fn.__func__, Function):
             fn, args = fn.__func__, (fn.__self__, *args)
@@ -132,7 +132,7 @@ class CpuBackend(Backend):
         self, state: Caller, outcome: Outcome, uses: list[Use], fn: Callable[[], Any]
     ) -> None:
         """Call host code, such as a PyTorch module, in a thread and in the stream's order."""
-        _submit(state, outcome, uses, lambda: outcome.compute(fn, (), {}), False)
+        _submit(state, outcome, uses, partial(outcome.compute, fn, (), {}), False)
 
     def call_in_thread(self, state: Caller, fn: Callable[[], Any]) -> Any:
         result = fn()
@@ -153,45 +153,39 @@ class CpuBackend(Backend):
         args: tuple[Any, ...],
         values: list[Any],
     ) -> None:
-        def run() -> None:
-            outcome.compute(kernels.run, (plan, args), {})
-
+        run = partial(outcome.compute, kernels.run, (plan, args), {})
         _submit(state, outcome, uses, run, kernels.is_brief(plan))
 
     def run_all(
         self, state: Caller, outcome: Outcome, uses: list[Use], calls: Sequence[KernelCall]
     ) -> None:
-        def run() -> None:
+        def run(calls: Sequence[KernelCall]) -> None:
             for plan, args, _ in calls:
                 outcome.compute(kernels.run, (plan, args), {})
 
-        _submit(state, outcome, uses, run, all(kernels.is_brief(call[0]) for call in calls))
+        brief = all(kernels.is_brief(call[0]) for call in calls)
+        _submit(state, outcome, uses, partial(run, calls), brief)
 
     def upload(
         self, state: Caller, outcome: Outcome, uses: list[Use], host: HostArray, out: Any, now: bool
     ) -> None:
-        def copy() -> None:
-            if out is None:
-                outcome.value = own(pool.copy(host, *upload_layout(host, None)), running.device)
-            else:
-                np.copyto(out._data, host)
-                outcome.value = out
+        def make() -> None:
+            outcome.value = own(pool.copy(host, *upload_layout(host, None)), running.device)
 
+        outcome.value = out
         if now and out is None:
             state.prepare()
-            copy()
+            make()
         elif not now:
-            _submit(state, outcome, uses, copy, False, host.nbytes)
-        elif jobs.try_now(cast(State, state), uses, copy, True) is NOT_NOW:
-            host = host.copy("K")
-            _submit(state, outcome, uses, copy, False, host.nbytes)
+            work = partial(make) if out is None else partial(_copy, out, host)
+            _submit(state, outcome, uses, work, False, host.nbytes)
+        elif jobs.try_now(cast(State, state), uses, partial(_copy, out, host), True) is NOT_NOW:
+            _submit(state, outcome, uses, partial(_copy, out, host.copy("K")), False, host.nbytes)
 
     def download(
         self, state: Caller, outcome: Outcome, uses: list[Use], array: Any, out: HostArray | None
     ) -> None:
-        source = [array]
-
-        def copy() -> None:
+        def copy(source: list[ndarray]) -> None:
             (data,), spare, _kept = release(source)
             if out is not None:
                 np.copyto(out, data, "equiv")
@@ -201,27 +195,23 @@ class CpuBackend(Backend):
             else:
                 outcome.value = pool.copy(data, data.dtype)
 
-        _submit(state, outcome, uses, copy, array.size <= BRIEF)
+        _submit(state, outcome, uses, partial(copy, [array]), array.size <= BRIEF)
 
     def copy(self, state: Caller, outcome: Outcome, uses: list[Use], array: Any, out: Any) -> None:
         heir = watchers.heir(uses)
 
-        def copy() -> None:
-            if out is None:
-                outcome.value = heir(own(pool.copy(array._data, array.dtype), running.device))
-                outcome.value._block.writer = outcome.segment  # which passes a failure on
-            else:
-                np.copyto(out._data, array._data)
-                outcome.value = out
+        def make(array: ndarray) -> None:
+            outcome.value = heir(own(pool.copy(array._data, array.dtype), running.device))
+            outcome.value._block.writer = outcome.segment  # which passes a failure on
 
-        _submit(state, outcome, uses, copy, array.size <= BRIEF)
+        outcome.value = out
+        work = partial(make, array) if out is None else partial(_copy, out, array)
+        _submit(state, outcome, uses, work, array.size <= BRIEF)
 
     def fixed_transfer(
         self, uses: list[Use], array: Any, host: HostArray, up: bool
     ) -> Callable[[Caller, Outcome], None]:
-        def copy() -> None:
-            np.copyto(*((array._data, host) if up else (host, array._data)))
-
+        copy = partial(_copy, array, host) if up else partial(_copy, host, array)
         return lambda state, outcome: _submit(state, outcome, uses, copy, host.size <= BRIEF)
 
     def about(self) -> list[str]:
@@ -249,18 +239,25 @@ def _submit(
     caller: Caller,
     outcome: Outcome,
     uses: list[Use],
-    work: Callable[[], None],
+    work: partial[None],
     brief: bool,
     host_bytes: int = 0,
 ) -> None:
-    """Make `work` all of a launch."""
+    """Make `work` all of a launch. Its device arrays are among its arguments."""
     state = cast(State, caller)
     if not brief or jobs.try_now(state, uses, work, True) is NOT_NOW:
         outer, running.outcome = running.outcome, outcome
         try:
-            jobs.queue(state, outcome.name, uses, work, (), host_bytes)
+            jobs.queue(state, outcome.name, uses, work.func, work.args, (), host_bytes)
         finally:
             running.outcome = outer
+
+
+def _copy(target: ndarray | HostArray, source: ndarray | HostArray) -> None:
+    np.copyto(
+        target._data if isinstance(target, ndarray) else target,
+        source._data if isinstance(source, ndarray) else source,
+    )
 
 
 def _drain_at_exit() -> None:

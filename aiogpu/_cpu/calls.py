@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+import weakref
 from collections.abc import Callable
 from pathlib import PurePath
 from typing import Any
@@ -10,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from aiogpu._compiler.ir import HostArray
-from aiogpu._cpu.arrays import check_dtype, ndarray, own, view_of
+from aiogpu._cpu.arrays import check_dtype, ndarray, own, twin, view_of
 from aiogpu._cpu.memory import Block, running
 from aiogpu._cpu.trials import Sketch, sketch
 
@@ -36,6 +37,7 @@ class Call:
 
     keeps_order = True
     """Whether new results stay in the order that NumPy gives them, and are not put in C's."""
+    _originals: list[weakref.ref[ndarray]] | None = None  # once it is detached
 
     def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any], takes_host: bool) -> None:
         self.arrays: list[ndarray] = []
@@ -65,27 +67,19 @@ class Call:
 
     def frozen(self, written: list[ndarray]) -> Any:
         """All of it but the arrays' values, as a key."""
+        return _freeze((self.args, self.kwargs), written)
 
-        def freeze(value: Any) -> Any:
-            kind = type(value)
-            if kind is ndarray:
-                block, view = value._block, value._view
-                guessed = block.guessed
-                layout = block.root if view is None else view
-                return Sketch, sketch(layout, any(value is w for w in written), guessed)
-            if kind is tuple or kind is list:
-                return kind, tuple(map(freeze, value))
-            if kind is slice:
-                return kind, tuple(map(freeze, (value.start, value.stop, value.step)))
-            if kind is dict:
-                return kind, tuple((name, freeze(item)) for name, item in value.items())
-            return (int, int(value)) if kind is np.intp and abs(value) > 8 else (kind, value)
-
-        return freeze((self.args, self.kwargs))
+    def detach(self) -> None:
+        """Let go of the caller's arrays, before it is queued."""
+        self._originals = [weakref.ref(array) for array in self.arrays]
+        self.args, self.kwargs, self.arrays = detached((self.args, self.kwargs, self.arrays))
 
     def wrap(self, result: Any) -> Any:
         """Turn the NumPy arrays and scalars in a result into device arrays."""
-        return self._wrap(result, list(self.arrays))
+        known = list(self.arrays)
+        if self._originals:
+            known[:0] = [array for ref in self._originals if (array := ref()) is not None]
+        return self._wrap(result, known)
 
     def _capture(self, value: Any) -> Any:
         kind = type(value)
@@ -152,15 +146,24 @@ class Call:
         elif self.copies or (self.foreign and not fresh):  # it may be the host's own memory
             data = data.copy("K")
         array = own(data, running.device)
-        if len(known) < len(self.arrays) + 8:  # two results may share memory, but many do not
+        if len(known) < 2 * len(self.arrays) + 8:  # two results may share memory, but many do not
             known.append(array)
         return array
+
+
+def detached(value: Any) -> Any:
+    """The same arguments with twins for their arrays, for a job to hold.
+
+    An array then ends where the program drops it, as on a GPU. If it ended with the job, its
+    finalizer would run on a worker, whose array work is in order with nothing.
+    """
+    return _unwrap(value, twin)
 
 
 def found_in(arrays: list[ndarray], data: HostArray) -> ndarray | None:
     """The one of these arrays that has `data`, or a view of the one that it lies in."""
     for array in arrays:
-        if array._view is data:
+        if array._layout is data:
             return array
     if data.base is not None:
         for array in arrays:
@@ -168,6 +171,22 @@ def found_in(arrays: list[ndarray], data: HostArray) -> ndarray | None:
                 check_dtype(data.dtype)
                 return view_of(array, data)
     return None
+
+
+def _freeze(value: Any, written: list[ndarray]) -> Any:
+    kind = type(value)
+    if kind is ndarray:
+        block, view = value._block, value._view
+        guessed = block.guessed
+        layout = block.root if view is None else view
+        return Sketch, sketch(layout, any(value is w for w in written), guessed)
+    if kind is tuple or kind is list:
+        return kind, tuple([_freeze(item, written) for item in value])
+    if kind is slice:
+        return kind, tuple([_freeze(end, written) for end in (value.start, value.stop, value.step)])
+    if kind is dict:
+        return kind, tuple((name, _freeze(item, written)) for name, item in value.items())
+    return (int, int(value)) if kind is np.intp and abs(value) > 8 else (kind, value)
 
 
 def _is_plain(items: Any) -> bool:

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from aiogpu._compiler.ir import HostArray
 from aiogpu._cpu import jobs, pool
 from aiogpu._cpu.adapters import adapted, saturated
 from aiogpu._cpu.arrays import check_dtype, ndarray, own, promise, release, uses_of
@@ -100,13 +101,10 @@ class Ufunc(Operation):
         if any(layout.shape != shape for layout in layouts):
             shape = _broadcast(layouts, out is not None)
 
-        def compute(target: Any) -> Any:
-            return ufunc(*[arg._data if type(arg) is ndarray else arg for arg in args], out=target)
-
         def now() -> ndarray:
             if out is None:
-                return own(np.asarray(compute(None), None, "C"), running.device)
-            compute(out._data)
+                return own(np.asarray(_call(ufunc, args, None), None, "C"), running.device)
+            _call(ufunc, args, out)
             return out
 
         heir = watchers.heir(uses)
@@ -117,16 +115,19 @@ class Ufunc(Operation):
         dtype = _dtype_of(ufunc, args, out)
         if out is not None:
             _check_writable(layouts[-1], "output array")
-            jobs.queue(state, self.traits.name, uses, lambda: compute(out._data))
+            jobs.queue(state, self.traits.name, uses, _call, (ufunc, args, out))
             return heir(out)
         check_dtype(dtype)
         state.prepare()
         result = promise(pool.blank(shape, dtype), running.device)
         block = result._block
-        jobs.queue(
-            state, self.traits.name, uses, partial(_compute, ufunc, [*args], block), (block,)
-        )
+        jobs.queue(state, self.traits.name, uses, _compute, (ufunc, [*args], block), (block,))
         return heir(result)
+
+
+def _call(ufunc: Callable[..., Any], args: tuple[Any, ...], out: ndarray | None) -> Any:
+    values = [arg._data if type(arg) is ndarray else arg for arg in args]
+    return ufunc(*values, out=None if out is None else out._data)
 
 
 def _pooled(ufunc: Callable[..., Any], operands: list[Any]) -> Any:
@@ -158,15 +159,13 @@ def assign(target: ndarray, value: Any) -> None:
     view = target._data
     on_device = type(value) is ndarray
 
-    def work() -> None:
-        view[...] = saturated(value._data, view.dtype) if on_device else value
-
     if view.size <= 4 * BRIEF and is_idle(state):
         with lock:
             if is_quiet(state, target._block, True) and (
                 not on_device or is_quiet(state, value._block, False)
             ):
-                return work()
+                return _assign(view, value)
+    work = partial(_assign, view, value)
     uses = uses_of([target], True) + (uses_of([value], False) if on_device else [])
     if jobs.try_now(state, uses, work, view.size <= 4 * BRIEF) is not NOT_NOW:
         return None
@@ -181,7 +180,12 @@ def assign(target: ndarray, value: Any) -> None:
         raise ValueError(
             f"could not broadcast input array from shape {value.shape} into shape {view.shape}"
         )
-    return jobs.queue(state, "assignment", uses, work, (), 0 if on_device else value.nbytes)
+    host_bytes = 0 if on_device else value.nbytes
+    return jobs.queue(state, "assignment", uses, _assign, (view, value), (), host_bytes)
+
+
+def _assign(view: HostArray, value: Any) -> None:
+    view[...] = saturated(value._data, view.dtype) if type(value) is ndarray else value
 
 
 @cache

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import warnings
+import weakref
 from collections.abc import Callable, Sequence
 from contextvars import Context, copy_context
 from typing import Any, TypeVar
 
 import numpy as np
 
+from aiogpu._cpu.calls import detached
 from aiogpu._cpu.memory import Block, running
 from aiogpu._cpu.streams import CpuStream
 from aiogpu._runtime import watchers
@@ -30,29 +32,56 @@ _UNTRACKED = Untracked()
 
 
 class PlainFailure(Outcome):
-    """Carries the error of queued plain array code to its task, as a launch would."""
+    """Carries a job's error to its task, for plain array code or a launch that nobody has kept."""
 
     __slots__ = ()
 
-    def __init__(self, name: str, failures: Failures, number: int) -> None:
+    def __init__(self, name: str, failures: Failures, number: int, segment: Segment | None) -> None:
         self.name, self._failures, self._number = name, failures, number
         self._awaiters, self._error = 0, None
-        # The blocks that it spoils are marked one by one, so the step's others stay good.
-        self.segment = Segment(None, None)  # type: ignore[arg-type]
+        # Plain code's blocks are spoilt one by one, so the step's others stay good.
+        self.segment = segment or Segment(None, None)  # type: ignore[arg-type]
+        self.event = self.segment.event  # type: ignore[assignment]
+
+    def _lost(self) -> bool:
+        return False
 
 
 class Job:
     """A queued operation. It belongs to a launch, or else to the failures of its task."""
 
-    __slots__ = ("work", "name", "uses", "made", "context", "outcome", "failures", "number")
+    __slots__ = (
+        "work",
+        "args",
+        "name",
+        "uses",
+        "made",
+        "context",
+        "launch",
+        "segment",
+        "failures",
+        "number",
+    )
+
+    launch: weakref.ref[Outcome] | None  # weak, so that its value does not end with the job
+    segment: Segment | None  # the launch's
 
     def __init__(
-        self, state: State, name: str, uses: Uses, work: Callable[[], object], made: Sequence[Block]
+        self,
+        state: State,
+        name: str,
+        uses: Uses,
+        work: Callable[..., object],
+        args: tuple[Any, ...],
+        made: Sequence[Block],
     ) -> None:
-        self.work, self.name, self.uses, self.made = work, name, uses, made
+        self.work, self.args, self.uses, self.made = work, args and detached(args), uses, made
         self.context = _callers_context()
-        self.outcome = running.outcome
-        if self.outcome is None:
+        if (launch := running.outcome) is not None:
+            self.name, self.launch, self.segment = launch.name, weakref.ref(launch), launch.segment
+            self.failures, self.number = launch._failures, launch._number
+        else:
+            self.name, self.launch, self.segment = name, None, None
             self.failures = failures = state.failures
             self.number = failures.launched = failures.launched + 1
 
@@ -61,17 +90,24 @@ class Job:
         lacks_values = failure is not None and any(_is_lost(use[0]) for use in self.uses)
         self.uses = [use for use in self.uses if use[2]]  # so that `release` can tell
         if failure is not None:
-            if self.outcome not in (None, failure):
-                self.outcome.fail(failure.see())  # type: ignore[arg-type]
-            self._spoil(self.outcome or failure, lacks_values)
+            if self.launch and failure.segment is not self.segment:
+                failure = self._fail(failure.see())  # type: ignore[arg-type]
+            self._spoil(failure, lacks_values)
         if lacks_values:
             return
         try:
-            self.context.run(self.work)
+            self.context.run(self.work, *self.args)
         except BaseException as error:  # also SystemExit, which would end the thread
-            outcome = self.outcome or PlainFailure(self.name, self.failures, self.number)
-            outcome.fail(error)
-            self._spoil(outcome, True)
+            self._spoil(self._fail(error), True)
+
+    def _fail(self, error: BaseException) -> Outcome:
+        outcome = (
+            (self.launch() if self.launch else None)
+            or self.failures.unseen.get(self.number)
+            or PlainFailure(self.name, self.failures, self.number, self.segment)
+        )
+        outcome.fail(error)
+        return outcome
 
     def _spoil(self, failure: Outcome, lost: bool) -> None:
         for block in self.made:
@@ -143,12 +179,16 @@ def queue(
     state: State,
     name: str,
     uses: Uses,
-    work: Callable[[], object],
+    work: Callable[..., object],
+    args: tuple[Any, ...] = (),
     made: Sequence[Block] = (),
     host_bytes: int = 0,
 ) -> None:
-    """Put work on the state's stream. `made` are the blocks of its results."""
-    job = Job(state, name, uses, work, made)
+    """Put `work(*args)` on the state's stream. `made` are the blocks of its results.
+
+    `work` itself must hold none of the caller's arrays: see `detached`.
+    """
+    job = Job(state, name, uses, work, args, made)
     stream: CpuStream = state.prepare().stream  # type: ignore[assignment]
     held = host_bytes
     for block, _, _ in uses:

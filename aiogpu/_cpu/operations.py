@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -120,7 +121,9 @@ class Operation:
         if result is not NOT_NOW:
             return inheriting(state, result)
         if launch is not None:
-            jobs.queue(state, traits.name, uses, lambda: setattr(launch, "value", compute()))
+            launch.outputs = written
+            call.detach()
+            jobs.queue(state, traits.name, uses, _give_value, (weakref.ref(launch), compute))
             return LATER
         forecast = self._forecast(call, written)
         if (forecast is trials.VIEW and traits.name in SOMETIMES_VIEWS) or not (forecast or uses):
@@ -220,15 +223,15 @@ class Operation:
         state.prepare()
         values: list[Any] = []
         made: dict[int, Block] = {}
-        outputs: dict[int, ndarray] = {}
+        outputs: dict[int, int] = {}  # from a result's position to an argument's
         for position, leaf in enumerate(forecast.leaves):
             if type(leaf) is trials.Sketch:
                 check_dtype(leaf.dtype)
                 values.append(promise(_blank(leaf, call.keeps_order), running.device, leaf.guessed))
                 made[position] = values[-1]._block
             elif type(leaf) is trials.Argument:
-                outputs[position] = call.arrays[leaf.position]
-                values.append(outputs[position])
+                outputs[position] = leaf.position
+                values.append(call.arrays[leaf.position])
             else:
                 values.append(None)
         function, name, count = self.function, self.traits.name, len(values)
@@ -237,10 +240,10 @@ class Operation:
             results = trials.leaves_of(call.run(function))
             if len(results) != count or any(results[position] is None for position in made):
                 raise AiogpuError(f"{name}() cannot be queued: call it in aiogpu.to_thread()")
-            for position, array in outputs.items():
-                if results[position] is not array._data:  # `overwrite_x` only allows it
-                    np.copyto(array._data, results[position])
             taken = [array._data for array in call.arrays]
+            for position, argument in outputs.items():
+                if results[position] is not taken[argument]:  # `overwrite_x` only allows it
+                    np.copyto(taken[argument], results[position])
             for position, block in made.items():
                 data = np.asarray(results[position])
                 if not (call.keeps_order or data.flags.c_contiguous):
@@ -255,7 +258,8 @@ class Operation:
             np.copyto(target, call.arrays[0]._data if like is None else like((), target.dtype))
 
         fills = function in _MADE_IN_PLACE and not made[0].guessed
-        jobs.queue(state, name, uses, fill if fills else work, list(made.values()))
+        call.detach()
+        jobs.queue(state, name, uses, fill if fills else work, (), list(made.values()))
         return forecast.pack(values)
 
 
@@ -269,6 +273,12 @@ def read(array: ndarray, reader: Callable[[Any], Any]) -> Any:
                 return reader(view)
     uses = uses_of([array], False)
     return state.read_back(uses, lambda: jobs.wait_for(state, uses, lambda: reader(array._data)))
+
+
+def _give_value(launch: weakref.ref[Outcome], compute: Callable[[], Any]) -> None:
+    value = compute()
+    if (kept := launch()) is not None:
+        kept.value = value
 
 
 def _is_host_data(value: Any) -> bool:

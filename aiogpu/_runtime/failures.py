@@ -27,6 +27,7 @@ class Outcome:
         "event",
         "segment",
         "value",
+        "outputs",
         "_failures",
         "_number",
         "_awaiters",
@@ -40,6 +41,7 @@ class Outcome:
     event: Event
     segment: Segment  # under which its writes are noted
     value: Any
+    outputs: object  # arrays that it keeps alive, since they may yet become its value
     _failures: Failures
     _number: int  # of the launch, within its task
     _awaiters: int

@@ -4,6 +4,7 @@ import asyncio
 import sys
 import threading
 import warnings
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -14,7 +15,7 @@ import aiogpu
 from aiogpu import download, launch, synchronize
 from aiogpu.testing import Latch
 from tests.cpu.test_queued import opened_by_a_wait
-from tests.helpers import PATIENCE, python
+from tests.helpers import PATIENCE, each, python
 
 pytestmark = [
     pytest.mark.backends("cpu"),
@@ -69,6 +70,17 @@ class TestErrors:
         await good
         with pytest.raises(LinAlgError):
             await failed
+
+    async def test_a_launch_that_nobody_kept_fails_once_with_its_first_error(self, xp):
+        def work():
+            xp.linalg.inv(xp.zeros((3, 3))) + 1
+            xp.zeros(3)[xp.asarray([7])]
+
+        with Latch():
+            launch(work)
+        with pytest.raises(LinAlgError):
+            await synchronize()
+        await synchronize()
 
     async def test_to_thread_raises_it(self, xp):
         x, queued = xp.zeros((3, 3)), threading.Event()
@@ -130,6 +142,43 @@ async def test_a_launched_function_is_called_at_once(xp, size):
     assert (await last == 5).all()
 
 
+@aiogpu.kernel
+def increment(x):
+    x[aiogpu.lang.index()] += 1
+
+
+@pytest.mark.parametrize(
+    "expression",
+    each("""
+        x + 1; x[1:] * 2; x.__iadd__(1); x.sum(); xp.cumsum(y, out=x); xp.stack([x, y])
+        y.__setitem__(..., x); increment(x); download(x); aiogpu.upload(np.ones(4), out=x)
+        aiogpu.copy(x); aiogpu.copy(y, out=x); launch(xp.sort, x); launch(xp.cumsum, y, out=x)
+        launch(xp.add, y, 1, out=x); launch(x.__iadd__, 1)
+    """),
+)
+async def test_an_arrays_finalizer_runs_where_it_is_dropped(xp, expression):
+    x, y, slot = xp.ones(4), xp.ones(4), xp.zeros(4)
+    await increment(y)
+    weakref.finalize(x, slot.fill, -1)
+    with Latch():
+        eval(expression, {**globals(), "xp": xp, "x": x, "y": y})
+        slot.fill(5)
+        before = slot.copy()
+        del x
+        after = slot.copy()
+    assert (before.tolist(), after.tolist()) == ([5] * 4, [-1] * 4)
+
+
+async def test_a_queued_launch_gives_the_callers_own_arrays(xp):
+    x = xp.ones((2, 2))
+    with Latch():
+        out = x + 1
+        ref, filled = weakref.ref(out), launch(xp.cumsum, x, 0, out=out)
+        viewed = launch(xp.einsum, "ij->ji", x)
+        del out
+    assert await filled is ref() and (await viewed).base is x
+
+
 async def test_a_launched_function_may_use_a_thread_pool(xp):
     x = xp.zeros((4, 100_000))
 
@@ -171,12 +220,15 @@ async def test_inputs_from_another_task_count_once_towards_the_bound(xp, monkeyp
 
     monkeypatch.setattr("aiogpu._cpu.streams._MOST_BYTES", 20 * 800)
     shared, count = xp.zeros(100), 0
+    with Latch():
+        shared += 1  # so that this task has a stream of its own
+        producing = asyncio.create_task(produce())
+    inputs = await producing
     with opened_by_a_wait(Latch()) as waits:
-        inputs = await asyncio.create_task(produce())
         while inputs and not waits:
             shared * inputs.pop()
             count += 1
-    assert count == 20
+    assert count == 21  # the last one waited
 
 
 async def test_brief_work_that_has_fallen_behind_runs_at_once_again(xp):
