@@ -309,17 +309,15 @@ def test_a_program_ends_cleanly_with_work_in_flight(ending):
     assert "Singular matrix" in done.stderr
 
 
-def test_a_kernel_may_first_be_launched_at_exit(tmp_path):
-    (script := tmp_path / "script.py").write_text(
-        "import atexit, aiogpu\n"
-        "@aiogpu.kernel\n"
-        "def increment(x):\n"
-        "    x[aiogpu.lang.index()] += 1\n"
-        "x = aiogpu.xp.ones(4)\n"
-        "atexit.register(lambda: print(increment(x).wait(), x))\n"
-    )
+def test_a_kernel_may_first_be_launched_at_exit():
     done = python(
-        f"exec(compile(open({str(script)!r}).read(), {str(script)!r}, 'exec'))",
+        """
+        import atexit, aiogpu
+        from tests.cpu.test_jobs import increment
+
+        x = aiogpu.xp.ones(4)
+        atexit.register(lambda: print(increment(x).wait(), x))
+        """,
         AIOGPU_BACKEND="cpu",
     )
     assert (done.stdout, done.stderr) == ("None [2. 2. 2. 2.]\n", "")
