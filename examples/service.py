@@ -27,6 +27,7 @@ from pydantic import BaseModel, Field, ValidationError
 from pydantic_core import to_json
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
 from starlette.responses import PlainTextResponse, Response
 from starlette.routing import Route
 
@@ -38,7 +39,7 @@ CONCURRENCY = 2  # batches at once, which bounds the device's memory
 BACKLOG = 1024  # requests
 CAPACITY = 100_000  # documents
 TIMEOUT = 30  # seconds
-STATUSES = {ValidationError: 422, asyncio.QueueFull: 503, TimeoutError: 504}
+STATUSES = {ClientDisconnect: 400, ValidationError: 422, asyncio.QueueFull: 503, TimeoutError: 504}
 
 
 class Encoder(torch.nn.Module):

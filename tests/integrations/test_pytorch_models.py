@@ -2,8 +2,11 @@
 
 import asyncio
 import copy
+import dataclasses
 import queue
+import threading
 import time
+from types import SimpleNamespace
 
 import pytest
 
@@ -50,8 +53,11 @@ class WithABuffer(Recurrent):
 
 class Lazy(Recurrent):
     def forward(self, x):
-        self.last = self.pause(getattr(self, "last", 0)) * 2 + x
-        return self.last
+        return self.remember(x)
+
+    def remember(me, x):
+        me.last = me.pause(getattr(me, "last", 0)) * 2 + x
+        return me.last
 
 
 class Caching(nn.Module):
@@ -164,6 +170,86 @@ async def test_a_replacement_that_nothing_foretold_is_an_error_and_then_ordered(
 
 
 @ways
+@pytest.mark.parametrize("change", ["convert", "reload", "unhook", "hidden"])
+async def test_a_change_follows_the_calls_before_it_each_time(way, change):
+    model = nn.Sequential(Pause(), nn.Linear(2, 2)).eval().requires_grad_(False)
+    for n in range(3):
+        x = torch.ones(2, dtype=model[1].weight.dtype)
+        handle = model[1].register_forward_hook(lambda module, args, y: y + 1)
+        call = {
+            "convert": (model.to, (torch.double, torch.float)[n % 2]),
+            "reload": (nn.utils.vector_to_parameters, torch.rand(6), list(model.parameters())),
+            "unhook": (handle.remove,),
+            "hidden": (lambda dtype: model.to(dtype), (torch.double, torch.float)[n % 2]),
+        }[change]
+        expected = model(x)
+        got, _ = await asyncio.gather(start(way, model, x), start(way, *call))
+        assert torch.equal(got, expected)
+
+
+async def overlap(*calls):
+    """Each waits for all the others, which times out if they take turns."""
+    together = threading.Barrier(len(calls), timeout=PATIENCE)
+    await asyncio.gather(*(aiogpu.to_thread(*call, together.wait) for call in calls))
+
+
+class WithLocals(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.features = nn.Linear(2, 2)
+
+    def forward(self, wait):
+        features, out = [], SimpleNamespace()
+        features.append(self.features(torch.rand(2, generator=torch.Generator().manual_seed(1))))
+        out.y = wait()
+        return features, out
+
+
+async def test_local_objects_and_generators_are_no_change():
+    model = WithLocals().eval()
+    await overlap((model,), (model,))
+
+
+async def test_models_that_share_a_loss_train_at_once():
+    def train(model, wait):
+        wait()
+        loss(model(torch.ones(2)), torch.ones(2)).backward()
+
+    loss = nn.MSELoss()
+    await overlap((train, nn.Linear(2, 2)), (train, nn.Linear(2, 2)))
+
+
+async def test_calls_overlap_again_after_plain_code_has_changed_their_model():
+    class Waiting(Calling):
+        def forward(self, wait):
+            return wait(), wait()
+
+    model, meeting = Waiting(None).eval(), threading.Barrier(2, timeout=PATIENCE)
+    task = start(aiogpu.to_thread, model, meeting.wait)
+    await asyncio.to_thread(meeting.wait)
+    model.load_state_dict({"weight": torch.ones(4)})
+    await asyncio.to_thread(meeting.wait)
+    await task
+    await overlap((model,))
+    await overlap((model,), (model,))
+
+
+@ways
+async def test_a_module_without_a_hash(way):
+    @dataclasses.dataclass
+    class Scale(nn.Module):
+        factor: int
+
+        def __post_init__(self):
+            super().__init__()
+
+        def forward(self, x):
+            return x * self.factor
+
+    assert await way(Scale(2), torch.ones(1)) == 2
+
+
+@ways
 async def test_calls_that_set_the_seed_take_turns(way):
     def sample(seed):
         torch.manual_seed(seed)
@@ -218,3 +304,19 @@ async def test_a_gradient_is_of_the_array_as_it_was_at_the_call(way, xp):
     x += 4
     y.backward()
     assert model.weight.grad.tolist() == [[1, 1]]
+
+
+@on_the_cpu
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad])
+async def test_a_module_changes_its_arguments_as_it_would_tensors(mode, xp):
+    def forward(x, out, whole, part, cache):
+        out.data.copy_(x.t_()[0])
+        whole[0] = 5
+        cache.append(part.sum().item())
+
+    x, out, whole, first = xp.arange(4.0).reshape(2, 2), xp.zeros(2), xp.zeros(3), xp.ones(1)
+    for part in (whole[:2], xp.full(1, 5.0)):
+        with mode():
+            await aiogpu.launch(Calling(forward), x, out, whole, part, cache := [first])
+        assert (x.tolist(), out.tolist(), whole[0]) == ([[0, 1], [2, 3]], [0, 2], 5)
+        assert cache[0] is first and cache[1:] == [5]

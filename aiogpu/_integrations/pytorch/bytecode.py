@@ -22,6 +22,7 @@ class Shown(NamedTuple):
     strings: frozenset[str]
     stored: frozenset[str]  # the attributes, globals and nonlocal variables that it assigns
     attributes: frozenset[str]  # the first of those
+    of_locals: frozenset[str]  # attributes that it uses only of a result, or a local but `self`
     imports: frozenset[str]
     assigns: bool  # whether it has `x[i] = y`, `x += y` or `out=`
     sets_globals: bool
@@ -42,12 +43,23 @@ def shown_by(code: CodeType) -> Shown:
         frozenset(const for const in constants if type(const) is str),
         frozenset(op.argval for op in ops if op.opname in _STORES),
         frozenset(op.argval for op in ops if op.opname in ("STORE_ATTR", "DELETE_ATTR")),
+        _of_locals(ops, ("torch", *code.co_varnames[: min(code.co_argcount, 1)])),
         frozenset(op.argval for op in ops if op.opname == "IMPORT_NAME"),
         any(map(_assigns, ops)) or bool(keywords & {"out", "inplace"}),
         "globals" in loaded or any(op.opname in ("STORE_GLOBAL", "DELETE_GLOBAL") for op in ops),
         not _COMPUTE_NAMES.isdisjoint(names),
         "import_module" in names or not loaded.isdisjoint(_RUN_TEXT),
     )
+
+
+def _of_locals(ops: list[dis.Instruction], shared: tuple[str, ...]) -> frozenset[str]:
+    local: dict[str, bool] = {}
+    for owner, op in itertools.pairwise(ops):
+        if op.opname.endswith(("_ATTR", "_METHOD")):
+            name = owner.argval[-1] if type(owner.argval) is tuple else owner.argval
+            is_local = "CALL" in owner.opname or ("FAST" in owner.opname and name not in shared)
+            local[op.argval] = is_local and local.get(op.argval, True)
+    return frozenset(name for name in local if local[name])
 
 
 def is_updating(frame: FrameType) -> bool:

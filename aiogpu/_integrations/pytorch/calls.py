@@ -79,14 +79,19 @@ class Call:
         with DisableTorchFunction():
             self.writes.begin()
         if self._takes_arrays:
-            is_kept = torch.is_grad_enabled() and any(t.requires_grad for t, _ in self.tensors)
-            xp = self.state.backend.xp
-            result = dlpack.call_with_tensors(xp, self.fn, self.args, self.kwargs, is_kept)
+            result = self._arguments().call(self.fn, self.args, self.kwargs)
         else:
             result = self.fn(*self.args, **self.kwargs)
         with DisableTorchFunction():
             self.surprises = self.writes.learn()
         return result
+
+    def _arguments(self) -> dlpack.Arguments:
+        are_kept = torch.is_grad_enabled() and any(t.requires_grad for t, _ in self.tensors)
+        are_written = self.writes.unversioned
+        if are_written and len({block for block, _, _ in self.arrays}) < len(self.arrays):
+            are_kept = False  # a write through one of them must show in the other
+        return dlpack.Arguments(self.state.backend.xp.ndarray, are_kept, are_written)
 
     def _run_on_the_stream(self) -> Any:
         state, result, replaced = self.state, None, self._changing_state()
@@ -126,5 +131,6 @@ class Call:
         return KernelError(
             f"a tensor was changed in place or replaced while {name} and another launch or thread "
             "counted as reading it, so either may have seen wrong values. Later calls are ordered. "
-            "To order the first too, write the change with a method such as copy_() or add_()"
+            "To order the first too, make the change in a launch or to_thread(), with a method "
+            "such as copy_() or load_state_dict()"
         )

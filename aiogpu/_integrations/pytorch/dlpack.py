@@ -1,6 +1,6 @@
 """Tensors as device arrays, and back."""
 
-from collections.abc import Callable
+from collections.abc import MutableMapping
 from typing import Any
 
 import torch
@@ -47,38 +47,61 @@ def written(value: Any) -> None:
         turns.after_calls_on(value, lambda: torch.autograd.graph.increment_version(value))
 
 
-def call_with_tensors(xp: Any, fn: Any, args: Any, kwargs: dict[str, Any], is_kept: bool) -> Any:
-    """A module gets a tensor over the memory of each device array, or a copy that is copied back.
+class Arguments:
+    """Gives a module a tensor over each device array, or over a copy that is copied back."""
 
-    `is_kept` says that autograd may keep it, which would not hear of a later write to the array.
-    """
-    copies: list[tuple[torch.Tensor, torch.Tensor, list[int]]] = []
+    def __init__(self, array_type: type, are_kept: bool, are_written: bool) -> None:
+        """`are_kept` if autograd may keep them. It would not hear of a later write to an array."""
+        self._array_type, self._are_kept, self._are_written = array_type, are_kept, are_written
+        self._copies: list[tuple[Any, Any, torch.Tensor]] = []
+        self._containers: list[tuple[Any, Any, dict[Any, Any]]] = []
+        self._originals: dict[int, Any] = {}  # by the ids of what stands for them
 
-    def tensor_of(array: Any) -> torch.Tensor:
-        backwards = [axis for axis, stride in enumerate(array.strides) if stride < 0]
-        # A negative stride would abort the process.
-        tensor = torch.from_dlpack(xp.flip(array, backwards) if backwards else array)
-        if not (backwards or is_kept):
-            return tensor
+    def call(self, fn: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        args, kwargs = self._converted((args, kwargs))
+        try:
+            return fn(*args, **kwargs)
+        finally:
+            self._pass_changes_on()
+
+    def _converted(self, value: Any) -> Any:
+        if isinstance(value, self._array_type):
+            made = self._tensor(value)
+        else:
+            items = structures.children(value) or {}
+            converted = {key: self._converted(item) for key, item in items.items()}
+            if all(converted[key] is item for key, item in items.items()):
+                return value
+            made = structures.like(value, converted)
+            self._containers.append((value, made, converted))
+        self._originals[id(made)] = value
+        return made
+
+    def _tensor(self, array: Any) -> torch.Tensor:
+        least = min(array.strides, default=1)  # a negative one would abort the process
+        if not (least < 0 or (least and self._are_kept)):
+            return torch.from_dlpack(array)
         with torch.inference_mode(False):  # or it would have no version
-            copy = tensor.flip(backwards)
-        copies.append((tensor, copy, backwards))
-        return copy
+            tensor = torch.from_dlpack(copy := array.copy())
+        if 0 not in array.strides:
+            self._copies.append((array, copy, tensor))
+        return tensor
 
-    args, kwargs = _converted(xp.ndarray, tensor_of, (args, kwargs))
-    try:
-        return fn(*args, **kwargs)
-    finally:
-        for original, copy, backwards in copies:
-            if copy._version:
-                original.copy_(copy.detach().flip(backwards))
-
-
-def _converted(kind: type, convert: Callable[[Any], Any], values: Any) -> Any:
-    if isinstance(values, kind):
-        return convert(values)
-    items = structures.children(values) or {}
-    converted = {key: _converted(kind, convert, item) for key, item in items.items()}
-    # A container without arrays is passed as it is, since the module may add to it.
-    is_same = all(converted[key] is item for key, item in items.items())
-    return values if is_same else structures.like(values, converted)
+    def _pass_changes_on(self) -> None:
+        for array, copy, tensor in self._copies:
+            if self._are_written or tensor._version:
+                array[...] = copy
+        for original, made, before in self._containers:
+            now = structures.children(made) or {}
+            changed = {key: item for key, item in now.items() if before.get(key, now) is not item}
+            if not changed and len(now) == len(before):
+                continue
+            now = {key: self._originals.get(id(item), item) for key, item in now.items()}
+            if isinstance(original, list):
+                original[:] = now.values()
+            elif isinstance(original, MutableMapping):
+                original.clear()
+                original.update(now)
+            else:
+                for name in changed:
+                    setattr(original, name, now[name])

@@ -4,7 +4,6 @@ No tensor's version shows these, so a module has a token: a tensor that such a c
 """
 
 import functools
-import operator
 from collections.abc import Iterable
 from types import CodeType
 from typing import Any
@@ -12,6 +11,7 @@ from weakref import WeakKeyDictionary
 
 import torch
 from torch.nn import Module
+from torch.utils.weak import WeakIdKeyDictionary
 
 from aiogpu._integrations.pytorch.bytecode import shown_by
 from aiogpu._integrations.pytorch.handling import Handling, handling_in
@@ -21,17 +21,26 @@ from aiogpu._integrations.pytorch.reach import Reach
 _CHANGE_A_MODULE = {
     *("add_module", "functional_call", "register_buffer", "register_forward_hook"),
     *("register_forward_pre_hook", "register_parameter", "setattr"),
+    "vector_to_parameters",
 }
+_CONVERT = {"bfloat16", "cpu", "cuda", "double", "float", "half", "to", "to_empty", "type"}
+_PLAIN = (torch.Tensor, torch.nn.Parameter)
 _GROWING_ROPES = ("dynamic", "longrope")  # Transformers' kinds, which follow the input's length
 
-_tokens: WeakKeyDictionary[Module, Token] = WeakKeyDictionary()
+_tokens: Any = WeakIdKeyDictionary()  # a module that is a dataclass has no hash
 _scripts: WeakKeyDictionary[Module, bool] = WeakKeyDictionary()  # whether each sets attributes
 
 
-def tokens_of(reach: Reach) -> list[Token]:
-    """The parts that have parameters need none, since a change counts as writing those too."""
+def tokens_of(reach: Reach) -> list[tuple[Token, bool]]:
+    """Each with whether its module holds tensors or parts, as a loss or an activation does not.
+
+    The parts that have parameters need none, since a change counts as writing those too.
+    """
     bare = [module for module in reach.modules if not (module._parameters or module._modules)]
-    return [_tokens[m] if m in _tokens else _new_token(m) for m in (*reach.models, *bare)]
+    return [
+        (_token_of(m), bool(m._parameters or m._buffers or m._modules))
+        for m in (*reach.models, *bare)
+    ]
 
 
 def modes_of(modules: Iterable[Module]) -> bytes:
@@ -39,48 +48,60 @@ def modes_of(modules: Iterable[Module]) -> bytes:
     return bytes([getattr(module, "training", False) for module in modules])
 
 
-def will_change(reach: Reach, modes: bytes) -> bool:
+def will_change(fn: object, reach: Reach, modes: bytes) -> bool:
     """Whether the user's code or a module's settings show that the call may make such a change."""
-    names = reach.names
+    names, modules = reach.names, reach.modules
     if "train" in names or ("eval" in names and any(modes)) or names & _CHANGE_A_MODULE:
         return True
-    if any(shown_by(code).attributes for code in reach.code if code.co_name == "forward"):
-        return True  # though the module may not have that attribute yet
-    changed = frozenset().union(*map(_changed_by, reach.code))
+    if isinstance(getattr(fn, "__self__", None), Module) and names & _CONVERT:
+        return True
     if any(_keeps_something(hook, reach) for hook in reach.hooks):
         return True
-    for module in reach.modules if changed else ():
-        for scope in (vars(module), module._modules, module._parameters, module._buffers):
-            if scope and not changed.isdisjoint(scope.keys()):
-                return True
-    return any(map(_changes_itself, reach.modules))
+    assigned: set[str] = set()
+    for code in reach.code:
+        shown = shown_by(code)
+        assigned |= shown.attributes
+        if shown.attributes - shown.of_locals and _is_a_method(code, modules):
+            return True  # though the module may not have that attribute yet
+    filled = frozenset().union(*map(_filled_by, reach.code))
+    for module in modules if assigned or filled else ():
+        tables = vars(module), module._modules, module._parameters, module._buffers
+        if filled & vars(module).keys() or any(assigned.intersection(t.keys()) for t in tables):
+            return True
+    return any(map(_changes_itself, modules))
 
 
 class Bindings:
-    """Which parameters and buffers some modules have now. Even a library's may replace them."""
+    """The parameters and buffers that some modules have now. Even a library's may replace them."""
 
     def __init__(self, modules: Iterable[Module]) -> None:
         self._tables = [table for m in modules for table in (m._parameters, m._buffers) if table]
-        self._tensors = self._look()
+        self._addresses = self._look()
 
     def have_changed(self) -> bool:
-        return not all(map(operator.is_, self._tensors, self._look()))
+        return self._addresses != self._look()
 
-    def _look(self) -> list[object]:
-        return [tensor for table in self._tables for tensor in table.values()]
+    def _look(self) -> list[int]:
+        """By address, since to set `.data` leaves a parameter its identity and its version."""
+        tensors = [t for table in self._tables for t in table.values() if type(t) in _PLAIN]
+        return [tensor.data_ptr() for tensor in tensors if torch._C._has_storage(tensor)]
+
+
+def _is_a_method(code: CodeType, modules: list[Module]) -> bool:
+    owner = code.co_qualname.rpartition(".")[0]
+    return any(base.__qualname__ == owner for k in set(map(type, modules)) for base in k.__mro__)
 
 
 @functools.lru_cache(4096)
-def _changed_by(code: CodeType) -> frozenset[str]:
-    """The attributes that it assigns, and the containers that it adds to."""
-    handled = handling_in(code).items()
-    return shown_by(code).attributes | {name for name, how in handled if Handling.CHANGE in how}
+def _filled_by(code: CodeType) -> frozenset[str]:
+    """The containers that it changes, by name."""
+    return frozenset(name for name, how in handling_in(code).items() if Handling.CHANGE in how)
 
 
 def _keeps_something(hook: object, reach: Reach) -> bool:
     """As one does that collects a layer's output, for its caller to read."""
     code: Any = getattr(getattr(hook, "func", hook), "__code__", None)
-    return code in reach.code and bool(_changed_by(code) or shown_by(code).stored)
+    return code in reach.code and bool(_filled_by(code) or shown_by(code).stored)
 
 
 def _changes_itself(module: Module) -> bool:
@@ -93,6 +114,9 @@ def _changes_itself(module: Module) -> bool:
     return own.get("max_norm") is not None or own.get("rope_type") in _GROWING_ROPES
 
 
-def _new_token(module: Module) -> Token:
-    with torch.inference_mode(False):  # or it would have no version
-        return _tokens.setdefault(module, torch.empty(1, device="cpu").as_subclass(Token))
+def _token_of(module: Module) -> Token:
+    token: Token | None = _tokens.get(module)
+    if token is None:
+        with torch.inference_mode(False):  # or it would have no version
+            token = _tokens[module] = torch.empty(1, device="cpu").as_subclass(Token)
+    return token

@@ -87,6 +87,7 @@ class Reach:
         self.shared: set[int] = set()  # those that were reached in several ways
         self.complete = True  # or it may use any tensor
         self.optimizes = False
+        self.unhooks = False
         self.uses_xp = False
         self.talks = False  # with another thread, as through a queue
         self.has_foreign_model = False
@@ -103,6 +104,8 @@ class Reach:
         if not self.names.isdisjoint(("backward", "grad")):
             self._search(self._backward_hooks())
         self.needs_the_loop |= not self.names.isdisjoint(_USE_THE_LOOP)
+        self.unhooks &= "remove" in self.names
+        self.complete &= not self.unhooks  # a hook's handle does not say whose it is
         # Perhaps for another thread, and then it should see what that has done.
         self.waits = self.talks and not self.names.isdisjoint(_WAIT)
 
@@ -276,6 +279,7 @@ class Reach:
     def _visit_librarys_object(self, value: Any) -> None:
         kind = type(value)
         self.optimizes |= issubclass(kind, torch.optim.Optimizer)
+        self.unhooks |= issubclass(kind, torch.utils.hooks.RemovableHandle)
         if callable(value):
             self.names.add(getattr(value, "__name__", ""))
         if kind is functools.cached_property:

@@ -6,19 +6,19 @@ A call writes if its code shows that, and until its tensors' versions have shown
 
 import functools
 import itertools
-import weakref
 from collections.abc import Iterator
 from types import CodeType
 from typing import Any, Literal
 
 import torch
+from torch.utils.weak import WeakIdRef
 
 from aiogpu._integrations.pytorch import models
 from aiogpu._integrations.pytorch.bytecode import shown_by
 from aiogpu._integrations.pytorch.reach import Reach
 
 _REMEMBERED = 4096  # kinds of call
-_CHANGE_A_MODEL = {"backward", "load_state_dict", "step", "zero_grad"}
+_CHANGE_A_MODEL = {"backward", "load_state_dict", "step", "vector_to_parameters", "zero_grad"}
 _OPERATORS = "add and floordiv lshift matmul mod mul or pow rshift sub truediv xor"
 _AUGMENTED = {f"__i{name}__" for name in _OPERATORS.split()}
 _DRAW = (
@@ -29,8 +29,9 @@ _SEED = ("fork_rng", "manual_seed", "seed", "set_rng_state", "set_seed")
 _OF_A_TENSOR = {"data", "grad", "requires_grad"}
 _HIDE_VERSIONS = {"data", "data_ptr", "numpy", "from_dlpack"}
 
-_written: dict[object, set[Literal["state", "others", "objects", "compared"]]] = {}
-"""What each kind of call has been seen to write: its modules' tensors, the others, or objects.
+_written: dict[object, set[Literal["state", "bindings", "others", "objects", "compared"]]] = {}
+"""What each kind of call has been seen to write: its modules' tensors, which tensors they have,
+the other tensors, or objects.
 
 Objects are compared only around a call in a thread.
 """
@@ -45,7 +46,7 @@ class Writes:
         self._kind = (
             getattr(fn, "__name__", None),
             *reach.code,
-            *map(weakref.ref, reach.models),
+            *map(WeakIdRef, reach.models),
             modes,
             torch.is_grad_enabled(),
         )
@@ -61,11 +62,13 @@ class Writes:
             buffers = assigns and seen is None
             state, others = False, others or buffers
         else:
-            plainly = plainly or reach.optimizes or any(map(_changes, reach.names))
+            plainly = plainly or reach.optimizes or reach.unhooks or any(map(_changes, reach.names))
             others = plainly or seen is None
             # A mere guess must not make a thread that waits for another hold their model back.
             state = buffers = plainly or (seen is None and not (in_a_thread and reach.talks))
-        self.changes_models = bool(modules) and models.will_change(reach, modes)
+        self.changes_models = bool(modules) and (
+            "bindings" in (seen or ()) or models.will_change(fn, reach, modes)
+        )
         state = state or self.changes_models or "state" in (seen or ())
         others = others or "others" in (seen or ())
         self.unversioned = not is_module or others or assigns
@@ -76,15 +79,19 @@ class Writes:
         self.objects = seen is None or "objects" in seen or "compared" not in seen
         """The same for the Python objects that its code could change."""
         self.draws = _draws(reach, list(itertools.compress(modules, modes)))
-        self.seeds = not reach.names.isdisjoint(_SEED)
+        self.seeds = _seeds(reach)
 
         self.tensors = [
             (tensor, others or (self.unversioned and tensor.is_inference()))
             for tensor in reach.tensors
         ]
         self._others = len(self.tensors)
-        self._tokens = models.tokens_of(reach)
-        self.tensors += [(token, state) for token in self._tokens]
+        tokens = models.tokens_of(reach)
+        self._tokens = [token for token, holds in tokens if holds]
+        self.tensors += [(t, state if holds else self.changes_models) for t, holds in tokens]
+        # Such a call may have been blamed for plain code's write, as when weights are reloaded.
+        self._is_on_trial = state and isinstance(getattr(fn, "__self__", fn), torch.nn.Module)
+        self._is_on_trial &= not any(shown_by(code).assigns for code in reach.code)
         for module, tensor in reach.state:
             write = state or (
                 not isinstance(tensor, torch.nn.Parameter)
@@ -100,11 +107,15 @@ class Writes:
 
     def learn(self) -> list[torch.Tensor]:
         """After the call. Returns the tensors that it wrote although they counted as read."""
-        if self._bindings.have_changed():
-            torch.autograd.graph.increment_version(self._tokens)
         if len(_written) >= _REMEMBERED:
             _written.clear()
-        written, after = _written.get(self._kind, set()), self._versions()
+        written = _written.get(self._kind, set())
+        if self._bindings.have_changed():
+            torch.autograd.graph.increment_version(self._tokens)
+            written.add("bindings")
+        if self._is_on_trial:
+            written.discard("state")
+        after = self._versions()
         changed = [n for n, version in enumerate(self._before) if after[n] != version]
         written.update("others" if n < self._others else "state" for n in changed)
         _written[self._kind] = written
@@ -135,6 +146,14 @@ def _draws(reach: Reach, training: list[torch.nn.Module]) -> bool:
     if any("dropout" not in name or training or not reach.modules for name in names):
         return True
     return any(draws(type(m).__name__.lower()) or vars(m).get("dropout") for m in training)
+
+
+def _seeds(reach: Reach) -> bool:
+    """Whether it may seed the default generator, and not just one of its own."""
+    seeding = reach.names.intersection(_SEED)
+    if seeding and "Generator" in reach.names:
+        return any(seeding & shown.names - shown.of_locals for shown in map(shown_by, reach.code))
+    return bool(seeding)
 
 
 def _changes(name: str) -> bool:
