@@ -1,5 +1,6 @@
 """Boxes of a rank's array that users ask for: some global range, or the cells behind a wall."""
 
+import math
 from typing import Any
 
 from aiogpu.halo._partition import Box, Part, Ranges, Stagger, as_box, replaced
@@ -23,10 +24,9 @@ def region(part: Part, ranges: Any, within: Box | None, stagger: Stagger) -> Box
         if not isinstance(wanted, range):
             wanted = range(size)[wanted]
             wanted = wanted if isinstance(wanted, range) else range(wanted, wanted + 1)
-        if (step := wanted.step) < 1:
+        if wanted.step < 1:
             raise ValueError(f"region() takes ranges that count upwards, not {wanted}")
-        start, stop = wanted.start - shift, min(wanted.stop - shift, limit.stop)
-        box.append(range(max(start, limit.start + (start - limit.start) % step), stop, step))
+        box.append(_common(range(wanted.start - shift, wanted.stop - shift, wanted.step), limit))
     return _or_empty(part, tuple(box))
 
 
@@ -46,9 +46,20 @@ def _points_in(part: Part, within: Box | None, stagger: Stagger) -> Ranges:
     points = []
     limits = within or as_box(part.cells)
     for cells, owned, limit in zip(part.cells, part.owned(stagger), limits, strict=True):
-        start, stop = max(cells.start, limit.start), min(cells.stop, limit.stop)
-        points.append(range(start, owned.stop if start < stop == cells.stop else stop))
+        step = limit.step or 1
+        has_the_face = step == 1 and limit.start < limit.stop == cells.stop
+        points.append(_common(owned, range(limit.start, limit.stop + has_the_face, step)))
     return tuple(points)
+
+
+def _common(a: range, b: range) -> range:
+    """The numbers that are in both."""
+    step = math.lcm(a.step, b.step)
+    start, stop = max(a.start, b.start), min(a.stop, b.stop)
+    for first in range(start, min(start + step, stop)):
+        if first in a and first in b:
+            return range(first, stop, step)
+    return range(0)
 
 
 def _or_empty(part: Part, box: Ranges) -> Box:
