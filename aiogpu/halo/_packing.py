@@ -41,7 +41,9 @@ class Packing:
 
         self.nbytes = 0
         self.messages: dict[int, slice] = {}  # the bytes for each rank
-        columns: defaultdict[Kind, list[Any]] = defaultdict(list)
+        # Where the halo has no width, a kind may have no points at all.
+        nowhere = np.empty((len(part.axes) + 1 + 2 * self._by_rows, 0), int)
+        columns = {kind: [nowhere] for kind in self._kinds}
         for rank in sorted(boxes):
             start = self.nbytes
             for kind, its_boxes in boxes[rank].items():
@@ -65,7 +67,8 @@ class Packing:
                     groups.append((view, self._tables[kind], tuple(fields[n] for n in some)))
             return (tuple(groups),)
 
-        return Repeated(self._kernel, max(t.shape[1] for t in self._tables.values()), arguments)
+        items = max(table.shape[1] for table in self._tables.values())
+        return Repeated(self._kernel, items or 1, arguments)
 
     def _place(self, kind: Kind, box: Ranges) -> Any:
         """Make room for a box, and return its columns of the table."""
