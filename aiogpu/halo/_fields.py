@@ -68,14 +68,14 @@ def interior(part: Part, field: Any) -> Any:
     return field[as_box(part.owned(stagger))]
 
 
-def is_interior(part: Part, array: Any) -> bool:
-    """Whether it has the shape of some field's `interior`."""
+def without_halos(part: Part, array: Any) -> Any:
+    """The owned points of an array that holds the cells, or their faces. None for any other."""
     if not isinstance(array, aiogpu.xp.ndarray):
-        return False
-    stagger = stagger_of(part, array.shape, tuple(map(len, part.cells)))
-    if stagger is None:
-        return False
-    return bool(array.shape[: len(stagger)] == tuple(map(len, part.owned(stagger))))
+        return None
+    if (stagger := stagger_of(part, array.shape, tuple(map(len, part.cells)))) is None:
+        return None
+    # The face above the last cell is the next rank's, unless it is on the wall.
+    return array[tuple(slice(len(points)) for points in part.owned(stagger))]
 
 
 def plain(array: Any) -> Any:

@@ -234,8 +234,8 @@ class Grid:
     def sum(self, field: Any) -> Coroutine[Any, Any, Any]:
         """The sum of all owned points and components, as a number on every rank.
 
-        It adds in 64 bits. Like `max` and `min`, it also takes an array in the shape of a field's
-        `interior`, and still takes part if it is cancelled. ::
+        It adds in 64 bits. Like `max` and `min`, it also takes a field without its halos, such as
+        its `interior` or `vx[1:-1, 1:-1]`, and still takes part if it is cancelled. ::
 
             mass = await grid.sum(density)
         """
@@ -280,7 +280,8 @@ class Grid:
 
     def _reduce(self, op: str, field: Any) -> Coroutine[Any, Any, Any]:
         try:
-            owned = field if _fields.is_interior(self._part, field) else self.interior(field)
+            if (owned := _fields.without_halos(self._part, field)) is None:
+                owned = self.interior(field)
             if owned.dtype.kind not in ("biufc" if op == "sum" else "biuf"):
                 raise TypeError(f"a field of {owned.dtype} has no {op}")
         except (TypeError, ValueError) as error:

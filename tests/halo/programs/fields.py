@@ -154,6 +154,30 @@ async def check_boxes_are_indices_and_ranges():
     await assert_part_of(grid, field, padded(expected, grid))
 
 
+async def check_a_region_within_a_strided_one():
+    grid = Grid((13, 8))
+    for stagger in ((0, 0), (1, 0)):
+        u = grid.zeros(stagger=stagger)
+        odd = grid.region((slice(1, None, 2), slice(None, None, 2)), field=u)
+        u[grid.region(..., odd, field=u)] = 1
+        u[grid.region((slice(None, None, 3), slice(3, None)), odd, field=u)] = 2
+        expected = np.zeros(np.add(grid.shape, stagger))
+        expected[1::2, ::2] = 1
+        expected[3::6, 4::2] = 2
+        assert_array_equal(await whole_of(grid, u), expected)
+
+
+async def check_a_cut_through_an_axis_without_a_halo():
+    for grid in (Grid((8, 8), width=0), Grid((8, 8), width=(1, 0), parts=(1, SIZE))):
+        hosts = [np.arange(8.0 * n).reshape(8, n) for n in (8, 9)]
+        cells, faces = [await grid.scatter(host) for host in hosts]
+        for _ in range(2):
+            await grid.step(count, cells, exchange=[cells])
+            await grid.step(count, faces, exchange=[cells, faces])
+        for field, host in zip((cells, faces), hosts, strict=True):
+            await assert_part_of(grid, field, padded(host + 2, grid))
+
+
 async def check_indices_and_boundaries():
     grid = Grid((8, 5))
     for stagger in ((0, 0), (1, 0)):
@@ -186,6 +210,15 @@ async def check_reductions():
     if RANK == LAST:
         grid.interior(field)[-1, -1] = math.nan
     assert np.isnan([await grid.min(field), await grid.max(field)]).all()
+
+
+async def check_reductions_of_all_the_faces_of_the_cells():
+    grid, host = Grid((8, 6)), np.arange(63.0).reshape(9, 7)
+    field = await grid.scatter(host)
+    grid.interior(field)[...] -= 70  # which leaves the faces that two ranks share out of date
+    assert await grid.sum(field[1:-1, 1:-1]) == (host - 70).sum()
+    assert await grid.max(field[1:-1, 1:-1]) == -8
+    assert await grid.sum(abs(field[1:-1, 1:-1])) == (70 - host).sum()
 
 
 async def check_a_snapshot_is_of_the_call():
