@@ -140,7 +140,7 @@ class Layers:
             if is_outside:
                 flags |= WRAP_ALONE * wraps[used.start >= owned[n].stop]
                 continue
-            if to_the_wall and cells.stop == owned[n].stop - 1 == used.stop - 1:
+            if to_the_wall and stagger[n] and cells.stop == owned[n].stop - 1 == used.stop - 1:
                 growth[1] = 0
             growth = growth if min(growth) >= 0 else [0, 0]
             valid |= self._layers(n, *growth)

@@ -127,7 +127,7 @@ class Stepper:
                 await channel.carrying
                 channel.carrying = None
             try:
-                if work and work.can_be_cut and (cut := known.cut(work.box)):
+                if work and (cut := known.cut(work.box)) and work.allows(cut):
                     work.compute_in_pieces(cut, channel.packer(plains), channel.send_beside)
                 elif work:
                     work.compute(work.box)

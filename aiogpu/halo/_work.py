@@ -21,6 +21,7 @@ from aiogpu.halo._layers import Layers
 from aiogpu.halo._naming import named_arrays
 from aiogpu.halo._partition import Cut, Ranges, as_box
 from aiogpu.halo._planes import Effect
+from aiogpu.halo._rehearsal import keeps_to_its_box
 
 _RECIPES = 256
 
@@ -32,7 +33,8 @@ class Workshop:
         self.layers, self.part = layers, layers.part
         self.owned = functools.cache(self.part.owned)
         self.boxes: dict[aiogpu.Kernel, Ranges] = {}  # that kernels covered the last time
-        self.in_one_piece: set[object] = set()  # the functions that cannot be run box by box
+        # For each function, and each way in which its fields coincide: whether it may be cut.
+        self.cuttable: dict[object, bool] = {}
         # For each function, the layers that it has read in each array that it names.
         self.stencils: defaultdict[object, dict[object, int]] = defaultdict(dict)
         self.called: set[object] = set()  # functions
@@ -78,11 +80,14 @@ class Work(Listener):
 
     layers: Layers
     box: Ranges
-    can_be_cut = True
     inputs: dict[object, tuple[Any, Field, int]]
     """The fields whose halos it may read, by names that all ranks share, each with those layers."""
     is_a_guess = False
     """Whether it may well read none of `inputs`."""
+
+    def allows(self, cut: Cut) -> bool:
+        """Whether its pieces give the same as the whole."""
+        return True
 
     def compute(self, box: Ranges) -> None:
         raise NotImplementedError
@@ -192,7 +197,6 @@ class _FunctionWork(Work):
         self._shop, self._fn, self._identity, self._args = shop, fn, identity, args
         self.layers = layers = shop.layers
         self.box = shop.owned(kind_of(shop.part, fields[0]).stagger) if fields else shop.part.cells
-        self.can_be_cut = identity not in shop.in_one_piece
         # Until it has been called, it may read the neighbours in any field that it names.
         self.is_a_guess = identity not in shop.called
         self._stencils = stencils = shop.stencils[identity]
@@ -202,8 +206,20 @@ class _FunctionWork(Work):
             for name, array in named_arrays(fn, args).items()
             if shop.is_field(array)
         }
+        named = [field for _, field, _ in self.inputs.values()]
+        self._key = identity, *map(named.index, named)
         self._before: dict[Any, int] = {}  # the state of each block that this box has written
         self._after: dict[Any, int] = {}  # and of those that earlier boxes have
+
+    def allows(self, cut: Cut) -> bool:
+        """It asks at each step, since a source may start late or move."""
+        cuttable, box = self._shop.cuttable, as_box(self.box)
+        if not cuttable.get(self._key):
+            return False
+        for axis, (inner, whole) in enumerate(zip(cut.interior, self.box, strict=True)):
+            if inner != whole and not keeps_to_its_box(self._fn, self._args, box, axis):
+                return False
+        return True
 
     def compute(self, box: Ranges) -> None:
         cells = self.layers.part.cells
@@ -223,7 +239,7 @@ class _FunctionWork(Work):
         if asyncio.iscoroutine(result):
             result.close()
             raise TypeError("step() takes a kernel or a plain function that launches kernels")
-        if self._identity in self._shop.in_one_piece and box != self.box:
+        if not self._shop.cuttable.setdefault(self._key, True) and box != self.box:
             raise ValueError(_CHANGED)
 
     def finish(self) -> None:
@@ -250,7 +266,12 @@ class _FunctionWork(Work):
                 for other, read in self._reads + reads * (effect.is_grown or not kernel):
                     meets = other is block and read.ones & effect.ones
                     if meets and (effect.is_grown or self._layers_in(read)):
-                        self._shop.in_one_piece.add(self._identity)
+                        self._shop.cuttable[self._key] = False
+                # Nor may it undo another write, which the box beside it has made.
+                for _, other, write in self._writes:
+                    meets = other is block and write.ones & effect.ones
+                    if meets and write.is_grown and write.box != effect.box:
+                        self._shop.cuttable[self._key] = False
                 self._writes.append((kernel, block, effect))
         self._reads += reads
 

@@ -171,6 +171,82 @@ async def check_a_flux_over_a_larger_box_and_then_an_update_in_place():
     assert_array_equal(await whole_of(grid, u), host)
 
 
+async def check_a_function_that_strays_from_its_box_is_called_once():
+    """`at` gives the local box of some global ranges, which for NumPy are those themselves."""
+
+    def clears_first(box, u, at, count):
+        u.fill(count)
+        u[box] += 1
+
+    def clears_a_larger_box(box, u, at, count):
+        u[grown(box)] = count
+        u[box] += 1
+
+    def ignores_its_box(box, u, at, count):
+        u[at(...)] += 1
+
+    def ignores_an_axis(box, u, at, count):
+        u[box[0], at(...)[1]] += 1
+        u[at(...)[0], box[1]] *= 2
+
+    def has_a_source_that_starts_late_and_moves(box, u, at, count):
+        u[box] *= 0.5
+        if count > 1 and isinstance(u, np.ndarray):
+            u[at((8 * count, 4 * count))] += 1
+        elif count > 1:
+            add(u, one, ndrange=at((8 * count, 4 * count)))
+
+    def in_the_whole(ranges):
+        starts, sizes = ((0, 0), HOST.shape) if ranges is ... else (ranges, (1, 1))
+        return tuple(slice(a + 1, a + 1 + n) for a, n in zip(starts, sizes, strict=True))
+
+    grid = Grid(HOST.shape, parts=(2, 2) if SIZE == 4 else None)
+    one = grid.zeros() + 1
+    for fn in (
+        clears_first,
+        clears_a_larger_box,
+        ignores_its_box,
+        ignores_an_axis,
+        has_a_source_that_starts_late_and_moves,
+    ):
+        u, wide = await grid.scatter(HOST), padded(HOST, grid)
+        for count in range(5):
+            await grid.step(fn, u, grid.region, count, exchange=[u])
+            fn(in_the_whole(...), wide, in_the_whole, count)
+        assert_array_equal(await whole_of(grid, u), wide[1:-1, 1:-1], fn.__name__)
+
+
+async def check_a_function_that_is_also_used_in_place():
+    def shift(box, new, old):
+        new[box] = 2 * old[box[0].start + 1 : box[0].stop + 1, box[1]]
+
+    grid = Grid(HOST.shape, periodic=True)
+    u, v = await grid.scatter(HOST), grid.zeros()
+    for _ in range(2):
+        await grid.step(shift, v, u, exchange=[v])
+        await grid.step(shift, u, u, exchange=[u])
+    assert_array_equal(await whole_of(grid, u), 4 * np.roll(HOST, -2, 0))
+
+
+async def check_a_flux_over_a_larger_box_is_still_cut():
+    grid, boxes = Grid(HOST.shape), []
+    u, flux, new = await grid.scatter(HOST), grid.zeros(), grid.zeros()
+
+    @aiogpu.kernel
+    def square(flux, u):
+        flux[lang.index()] = u[lang.index()] ** 2
+
+    def advance(box):
+        boxes.append(box)
+        square(flux, u, ndrange=grown(box))
+        blur(new, flux, ndrange=box)
+
+    for _ in range(2):
+        await grid.step(advance, exchange=[new])
+    assert (boxes[-1] != grid.owned) == (SIZE > 1)
+    assert_allclose(await whole_of(grid, new), blurred(HOST**2, grid))
+
+
 async def check_a_boundary_condition_in_the_step():
     grid, host = Grid(HOST.shape), HOST
     old, new = await grid.scatter(host), grid.zeros()
