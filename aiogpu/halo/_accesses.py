@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Sequence
+from fractions import Fraction
 from typing import Any, NamedTuple, TypeAlias
 from weakref import WeakKeyDictionary
 
@@ -13,6 +14,7 @@ from aiogpu._runtime.layouts import Region
 from aiogpu.halo._branches import branches_of
 from aiogpu.halo._fields import stagger_of
 from aiogpu.halo._layers import ANYWHERE, Growth, Layers, Span
+from aiogpu.halo._levels import rates_along
 from aiogpu.halo._partition import Ranges, Stagger
 
 _REMEMBERED = 64  # sets of numbers for each plan
@@ -33,6 +35,8 @@ class Access:
         self.scattered: set[int] = set()  # axes along which it may use any cell
         self.follows_items = True  # whether each index is the item's, give or take a few cells
         self.fills = False  # whether it writes every point of its spans
+        self.rates: set[tuple[Fraction | None, ...]] = set()  # cells for each item, if steady
+        self.is_scaled = False  # whether one is not 1, as between a fine grid and a coarse one
 
     def reach(self) -> Growth:
         """The farthest that an item goes from its own cell, along the axes where it has one."""
@@ -102,6 +106,8 @@ def _indices(entry: Entry, plan: ir.Plan, layers: Layers, numbers: dict[int, int
     count = len(plan.ranges) + 1  # off the diagonal, where `u[j, i]` would pass for `u[i, j]`
     one = tuple(items[len(items) * n // count :][:1] for n, items in enumerate(plan.ranges, 1))
     of_all, of_one = (extents.spans(ranges, plan.layouts, numbers) for ranges in (plan.ranges, one))
+    rates = [rates_along(n, entry, numbers) if len(one) == ndim else {} for n in range(ndim)]
+    outputs = {position for position, write, _ in extents.accesses if write}
     found: dict[object, Access] = {}
     indexed: _Indexed = defaultdict(list)
     for position, write, places in sorted(extents.accesses):
@@ -115,12 +121,15 @@ def _indices(entry: Entry, plan: ir.Plan, layers: Layers, numbers: dict[int, int
         if stagger is not None and 0 not in layout.strides and all(box):
             components = _components(layout, box[ndim:], ndim)
             new = Access(position, write, stagger, layout, components)
-            indexed[found.setdefault((position, write, components), new)].append(
-                [
-                    _index(layers, n, box[n], of_one, places[n], plan.ranges, one)
-                    for n in range(ndim)
-                ]
-            )
+            access, indices = found.setdefault((position, write, components), new), []
+            access.rates.add(own := tuple(map(dict.get, rates, places)))
+            for n, rate in enumerate(own):
+                if rate in (None, 1):
+                    indices.append(_index(layers, n, box[n], of_one, places[n], plan.ranges, one))
+                else:  # an input on another level needs all of the halo that it touches
+                    access.is_scaled = True
+                    indices.append(_Index(box[n], box[n], None, position not in outputs, places[n]))
+            indexed[access].append(indices)
     return indexed
 
 
@@ -133,7 +142,7 @@ def _index(
         items, own = ranges[axis], one[axis][0]
         first, last = sorted((items[0], items[-1]))
         count, size = last - first + 1, layers.shape[axis]
-        # Between a coarse grid and a fine one, an index moves more slowly than its item, or faster.
+        # An index may stand still, or stop at the end of its array.
         keeps_up = len(used) >= count or (len(used) > 1 and (not used.start or used.stop >= size))
         moves_along = keeps_up and len(used) <= count + high - low
         if moves_along and own - near <= low and high <= own + near:

@@ -21,6 +21,7 @@ from aiogpu._startup import runtime
 from aiogpu.halo._accesses import accesses_of
 from aiogpu.halo._branches import branches_of, checked
 from aiogpu.halo._layers import RIM, UNKNOWN, Growth, Layers
+from aiogpu.halo._levels import Level, refuse_misaligned
 from aiogpu.halo._partition import Ranges
 from aiogpu.halo._planes import Effect, Planes, Temporary, planes_of, temporary_of
 
@@ -137,7 +138,7 @@ class Listener:
 
     def launching(self, name: str, entry: Entry, addresses: Any, blocks: Any) -> Plan:
         assert entry.plan
-        plan, touches = entry.plan, self.of_kernel(entry, addresses, blocks, addresses)
+        plan, touches = entry.plan, self.of_kernel(name, entry, addresses, blocks, addresses)
         if branches_of(plan.program).pick_a_plane:
             # A boundary condition needs no halo, and only the device can tell if this is one.
             for n, (block, effect) in enumerate(touches):
@@ -149,7 +150,9 @@ class Listener:
         self.apply(name, touches)
         return plan
 
-    def of_kernel(self, entry: Entry, addresses: Any, blocks: Any, values: Any = ()) -> list[Touch]:
+    def of_kernel(
+        self, name: str, entry: Entry, addresses: Any, blocks: Any, values: Any = ()
+    ) -> list[Touch]:
         """An argument that has the shape of a field is one from now on."""
         touches: list[Touch] = []
         seen = set()
@@ -161,7 +164,7 @@ class Listener:
                 if block.watcher is None or block.watcher.planes.layers is not layers:
                     # In one dimension, a table may happen to be as long as a field.
                     is_a_table = len(layers.shape) == 1 and not access.follows_items
-                    if is_a_table or (block.watcher and not frame):
+                    if is_a_table or (block.watcher and (access.is_scaled or not frame)):
                         continue
                     block = _watch(layers, block, (address, *access.view), UNKNOWN)[0]
                 planes, effect = block.watcher.planes.of_kernel(
@@ -170,6 +173,8 @@ class Listener:
                 _widen(block, planes, UNKNOWN)
                 touches.append((block, effect))
                 seen.add(access.position)
+        if len(set(grids)) > 1:
+            refuse_misaligned(name, entry, _levels(entry, blocks, set(grids)))
         # The others may be views of fields, such as their interiors.
         if others := [
             footprint for footprint in entry.footprints if footprint.position not in seen
@@ -236,6 +241,17 @@ def refusal(kernel: str, subject: str) -> ValueError:
     reader = f"kernel {kernel}" if kernel else "array code"
     text = linecache.getline(file, line).strip()
     return ValueError(f"{reader} reads the neighbours in {subject}\n  {file}:{line}: {text}")
+
+
+def _levels(entry: Entry, blocks: Any, grids: set[Layers]) -> frozenset[Level]:
+    """An index that depends on an argument has no rate here, since that may be an offset."""
+    return frozenset(
+        (layers.part.axes, rates)
+        for layers in grids
+        for access in accesses_of(entry, layers)
+        if (halo := _halo(blocks[access.position])) and halo.planes.layers is layers
+        for rates in access.rates
+    )
 
 
 def _halo(block: Block) -> Halo | None:

@@ -92,7 +92,7 @@ class Layers:
             below, above = cells.start - used.start, used.stop - cells.stop
             low, high = reach or (0, 0)
             if used.stop - 1 == cells.stop == self._walls[n] and (
-                below <= 0 if reach else below == 0 and stagger[n]
+                below <= 0 if reach and reach is not ANYWHERE else below == 0 and stagger[n]
             ):
                 above = 0  # it takes in the face on the wall, as no other rank does
             if not axis.divisible or self.stays_at_a_wall(n, used, reach, cells):

@@ -162,7 +162,7 @@ class _KernelWork(Work):
     def _learn(self, planned: Planned) -> tuple["_Recipe", list[Any]]:
         """A field in another library's memory has a block of ours, so it is learnt at each step."""
         shop, blocks = self._shop, list(planned.blocks)
-        touches = self.of_kernel(planned.entry, planned.addresses, blocks)
+        touches = self.of_kernel(self._name, planned.entry, planned.addresses, blocks)
         _refuse_races(self._name, touches)
         effects = []
         inputs: dict[int, tuple[int, int, int]] = {}
@@ -248,7 +248,7 @@ class _FunctionWork(Work):
 
     def launching(self, name: str, entry: Entry, addresses: Any, blocks: Any) -> Plan:
         plan = self._shop.plan(name, entry, addresses)
-        _refuse_races(name, touches := self.of_kernel(entry, addresses, blocks, addresses))
+        _refuse_races(name, touches := self.of_kernel(name, entry, addresses, blocks, addresses))
         self.apply(name, touches)
         return plan
 
