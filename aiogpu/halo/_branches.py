@@ -2,19 +2,25 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 from aiogpu._compiler import ir, log
 from aiogpu._errors import KernelError
 from aiogpu.halo._partition import Part
 
-Stray: TypeAlias = tuple[int, bool, int]
-"""An argument's position, whether its writes or its reads are meant, and an axis."""
-
 _COMPARISONS = ("less", "less_equal", "greater", "greater_equal", "equal", "not_equal")
 _COLOURS = {"remainder", "bitwise_and"}
 _STRAYED = -1 << 63  # in the log, where no check's number gives it
+
+
+class Stray(NamedTuple):
+    """The reads or the writes of one argument, which may leave their item's cell along an axis."""
+
+    position: int
+    write: bool
+    axis: int
+    reach: tuple[int, ...] = ()  # how far below and above they may go, if at all
 
 
 class Branches(NamedTuple):
@@ -93,7 +99,7 @@ _checked: WeakKeyDictionary[ir.Plan, dict[object, ir.Plan]] = WeakKeyDictionary(
 
 
 def checked(plan: ir.Plan, part: Part, strays: frozenset[Stray], message: str) -> ir.Plan:
-    """A plan that fails where one of these uses another item's cell, other than beside a wall."""
+    """A plan that fails where one of these goes too far, other than beside a wall."""
     known, key = _checked.setdefault(plan, {}), (part, strays)
     if (found := known.get((key, message))) is not None:
         return found
@@ -127,18 +133,36 @@ def _with_checks(program: ir.Program, part: Part, strays: frozenset[Stray]) -> i
                 test = ir.Op("bitwise_or", (test, ir.Op(name, (index, limit), ir.BOOL)), ir.BOOL)
         return test
 
+    def is_in_reach(axis: int, index: ir.Expr, below: int, above: int) -> ir.Expr:
+        cells, item = part.cells[axis], ir.Query("index", axis)
+        test = _is_in(ir.Op("subtract", (index, item), ir.INT), range(-below, above + 1))
+        depth = part.axes[axis].width + 1
+        for side, edge in enumerate((cells.start, cells.stop)):
+            if part.neighbour(axis, side) is None:  # where a stencil may be one-sided
+                is_beside = _is_in(item, range(edge - depth, edge + depth))
+                is_near = _is_in(index, range(edge - 2 * depth, edge + 2 * depth))
+                both = ir.Op("bitwise_and", (is_beside, is_near), ir.BOOL)
+                test = ir.Op("bitwise_or", (test, both), ir.BOOL)
+        return test
+
     def rewrite(block: ir.Block) -> ir.Block:
         rewritten: ir.Block = []
         for statement in block:
             if isinstance(statement, ir.Load | ir.Store | ir.Atomic):
                 array, indices = statement.element
-                for position, write, axis in sorted(strays):
+                for position, write, axis, reach in sorted(strays):
                     is_the_one = program.parameters[position].name == array.name
                     if is_the_one and write != isinstance(statement, ir.Load):
-                        rewritten.append(
-                            ir.If(is_allowed(axis, indices[axis], write), [], [report])
-                        )
+                        at = axis, indices[axis]
+                        test = is_in_reach(*at, *reach) if reach else is_allowed(*at, write)
+                        rewritten.append(ir.If(test, [], [report]))
             rewritten.append(ir.map_blocks(statement, rewrite))
         return rewritten
 
     return rewrite(program.body)
+
+
+def _is_in(value: ir.Expr, numbers: range) -> ir.Expr:
+    from_start = ir.Op("greater_equal", (value, ir.integer(numbers.start)), ir.BOOL)
+    before_stop = ir.Op("less", (value, ir.integer(numbers.stop)), ir.BOOL)
+    return ir.Op("bitwise_and", (from_start, before_stop), ir.BOOL)

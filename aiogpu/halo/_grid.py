@@ -93,7 +93,12 @@ class Grid:
         self.owned = as_box(part.cells)
         self.local_shape = part.shape(part.centred)
         self.offset = _boxes.offset(part)
-        self._stepper = Stepper(self._layers, team)
+        splittable = frozenset(
+            n
+            for n, axis in enumerate(axes)
+            if axis.divisible and asked[n] != 1 and axis.size >= 2 * max(axis.width, 1)
+        )
+        self._stepper = Stepper(self._layers, team, splittable)
         watchers.add_adopter(self, functools.partial(_halos.adopt, self._layers))
 
     def __repr__(self) -> str:

@@ -19,7 +19,7 @@ from aiogpu._runtime.observers import KERNEL_OBSERVER
 from aiogpu._runtime.unseen import has_escaped
 from aiogpu._startup import runtime
 from aiogpu.halo._accesses import accesses_of
-from aiogpu.halo._branches import branches_of, checked
+from aiogpu.halo._branches import Stray, branches_of, checked
 from aiogpu.halo._layers import RIM, UNKNOWN, Growth, Layers
 from aiogpu.halo._levels import Level, refuse_misaligned
 from aiogpu.halo._partition import Ranges
@@ -56,9 +56,9 @@ class Halo(NamedTuple):
     def heir(self, uses: Sequence[Use]) -> Callable[[Any], Any]:
         layers, stale = self.planes.layers, []
         for block, region, write in uses:
-            halo = _halo(block)
+            halo = halo_of(block)
             if halo and not write and halo.state > UNKNOWN and halo.planes.layers is layers:
-                for effect in halo.planes.of_array(_inside(block, region), False, None, ()):
+                for effect in halo.planes.of_array(inside(block, region), False, None, ()):
                     if halo.state & effect.carries:
                         stale.append((halo, effect))
         return functools.partial(_inherit, layers, stale)
@@ -79,7 +79,7 @@ def adopt(layers: Layers, array: Any, key: object) -> bool:
         return False
     if array.ndim == 1 and type(key) not in (slice, tuple):
         return False
-    halo = _halo(view_of(array)[0])
+    halo = halo_of(view_of(array)[0])
     if halo and (array.base is None or halo.planes.layers is not layers):
         return True
     frame = sys._getframe(1)
@@ -123,7 +123,7 @@ def read_of(array: Any) -> tuple[Halo, list[Effect], Ranges]:
     listener: Any = KERNEL_OBSERVER.get() or _OUTSIDE
     planes = block.watcher.planes
     frame = listener.frame if listener.layers is planes.layers else None
-    effects = planes.of_array(_inside(block, view), False, frame, ())
+    effects = planes.of_array(inside(block, view), False, frame, ())
     return block.watcher, effects, frame or planes.layers.part.cells
 
 
@@ -144,7 +144,7 @@ class Listener:
             for n, (block, effect) in enumerate(touches):
                 access, (planes, state) = effect.access, block.watcher
                 if effect.meets(state) and access and access.follows_items and access.displaced:
-                    strays = frozenset((access.position, False, axis) for axis in access.displaced)
+                    strays = frozenset(Stray(access.position, False, n) for n in access.displaced)
                     plan = checked(plan, planes.layers.part, strays, str(refusal(name, _STALE)))
                     touches[n] = block, effect._replace(needs=0)
         self.apply(name, touches)
@@ -185,10 +185,10 @@ class Listener:
     def _of_arrays(self, uses: Sequence[Use], reach: Reach) -> list[Touch]:
         touches: list[Touch] = []
         for block, region, write in uses:
-            if halo := _halo(block):
+            if halo := halo_of(block):
                 frame = self.frame if halo.planes.layers is self.layers else None
                 far = reach if reach and (block, region, True) not in uses else ()
-                for effect in halo.planes.of_array(_inside(block, region), write, frame, far):
+                for effect in halo.planes.of_array(inside(block, region), write, frame, far):
                     touches.append((block, effect))
         if len(touches) > 1:
             return [(block, _shifted(block, effect, touches)) for block, effect in touches]
@@ -233,14 +233,18 @@ _SHARED = (
 
 
 def refusal(kernel: str, subject: str) -> ValueError:
+    reader = f"kernel {kernel}" if kernel else "array code"
+    return with_the_line(f"{reader} reads the neighbours in {subject}")
+
+
+def with_the_line(message: str) -> ValueError:
     """It names the user's line that is running."""
     frame = sys._getframe(1)
     while frame.f_back and is_from(frame, _LIBRARIES):
         frame = frame.f_back
     file, line = frame.f_code.co_filename, frame.f_lineno
-    reader = f"kernel {kernel}" if kernel else "array code"
     text = linecache.getline(file, line).strip()
-    return ValueError(f"{reader} reads the neighbours in {subject}\n  {file}:{line}: {text}")
+    return ValueError(f"{message}\n  {file}:{line}: {text}")
 
 
 def _levels(entry: Entry, blocks: Any, grids: set[Layers]) -> frozenset[Level]:
@@ -249,12 +253,12 @@ def _levels(entry: Entry, blocks: Any, grids: set[Layers]) -> frozenset[Level]:
         (layers.part.axes, rates)
         for layers in grids
         for access in accesses_of(entry, layers)
-        if (halo := _halo(blocks[access.position])) and halo.planes.layers is layers
+        if (halo := halo_of(blocks[access.position])) and halo.planes.layers is layers
         for rates in access.rates
     )
 
 
-def _halo(block: Block) -> Halo | None:
+def halo_of(block: Block) -> Halo | None:
     return block.watcher  # type: ignore[return-value]
 
 
@@ -263,7 +267,7 @@ def view_of(array: Any) -> tuple[Any, Region]:
     return block, (address, shape, strides, dtype.itemsize)
 
 
-def _inside(block: Block, region: Region | None) -> Region | None:
+def inside(block: Block, region: Region | None) -> Region | None:
     return region and (region[0] - block.start(), region[1], region[2], region[3])
 
 
@@ -324,7 +328,7 @@ def _inherit(layers: Layers, stale: _Stale, result: Any) -> Any:
 
 def watch_a_temporary(layers: Layers, state: int, array: Any) -> Any:
     block, view = view_of(array)
-    watchers.watch(block, _new(Halo, (temporary_of(layers, _inside(block, view)), state)))
+    watchers.watch(block, _new(Halo, (temporary_of(layers, inside(block, view)), state)))
     return array
 
 

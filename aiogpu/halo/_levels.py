@@ -28,7 +28,9 @@ def rates_along(axis: int, entry: Entry, numbers: dict[int, int]) -> dict[int, F
     count, spans = len(entry.plan.ranges), []
     for item in (_FAR, 2 * _FAR):
         starts = [item if n == axis else _FAR for n in range(count)]
-        spans.append(entry.lowered.extents.spans([range(n, n + 1) for n in starts], layouts, numbers))
+        spans.append(
+            entry.lowered.extents.spans([range(n, n + 1) for n in starts], layouts, numbers)
+        )
     return {
         place: Fraction(later[0] - low, _FAR)
         for place, ((low, high, _), later) in enumerate(zip(*spans, strict=True))
@@ -38,9 +40,9 @@ def rates_along(axis: int, entry: Entry, numbers: dict[int, int]) -> dict[int, F
 
 def refuse_misaligned(kernel: str, entry: Entry, levels: frozenset[Level]) -> None:
     """An index such as `2 * i` is right only where the two grids' parts begin at the same place."""
-    if problem := _misalignment(levels):
-        if not any(_may_be_an_offset(value) for _, value in entry.lowered.watches.pairs()):
-            raise ValueError(f"kernel {kernel} goes between {problem}")
+    problem, watches = _misalignment(levels), entry.lowered.watches
+    if problem and not any(_may_be_an_offset(value) for _, value in watches.pairs()):
+        raise ValueError(f"kernel {kernel} goes between {problem}")
 
 
 def _may_be_an_offset(constant: object) -> bool:

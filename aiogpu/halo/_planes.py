@@ -65,6 +65,12 @@ class Planes:
             found, state = found | state & (1 << size) - 1, state >> size
         return found
 
+    def lengths_backwards(self, region: Region) -> list[int]:
+        """For each axis of the grid, how many points a view runs through from the top down."""
+        views = dict(zip(region[2], region[1], strict=True))
+        strides = [plane[2] for _, plane, _ in self._within(region)]
+        return [views.get(-stride, 0) for stride in strides[0]] if strides else []
+
     def carried(self, state: int, read: Effect, growth: Growth) -> int:
         """What a read passes on to a result that takes in some layers."""
         layers, found = self.layers, self.joined(state & read.carries)

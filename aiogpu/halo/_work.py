@@ -9,11 +9,13 @@ from typing import Any, NamedTuple
 
 import aiogpu
 from aiogpu._compiler.ir import Plan
+from aiogpu._runtime.blocks import Reach, Use
 from aiogpu._runtime.entries import Entry
 from aiogpu._runtime.footprints import uses_of
 from aiogpu._runtime.observers import KERNEL_OBSERVER
 from aiogpu.halo._accesses import accesses_of
-from aiogpu.halo._branches import checked
+from aiogpu.halo._branches import Stray, checked
+from aiogpu.halo._far import far_reads, refuse_reversal
 from aiogpu.halo._fields import kind_of
 from aiogpu.halo._halos import Field, Listener, Touch, field_of, is_watched, put, refusal
 from aiogpu.halo._launches import Calls, Pieces, Planned, run
@@ -29,8 +31,9 @@ _RECIPES = 256
 class Workshop:
     """What a grid has learnt from its steps so far."""
 
-    def __init__(self, layers: Layers) -> None:
+    def __init__(self, layers: Layers, splittable: frozenset[int]) -> None:
         self.layers, self.part = layers, layers.part
+        self.splittable = splittable  # the axes that some number of ranks would split
         self.owned = functools.cache(self.part.owned)
         self.boxes: dict[aiogpu.Kernel, Ranges] = {}  # that kernels covered the last time
         # For each function, and each way in which its fields coincide: whether it may be cut.
@@ -59,8 +62,13 @@ class Workshop:
         fits = self.layers.fits(array.shape) and 0 not in array.strides
         return fits and (len(self.part.axes) > 1 or is_watched(array))
 
-    def plan(self, name: str, entry: Entry, values: Sequence[Any] = ()) -> Plan:
-        """The plan to launch. Only the device can tell where a write under an `if` lands."""
+    def plan(
+        self, name: str, entry: Entry, values: Sequence[Any] = (), touches: Sequence[Touch] = ()
+    ) -> Plan:
+        """The plan to launch. Only the device can tell where a write under an `if` lands.
+
+        Given the launch's `touches`, it also checks how far it reads.
+        """
         assert entry.plan
         strays = set()
         for access in accesses_of(entry, self.layers, values):
@@ -69,10 +77,14 @@ class Workshop:
             for axis in axes if access.write else ():
                 if access.is_certain:
                     raise ValueError(_DISPLACED.format(name, f" along axis {axis}"))
-                strays.add((access.position, True, axis))
-        if not strays:
+                strays.add(Stray(access.position, True, axis))
+        far = (
+            set(far_reads(self.layers, self.splittable, entry.plan, touches)) if touches else set()
+        )
+        if not (strays or far):
             return entry.plan
-        return checked(entry.plan, self.part, frozenset(strays), _DISPLACED.format(name, ""))
+        causes = [_DISPLACED.format(name, "")] * bool(strays) + [_FAR.format(name)] * bool(far)
+        return checked(entry.plan, self.part, frozenset(strays | far), ". Or ".join(causes))
 
 
 class Work(Listener):
@@ -84,6 +96,8 @@ class Work(Listener):
     """The fields whose halos it may read, by names that all ranks share, each with those layers."""
     is_a_guess = False
     """Whether it may well read none of `inputs`."""
+    is_first = False
+    """Whether it is its task's first, which alone pays for the checks of far reads."""
 
     def allows(self, cut: Cut) -> bool:
         """Whether its pieces give the same as the whole."""
@@ -139,12 +153,14 @@ class _KernelWork(Work):
         }
 
     def compute(self, box: Ranges) -> None:
-        self._apply()
-        planned = self._launch
-        run(self._name, planned.uses(), [(self._recipe.plan, planned.leaves, planned.addresses)])
+        self.apply(self._name, touches := self._touches())
+        planned, plan = self._launch, self._recipe.plan
+        if self.is_first:
+            plan = self._shop.plan(self._name, planned.entry, touches=touches)
+        run(self._name, planned.uses(), [(plan, planned.leaves, planned.addresses)])
 
     def compute_in_pieces(self, cut: Cut, pack: Calls, send: Callable[[], None]) -> None:
-        self._apply()
+        self.apply(self._name, self._touches())
         planned, known = self._launch, self._recipe.pieces
         if (found := known.get(cut)) is None:
             found = known[cut] = planned.pieces(cut, self._shop.plan)
@@ -155,9 +171,9 @@ class _KernelWork(Work):
         send()
         run(self._name, uses, [(interior, leaves, addresses)])
 
-    def _apply(self) -> None:
+    def _touches(self) -> list[Touch]:
         blocks = self._blocks
-        self.apply(self._name, [(blocks[n], effect) for n, effect in self._recipe.effects])
+        return [(blocks[n], effect) for n, effect in self._recipe.effects]
 
     def _learn(self, planned: Planned) -> tuple["_Recipe", list[Any]]:
         """A field in another library's memory has a block of ours, so it is learnt at each step."""
@@ -246,9 +262,15 @@ class _FunctionWork(Work):
         for block, state in self._after.items():
             put(block, state)
 
+    def hear(self, uses: Sequence[Use], reach: Reach) -> None:
+        if self.is_first:
+            refuse_reversal(self.layers, self._shop.splittable, uses)
+        super().hear(uses, reach)
+
     def launching(self, name: str, entry: Entry, addresses: Any, blocks: Any) -> Plan:
-        plan = self._shop.plan(name, entry, addresses)
-        _refuse_races(name, touches := self.of_kernel(name, entry, addresses, blocks, addresses))
+        touches = self.of_kernel(name, entry, addresses, blocks, addresses)
+        plan = self._shop.plan(name, entry, addresses, touches if self.is_first else ())
+        _refuse_races(name, touches)
         self.apply(name, touches)
         return plan
 
@@ -309,6 +331,10 @@ _TOO_SOON = (
 _DISPLACED = (
     "kernel {} writes other cells than its own{}, and another rank may own those: "
     "have each item write its own cell, and read its neighbours"
+)
+_FAR = (
+    "kernel {} reads cells that are farther than the halo is wide, and another rank may own those: "
+    "give Grid a larger `width`, or keep that axis whole with a 1 in parts="
 )
 _IN_PLACE = (
     "kernel {} reads the neighbours in a field that it writes, so its result would depend on the "

@@ -77,9 +77,14 @@ def test_programs_on_a_number_of_ranks_that_is_no_power_of_two():
 @pytest.mark.parametrize(
     ("name", "ranks", "programs"),
     [
-        ("cpu", 1, ["reads", "filters", "ports", "levels"]),
-        ("cpu", 3, ["reads", "filters", "ports", "levels", "solvers"]),
-        pytest.param("cuda", 2, ["reads", "filters", "ports", "levels", "solvers"], marks=pytest.mark.gpu),
+        ("cpu", 1, ["reads", "filters", "ports", "levels", "far"]),
+        ("cpu", 3, ["reads", "filters", "ports", "levels", "far", "solvers"]),
+        pytest.param(
+            "cuda",
+            2,
+            ["reads", "filters", "ports", "levels", "far", "solvers"],
+            marks=pytest.mark.gpu,
+        ),
     ],
 )
 def test_halos_that_are_out_of_date(name, ranks, programs):

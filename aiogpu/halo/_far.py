@@ -1,0 +1,54 @@
+"""Finds a step's reads of cells that no halo would hold, along the axes that may be split."""
+
+import operator
+from collections.abc import Iterator, Sequence
+
+from aiogpu._compiler import ir
+from aiogpu._runtime.blocks import Use
+from aiogpu.halo._branches import Stray
+from aiogpu.halo._halos import Touch, halo_of, inside, with_the_line
+from aiogpu.halo._layers import Layers
+
+
+def far_reads(
+    layers: Layers, splittable: frozenset[int], plan: ir.Plan, touches: Sequence[Touch]
+) -> Iterator[Stray]:
+    """Those of a launch that may go too far. Only the device can tell whether they do."""
+    axes = layers.part.axes
+    accesses = [
+        effect.access
+        for block, effect in touches
+        if effect.access and block.watcher.planes.layers is layers
+    ]
+    items_are_cells = any(a.write and a.follows_items and not a.displaced for a in accesses)
+    shares_a_tile = any(isinstance(s, ir.Barrier) for s in ir.walk(plan.program.body))
+    if shares_a_tile or not items_are_cells:
+        return
+    # On one rank without halos, a table of the whole grid has the shape of a field.
+    may_be_tables = not any(axis.width for axis in axes)
+    for access in accesses:
+        for n in () if access.write else splittable:
+            allowed = axes[n].width, axes[n].width + access.stagger[n]
+            if any(rates[n] != 1 for rates in access.rates):
+                may_stray = not may_be_tables
+            else:
+                is_wide = any(map(operator.gt, access.reach()[n], allowed))
+                is_out_of_bounds = access.is_certain and plan.log_words  # which is reported as that
+                may_stray = n in access.scattered or (is_wide and not is_out_of_bounds)
+            if may_stray:
+                yield Stray(access.position, False, n, allowed)
+
+
+def refuse_reversal(layers: Layers, splittable: frozenset[int], uses: Sequence[Use]) -> None:
+    """A shorter view may mirror the cells beside a wall."""
+    part = layers.part
+    for block, region, _ in uses:
+        halo = halo_of(block)
+        if halo and halo.planes.layers is layers and (view := inside(block, region)):
+            for n, length in enumerate(halo.planes.lengths_backwards(view)):
+                is_long = length >= max(len(part.cells[n]), part.axes[n].width + 1, 2)
+                if is_long and n in splittable:
+                    raise with_the_line(
+                        f"this step reverses a field along axis {n}, of which another rank may own "
+                        "a part: keep that axis whole with a 1 in parts=, or gather the field"
+                    )
