@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-import math
+import contextlib
+import functools
 import numbers
+import operator
 from typing import Any
 
 import numpy as np
@@ -16,7 +18,22 @@ from aiogpu._mpi.requests import Polled, Request
 from aiogpu._mpi.values import Form, Sharing, Snapshot
 from aiogpu._mpi.world import MPI
 
-_OPERATIONS = {"sum": "SUM", "prod": "PROD", "min": "MIN", "max": "MAX", "any": "MAX", "all": "MIN"}
+_NAMES = ("sum", "prod", "min", "max", "any", "all")
+_BITWISE = ("MPI.BAND", "MPI.BOR", "MPI.BXOR")
+_LOGICAL = ("any", "all", "MPI.LXOR")
+# Each op as mpi4py's users spell it, as MPI runs it on what we encode, and as Python runs it.
+_OPERATIONS: dict[str, tuple[str, str, Any]] = {
+    "sum": ("SUM", "SUM", operator.add),
+    "prod": ("PROD", "PROD", operator.mul),
+    "min": ("MIN", "MIN", min),
+    "max": ("MAX", "MAX", max),
+    "any": ("LOR", "MAX", None),
+    "all": ("LAND", "MIN", None),
+    "MPI.LXOR": ("LXOR", "BXOR", None),
+    "MPI.BAND": ("BAND", "BAND", operator.and_),
+    "MPI.BOR": ("BOR", "BOR", operator.or_),
+    "MPI.BXOR": ("BXOR", "BXOR", operator.xor),
+}
 _SMALL = 1 << 40  # a sum of such integers fits in 64 bits
 
 
@@ -76,7 +93,7 @@ class Reduction:
             self._exact = Sharing(self._team, "allreduce", exact, None, self._meeting)
             requests.append(self._exact.meeting)
         for terms in batches.values() if self._team.size > 1 else ():
-            op = getattr(MPI, _OPERATIONS[self._op]) if isinstance(self._op, str) else self._op
+            op = getattr(MPI, _OPERATIONS[self._op][1]) if isinstance(self._op, str) else self._op
             joined = np.concatenate([t.data for t in terms]) if terms[1:] else terms[0].data
             start = 0
             for term in terms:
@@ -85,6 +102,12 @@ class Reduction:
                 Request(self._team.comm.Iallreduce(MPI.IN_PLACE, piece, op), piece)
                 for piece in datatypes.pieces(joined)
             ]
+        if any(term.is_mixed for term in self._terms):
+            # Only a number's own rank knows whether it fits the dtype of the others' arrays.
+            problem = next((term.problem for term in self._terms if term.problem), None)
+            requests.append(
+                Meeting(self._team, "allreduce", problem=problem, continues=self._meeting)
+            )
         return requests
 
 
@@ -92,6 +115,8 @@ class _Term:
     """A number or an array. `form` is first what this rank gave, and then that of the result."""
 
     data: NDArray[Any]  # what MPI works on
+    is_mixed = False  # whether it is a number on some ranks, and an array on others
+    problem: Exception | None = None
 
     def __init__(self, value: Any, op: Any) -> None:
         self._op = op
@@ -114,6 +139,11 @@ class _Term:
             raise TypeError(f"complex numbers have no {op}: reduce their abs()")
         if op in ("min", "max") and self.form.dtype.itemsize > 8:
             raise TypeError(f"allreduce() has no {op} of {self.form.dtype}: convert it to float64")
+        if op in _BITWISE and self.form.dtype.kind not in "biu" and type(self.number) is not int:
+            kind = self.form.dtype if self._snapshot else type(self.number).__name__
+            raise TypeError(f"{op} takes integers or bools, not {kind}")
+        if not isinstance(op, str) and self.form.dtype == object:
+            raise TypeError(f"an MPI.Op of your own cannot take {value!r}: MPI has no such type")
         self.after = self._snapshot.after if self._snapshot else []
 
     def agree(self, forms: tuple[Form, ...]) -> None:
@@ -136,14 +166,15 @@ class _Term:
             dtype = np.result_type(model.dtype, *(np.zeros((), d).item() for d in dtypes))
         else:
             dtype = np.result_type(*dtypes)
-        if self._op in ("any", "all"):
+        self.is_mixed = bool(arrays and dtypes)
+        if self._op in _LOGICAL:
             dtype = np.dtype(bool)
         elif self._op in ("sum", "prod") and dtype.kind == "b":
             dtype = np.dtype(np.int64)
         self.form = (self.form if self._snapshot else model)._replace(dtype=dtype)
 
     def encode(self) -> NDArray[Any]:
-        given = self._snapshot.flat() if self._snapshot else [self.number]
+        given = self._snapshot.flat() if self._snapshot else [self._fitting_number()]
         data = np.asarray(given, self.form.dtype)
         if self._is_ordered_as_integers():
             # MPI leaves open what the greater of a number and NaN is. Integers have no such gap.
@@ -163,16 +194,39 @@ class _Term:
             return await self.form.make(_order_keeping(self.data))
         return await self.form.make(self.data.astype(self.form.dtype, copy=False))
 
+    def _fitting_number(self) -> Any:
+        """Zero if it does not fit, since this rank must take part before it can tell the others."""
+        if not self.is_mixed:
+            return self.number
+        dtype = self.form.dtype
+        with contextlib.suppress(ArithmeticError, TypeError, ValueError), np.errstate(over="raise"):
+            cast = np.array(self.number, dtype).item()
+            if dtype.kind not in "iu" or cast == self.number:
+                return cast
+        self.problem = OverflowError(
+            f"allreduce() cannot fit {self.number!r} into the {dtype} of another rank's array: "
+            "pass a number on every rank, or give the array a wider dtype"
+        )
+        return 0
+
     def _is_ordered_as_integers(self) -> bool:
         return self._op in ("min", "max") and self.form.dtype.kind == "f"
 
 
 def _operation(op: Any) -> Any:
+    """A key of `_OPERATIONS`, or an op that the user has made with `MPI.Op.Create`."""
     if MPI and isinstance(op, MPI.Op):
-        named = {"sum": MPI.SUM, "prod": MPI.PROD, "min": MPI.MIN, "max": MPI.MAX}
-        return next((name for name, known in named.items() if op == known), op)
-    if not isinstance(op, str) or op not in _OPERATIONS:
-        raise ValueError(f"unknown op {op!r}: it is one of {', '.join(_OPERATIONS)}")
+        if op and not op.is_predefined:
+            return op
+        for name, (spelling, _, _) in _OPERATIONS.items():
+            if op == getattr(MPI, spelling):
+                return name
+        raise ValueError(
+            "allreduce() takes MPI's arithmetic, logical and bitwise ops, or one of your own. "
+            "For MPI.MAXLOC, write max(await mpi.allgather((value, mpi.rank())))"
+        )
+    if not isinstance(op, str) or op not in _NAMES:
+        raise ValueError(f"unknown op {op!r}: it is one of {', '.join(_NAMES)}")
     return op
 
 
@@ -190,10 +244,9 @@ def _lie_alike(a: Form, b: Form) -> bool:
 
 
 def _exactly(op: str, column: tuple[Any, ...]) -> Any:
-    if op in ("min", "max"):
-        nans = [number for number in column if number != number]
-        return nans[0] if nans else min(column) if op == "min" else max(column)
-    return sum(column) if op == "sum" else math.prod(column)
+    if op in ("min", "max") and (nans := [number for number in column if number != number]):
+        return nans[0]
+    return functools.reduce(_OPERATIONS[op][2], column)
 
 
 def _order_keeping(bits: NDArray[Any]) -> NDArray[Any]:

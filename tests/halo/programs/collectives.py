@@ -38,8 +38,52 @@ async def check_numbers_are_promoted():
         result = await mpi.allreduce(last if RANK == LAST else others, op)
         assert (result, type(result)) == (expected, type(expected))
     assert await read(await mpi.allreduce(sum([xp.full((), 1.5)] * (RANK == LAST)))) == 1.5
-    if MPI:
-        assert await mpi.allreduce(1 << RANK, MPI.BOR) == 2**SIZE - 1
+
+
+async def check_a_number_that_does_not_fit_the_others_arrays():
+    for number, dtype in [
+        (1000, "u1"),
+        (-1, "u8"),
+        (2**70, "i8"),
+        (1e300, "f4"),
+        (Fraction(1, 3), "i8"),
+    ] * (SIZE > 1):
+        with pytest.raises(OverflowError, match=f"cannot fit .* into the {np.dtype(dtype)}"):
+            await mpi.allreduce((1, number if RANK == LAST else xp.ones((), dtype)), "min")
+    assert await mpi.allreduce(255 if RANK == LAST else np.ones((), "u1"), "max") == 255
+
+
+async def check_the_ops_of_mpi4py():
+    if not MPI:
+        return
+    for value, op, expected in [
+        (5, MPI.LAND, True),
+        (1.5, MPI.LOR, True),
+        (2 + RANK, MPI.LXOR, SIZE % 2 == 1),
+        (True, MPI.BAND, True),
+        (True, MPI.BXOR, SIZE % 2 == 1),
+        (1 << RANK, MPI.BOR, 2**SIZE - 1),
+        (1 if RANK else 2**63 + 1, MPI.BOR, 2**63 + 1),
+        (2**70, MPI.BAND, 2**70),
+    ]:
+        result = await mpi.allreduce(value, op)
+        assert (result, type(result)) == (expected, type(expected))
+    assert_array_equal(await mpi.allreduce(np.arange(2.0), MPI.LAND), [False, True], strict=True)
+    for value in (1.5, np.ones(2), Fraction(1, 2)):
+        with pytest.raises(TypeError, match="BOR takes integers or bools"):
+            await mpi.allreduce(value if RANK == LAST else 1, MPI.BOR)
+    for op in (MPI.MAXLOC, MPI.MINLOC, MPI.REPLACE, MPI.NO_OP, MPI.OP_NULL):
+        with pytest.raises(ValueError, match="allgather"):
+            await mpi.allreduce((1.0, RANK), op)
+
+    def add(theirs, ours, _):
+        np.frombuffer(ours)[...] += np.frombuffer(theirs)
+
+    own = MPI.Op.Create(add, commute=True)
+    assert await mpi.allreduce(1.5, own) == 1.5 * SIZE
+    with pytest.raises(TypeError, match="no such type"):
+        await mpi.allreduce(2**70, own)
+    own.Free()
 
 
 async def check_a_nan_on_one_rank_is_nan_on_all():
