@@ -55,8 +55,8 @@ def send(
 ) -> Coroutine[Any, Any, None]:
     """Send a device array, as the task's work so far leaves it. A `dest` of None gets nothing.
 
-    Sends with one destination and tag go out in the order in which they began. A send that is
-    cancelled may still arrive. ::
+    Sends with one destination and tag go out in the order of the calls. A send that is cancelled
+    may still arrive. ::
 
         await asyncio.gather(mpi.send(top, right), mpi.recv(halo, left))
     """
@@ -65,12 +65,12 @@ def send(
         return _finish(aiogpu.synchronize())
     comm = needed(comm)
     _check_rank(dest, comm.size, MPI.PROC_NULL)
-    return messages.send(comm, *messages.snapshot(array), dest, tag)
+    return messages.send(comm, array, dest, tag)
 
 
-async def recv(
+def recv(
     out: Any, source: int | None, *, dtype: DTypeLike | None = None, tag: int = 0, comm: Any = None
-) -> Any:
+) -> Coroutine[Any, Any, Any]:
     """Receive into a device array of the sender's size and dtype, and return it.
 
     If `out` is None, it returns a new array of `dtype` that is as long as the message. A `source`
@@ -86,10 +86,10 @@ async def recv(
         _check_array("recv", out)
     item = np.dtype(out.dtype if dtype is None else dtype)
     if source is None or (MPI and source == MPI.PROC_NULL):
-        return aiogpu.xp.empty((0, *item.shape), item.base) if out is None else out
+        return _nothing(out, item)
     comm = needed(comm)
     _check_rank(source, comm.size, MPI.ANY_SOURCE)
-    return await messages.receive(comm, out, item, source, tag)
+    return messages.receive(comm, out, item, source, tag)
 
 
 def allreduce(value: Any, op: Any = "sum", *, comm: Any = None) -> Coroutine[Any, Any, Any]:
@@ -138,6 +138,10 @@ def barrier(comm: Any = None) -> Coroutine[Any, Any, None]:
 
 async def _finish(work: Awaitable[None]) -> None:
     await work
+
+
+async def _nothing(out: Any, item: np.dtype[Any]) -> Any:
+    return aiogpu.xp.empty((0, *item.shape), item.base) if out is None else out
 
 
 async def _only(sharing: Sharing) -> Any:

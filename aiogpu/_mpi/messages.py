@@ -1,9 +1,9 @@
 """Sends and receives device arrays, in the task's stream order."""
 
 import asyncio
-import contextlib
+import weakref
 from collections import defaultdict, deque
-from collections.abc import AsyncIterator
+from collections.abc import Coroutine
 from typing import Any
 
 import numpy as np
@@ -11,14 +11,15 @@ import numpy as np
 import aiogpu
 from aiogpu._mpi import labels, requests
 from aiogpu._mpi.farewells import Watched
+from aiogpu._mpi.order import Caller, Place, has_ended
 from aiogpu._mpi.requests import Request
 from aiogpu._mpi.world import MPI, TAKES_DEVICE_MEMORY
 
-_last_in_line: dict[object, asyncio.Future[None]] = {}
+_unsent: defaultdict[object, deque["_Send"]] = defaultdict(deque)
 _left: defaultdict[object, deque[Request]] = defaultdict(deque)  # by receives that were cancelled
 
 
-def snapshot(array: Any) -> tuple[Any, aiogpu.Launch[Any]]:
+def _snapshot(array: Any) -> tuple[Any, aiogpu.Launch[Any]]:
     """A labelled copy where MPI can read it, and the launch that fills it."""
     empty = aiogpu.xp.empty if TAKES_DEVICE_MEMORY else aiogpu.empty_pinned
     buffer = empty(array.nbytes + labels.SIZE, np.uint8)
@@ -30,17 +31,74 @@ def snapshot(array: Any) -> tuple[Any, aiogpu.Launch[Any]]:
     return buffer, aiogpu.download(array, data.reshape(array.shape))
 
 
-async def send(comm: Any, buffer: Any, filling: aiogpu.Launch[Any], dest: int, tag: int) -> None:
-    async with _in_line((comm.handle, dest, tag)) as earlier:
-        await filling
-        await earlier()
-        request = requests.send(comm, buffer, dest, tag)
-    await Watched(request, comm, dest, "send()")
+def send(comm: Any, array: Any, dest: int, tag: int) -> Coroutine[Any, Any, None]:
+    sending = _Send(comm, array, dest, tag)
+    sending.caller = weakref.ref(finishing := sending.finish())
+    return finishing
 
 
-async def receive(comm: Any, out: Any, dtype: np.dtype[Any], source: int, tag: int) -> Any:
+class _Send(requests.Polled):
+    """MPI matches messages by their order, so a send first posts those that were called earlier.
+
+    It does not wait for their tasks, which may be late or may never come.
+    """
+
+    caller: Caller
+
+    def __init__(self, comm: Any, array: Any, dest: int, tag: int) -> None:
+        super().__init__()
+        self._comm, self._dest, self._tag = comm, dest, tag
+        self._buffer, self._filling = _snapshot(array)
+        self._request: Request | None = None
+        self._is_awaited = False  # from then on it goes, also if it is cancelled
+        self._key = (comm.handle, dest, tag)
+        _unsent[self._key].append(self)
+
+    async def finish(self) -> None:
+        await self._filling
+        self._is_awaited = True
+        await Watched(self, self._comm, self._dest, "send()")
+
+    def advance(self) -> bool:
+        while self._request is None and self.error is None:
+            line = _unsent[self._key]
+            if not line[0]._post():
+                return False
+            line.popleft()
+            if not line:
+                del _unsent[self._key]
+        if self._request is not None:
+            if self._request.pending():
+                return False
+            self.error = self._request.error
+        return True
+
+    def _post(self) -> bool:
+        """False while it has to keep its place."""
+        if not self._is_awaited and has_ended(self.caller):
+            return True
+        if not self._filling.done():
+            return False
+        try:
+            self._filling.result()
+            self._request = requests.send(self._comm, self._buffer, self._dest, self._tag)
+        except Exception as error:
+            self.error = error
+        return True
+
+
+def receive(
+    comm: Any, out: Any, dtype: np.dtype[Any], source: int, tag: int
+) -> Coroutine[Any, Any, Any]:
     """Without `out`, the array is as long as the message."""
-    request = await _post(comm, source, tag)
+    return _receive(Place((comm.handle, source, tag)), comm, out, dtype, source, tag)
+
+
+async def _receive(
+    place: Place, comm: Any, out: Any, dtype: np.dtype[Any], source: int, tag: int
+) -> Any:
+    async with place:
+        request = await _post(comm, source, tag)
     try:
         await request
         data, end = request.buffer, request.buffer[-labels.SIZE :]
@@ -56,21 +114,19 @@ async def receive(comm: Any, out: Any, dtype: np.dtype[Any], source: int, tag: i
 async def _post(comm: Any, source: int, tag: int) -> Request:
     """The buffer fits the message, since Open MPI writes past the end of one that is too short."""
     key = (comm.handle, source, tag)
-    async with _in_line((*key, "receive")) as earlier:
-        await earlier()
-        status = MPI.Status()
-        while True:
-            await Watched(probe := _Probe(comm, source, tag, status), comm, source, "recv()")
-            if _left.get(key):
-                return _left[key].popleft()
-            buffer = await _room(status.Get_elements(MPI.BYTE))
-            # A receive from any source may have taken the message meanwhile.
-            if (
-                probe.advance()
-                and not _left.get(key)
-                and status.Get_elements(MPI.BYTE) == buffer.nbytes
-            ):
-                return requests.receive(comm, buffer, status.source, status.tag)
+    status = MPI.Status()
+    while True:
+        await Watched(probe := _Probe(comm, source, tag, status), comm, source, "recv()")
+        if _left.get(key):
+            return _left[key].popleft()
+        buffer = await _room(status.Get_elements(MPI.BYTE))
+        # A receive from any source may have taken the message meanwhile.
+        if (
+            probe.advance()
+            and not _left.get(key)
+            and status.Get_elements(MPI.BYTE) == buffer.nbytes
+        ):
+            return requests.receive(comm, buffer, status.source, status.tag)
 
 
 class _Probe(requests.Polled):
@@ -102,30 +158,3 @@ def _as_array(data: Any, out: Any, dtype: np.dtype[Any]) -> Any:
     if data.nbytes != out.nbytes:
         raise labels.mismatch(f"{out.nbytes} bytes", data.nbytes)
     return data.view(out.dtype).reshape(out.shape)
-
-
-@contextlib.asynccontextmanager
-async def _in_line(key: object) -> AsyncIterator[Any]:
-    """MPI matches calls by their order, and the device may finish its part in another.
-
-    This gives a function that waits until the earlier blocks with this key have been left.
-    """
-    before = _last_in_line.get(key)
-    mine = _last_in_line[key] = asyncio.get_running_loop().create_future()
-
-    async def earlier() -> None:
-        if before:
-            await asyncio.shield(before)
-
-    def leave(_: object = None) -> None:
-        mine.set_result(None)
-        if _last_in_line.get(key) is mine:
-            del _last_in_line[key]
-
-    try:
-        yield earlier
-    finally:
-        if before and not before.done():
-            before.add_done_callback(leave)
-        else:
-            leave()

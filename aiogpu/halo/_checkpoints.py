@@ -6,9 +6,10 @@ import math
 import os
 import secrets
 import shutil
-from collections.abc import Callable
+import weakref
+from collections.abc import Awaitable, Callable, Coroutine
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.lib import format as npy
@@ -17,11 +18,14 @@ from numpy.typing import NDArray
 from aiogpu._api.threads import on_the_host
 from aiogpu._errors import AiogpuError
 from aiogpu._mpi.meetings import Meeting, Team
+from aiogpu._mpi.order import has_ended
 from aiogpu.halo._fields import Kind, kind_of_whole
 from aiogpu.halo._partition import Part, Ranges, as_box
 from aiogpu.halo._whole import OwnedCopy, agreement, field_from
 
-_latest: dict[Path, asyncio.Task[None]] = {}  # of the unfinished saves of each file
+T = TypeVar("T")
+
+_unfinished: dict[asyncio.Task[Any], tuple[Path, bool]] = {}  # each one's file, and if it writes
 
 
 class Save:
@@ -31,38 +35,26 @@ class Save:
         self._team, self._part = team, part
         self._path = Path(path).resolve()  # a link stays a link
         self._copy = copy = OwnedCopy(part, field)
-        self._cancelled = False
         subject = (*copy.kinds, os.fspath(path))
         self._meeting = agreement(
             team, part, "save()", subject, after=copy.after, problem=copy.problem
         )
 
-    async def finish(self) -> None:
-        # In a task of its own, so that after a cancel it still tells the other ranks to give up.
-        task = asyncio.create_task(self._run(_latest.get(self._path)))
-        _latest[self._path] = task
-        task.add_done_callback(self._forget)
-        try:
+    def start(self) -> Coroutine[Any, Any, None]:
+        async def save() -> None:
             await asyncio.shield(task)
-        except asyncio.CancelledError:
-            self._cancelled = True
-            raise
 
-    def _forget(self, task: asyncio.Task[None]) -> None:
-        if _latest.get(self._path) is task:
-            del _latest[self._path]
-        if self._cancelled and not task.cancelled():
-            task.exception()  # which only says that it gave up
+        self._caller = weakref.ref(saving := save())
+        task = _in_order(self._team, self._path, self._run, writes=True)
+        return saving
 
-    async def _run(self, earlier: asyncio.Task[None] | None) -> None:
+    async def _run(self) -> None:
         await self._meeting
         is_first = self._team.rank == 0
         draft = self._path.with_name(f".{self._path.name[:100]}.{secrets.token_hex(4)}.tmp")
         try:
             theirs, start = (await self._together(self._create if is_first else None, draft))[0]
             await self._together(self._write, theirs, start)
-            if earlier and is_first:
-                await asyncio.wait([earlier])
             await self._together(self._replace if is_first else None, draft, last=True)
         finally:
             if is_first:
@@ -81,7 +73,7 @@ class Save:
             problem = type(error)(error.errno, f"cannot save: {error.strerror}", str(self._path))
         except Exception as error:
             problem = error
-        if self._cancelled and not last:
+        if has_ended(self._caller) and not last:
             problem = AiogpuError(f"saving {self._path} was cancelled, so the file is as it was")
         meeting = Meeting(self._team, "save()", result, problem=problem, continues=self._meeting)
         await meeting
@@ -114,18 +106,63 @@ class Save:
         os.replace(draft, self._path)
 
 
-async def load(team: Team, part: Part, path: str | os.PathLike[str]) -> Any:
-    """A field whose halos are zeros."""
-    if saving := _latest.get(Path(path).resolve()):
-        await asyncio.wait([saving])
-    kinds, problem = [], None
-    try:
-        kind, owned = await on_the_host(_read, part, os.fspath(path))
-        kinds.append(kind)
-    except (OSError, ValueError) as error:
-        problem = error
-    await agreement(team, part, "load()", kinds, problem=problem)
-    return await field_from(part, kind, owned)
+class Load:
+    """Reads the file as the saves that were called before leave it."""
+
+    def __init__(self, team: Team, part: Part, path: str | os.PathLike[str]) -> None:
+        self._team, self._part, self._path = team, part, os.fspath(path)
+        # `aiogpu.run(grid.load(path))` makes the call before there is a loop.
+        self._task = self._start() if asyncio._get_running_loop() else None
+
+    async def field(self) -> Any:
+        """Its halos are zeros."""
+        return await field_from(self._part, *await asyncio.shield(self._task or self._start()))
+
+    def _start(self) -> asyncio.Task[tuple[Kind, NDArray[Any]]]:
+        self._meeting = Meeting(self._team, "load()")
+        return _in_order(self._team, Path(self._path).resolve(), self._run, writes=False)
+
+    async def _run(self) -> tuple[Kind, NDArray[Any]]:
+        team, first = self._team, self._meeting
+        await first
+        await Meeting(team, "load()", continues=first)  # rank 0 comes once the saves are over
+        kinds, problem = [], None
+        try:
+            kind, owned = await on_the_host(_read, self._part, self._path)
+            kinds.append(kind)
+        except (OSError, ValueError) as error:
+            problem = error
+        await agreement(team, self._part, "load()", kinds, problem=problem, continues=first)
+        return kind, owned
+
+
+def _in_order(
+    team: Team, path: Path, run: Callable[[], Awaitable[T]], *, writes: bool
+) -> asyncio.Task[T]:
+    """Start `run` after the earlier calls on this file that it conflicts with.
+
+    In a task of its own, it takes part even if its caller is cancelled or never awaits it.
+    """
+    earlier = [
+        t for t, (file, wrote) in _unfinished.copy().items() if file == path and (writes or wrote)
+    ]
+
+    async def in_turn() -> T:
+        # The others wait for rank 0. Ranks that each kept their own order could deadlock.
+        if earlier and team.rank == 0:
+            await asyncio.wait(earlier)
+        return await run()
+
+    task = asyncio.create_task(in_turn())
+    _unfinished[task] = path, writes
+    task.add_done_callback(_forget)
+    return task
+
+
+def _forget(task: asyncio.Task[Any]) -> None:
+    del _unfinished[task]
+    if not task.cancelled():
+        task.exception()  # which its caller raises, unless that has given up
 
 
 def _read(part: Part, path: str) -> tuple[Kind, NDArray[Any]]:

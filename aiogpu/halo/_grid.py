@@ -267,21 +267,27 @@ class Grid:
     def save(self, path: str | os.PathLike[str], field: Any) -> Coroutine[Any, Any, None]:
         """Write the whole field, as it is at the call, to a .npy file that all ranks can reach.
 
-        The old file stays until the new one is whole, also if this is cancelled or fails. ::
+        The old file stays until the new one is whole, also if this is cancelled or fails. Saves
+        and loads of one file happen in the order of the calls. ::
 
             saving = asyncio.create_task(grid.save("u.npy", u))  # the steps go on
         """
-        return _checkpoints.Save(self._team, self._part, path, field).finish()
+        return _checkpoints.Save(self._team, self._part, path, field).start()
 
-    async def load(self, path: str | os.PathLike[str]) -> Any:
+    def load(self, path: str | os.PathLike[str]) -> Coroutine[Any, Any, Any]:
         """A field from a .npy file of the whole grid, with its halos up to date.
 
         ::
 
             u = await grid.load("u.npy")
         """
-        await self.update(field := await _checkpoints.load(self._team, self._part, path))
-        return field
+        loading = _checkpoints.Load(self._team, self._part, path)
+
+        async def load() -> Any:
+            await self.update(field := await loading.field())
+            return field
+
+        return load()
 
     def _reduce(self, op: str, field: Any) -> Coroutine[Any, Any, Any]:
         try:

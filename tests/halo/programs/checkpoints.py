@@ -51,6 +51,37 @@ async def check_a_save_is_of_the_call_and_loads_on_another_split():
         await assert_part_of(other, await other.load(str(path)), padded(host + 3, other))
 
 
+async def check_saves_and_loads_follow_the_order_of_the_calls():
+    async with shared_folder() as folder:
+        grid, path = Grid(HOST.shape), folder / "u.npy"
+
+        def save(value):
+            return grid.save(path, grid.zeros() + value)
+
+        first = asyncio.create_task(save(1))
+        await save(2)
+        await first
+        assert np.load(path).max() == 2
+
+        saving = asyncio.create_task(save(3))
+        assert await grid.max(await grid.load(path)) == 3
+        await saving
+
+        loading, late = grid.load(path), save(4)
+        await save(5)
+        await late
+        assert (await grid.max(await loading), np.load(path).max()) == (3, 5)
+
+        save(6).close()
+        saving = asyncio.create_task(save(7))
+        if RANK == LAST:
+            saving.cancel()  # before its first step
+        assert await grid.max(await grid.load(path)) == 5
+        with pytest.raises(asyncio.CancelledError if RANK == LAST else aiogpu.AiogpuError):
+            await saving
+        assert os.listdir(folder) == ["u.npy"]
+
+
 async def check_files_as_numpy_writes_them():
     def write(path, host, version):
         with open(path, "wb") as file:
@@ -102,7 +133,7 @@ async def check_an_interrupted_save_leaves_the_old_file():
             with pytest.raises(asyncio.CancelledError if RANK == LAST else aiogpu.AiogpuError):
                 await saving
         await assert_part_of(grid, await grid.load(path), padded(HOST, grid))
-        assert os.listdir(folder) == ["u.npy"] and not _checkpoints._latest
+        assert os.listdir(folder) == ["u.npy"] and not _checkpoints._unfinished
 
 
 async def check_bad_files_raise_on_every_rank():

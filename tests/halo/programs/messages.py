@@ -32,7 +32,10 @@ async def check_order():
         fill_slowly(x, 1.0)
         await mpi.send(x, RIGHT, tag=3)
 
-    sends = asyncio.gather(slow_send(), mpi.send(xp.full((3, 4), 2.0), RIGHT, tag=3))
+    async def quick_send():
+        await mpi.send(xp.full((3, 4), 2.0), RIGHT, tag=3)
+
+    sends = asyncio.gather(slow_send(), quick_send())
     assert [await read(await mpi.recv(xp.empty(12), LEFT, tag=3)) for _ in range(2)] == [1, 2]
     await sends
 
@@ -47,6 +50,37 @@ async def check_a_send_is_of_the_call():
     x += 1
     assert await read(await mpi.recv(xp.empty_like(x), LEFT)) == 1
     await sending
+
+
+async def check_sends_follow_the_order_of_the_calls():
+    def send(value):
+        return mpi.send(xp.full(1, value), RIGHT)
+
+    async def receive_all():
+        return [await read(await mpi.recv(None, LEFT, dtype=int)) for _ in range(4)]
+
+    receiving = asyncio.create_task(receive_all())
+    await cancel(asyncio.create_task(send(-2)))
+    first, late = asyncio.create_task(send(1)), send(2)
+    send(-1).close()
+    await promptly(send(3))
+    await asyncio.gather(first, late, send(4))
+    assert await promptly(receiving) == [1, 2, 3, 4]
+
+
+async def check_receives_follow_the_order_of_the_calls():
+    def recv():
+        return mpi.recv(None, LEFT, dtype=int)
+
+    sends = asyncio.gather(*[mpi.send(xp.full(1, n), RIGHT) for n in range(4)])
+    unawaited, first = recv(), asyncio.create_task(recv())
+    asyncio.create_task(recv()).cancel()
+    second = await promptly(recv())
+    calls = [recv(), recv()]
+    fourth, third = await asyncio.gather(*reversed(calls))
+    assert [await read(x) for x in (await first, second, third, fourth)] == [0, 1, 2, 3]
+    unawaited.close()
+    await sends
 
 
 async def check_a_length_that_is_not_known():
