@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 import aiogpu
-from aiogpu._mpi import exits, messages, twins
+from aiogpu._mpi import exits, messages, sweeps, twins
 from aiogpu._mpi.meetings import Meeting, team_of
 from aiogpu._mpi.reductions import Reduction
 from aiogpu._mpi.values import Sharing
@@ -22,6 +22,7 @@ from aiogpu._mpi.world import MPI, communicator, needed
 
 __all__ = ["allgather", "allreduce", "barrier", "broadcast", "rank", "recv", "send", "size"]
 
+sweeps.order_as_completed()
 if MPI and MPI.COMM_WORLD.size > 1:
     twins.follow_tasks()
     exits.watch()

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple, TypeAlias
 
-from aiogpu._mpi.twins import Path
+from aiogpu._mpi.twins import Path, common_paths
 
 Key: TypeAlias = Path | int
 """Whose call it is: a task's, or that of the earlier call with this number, which it continues."""
@@ -28,6 +28,32 @@ class Offer(NamedTuple):
 
 def matches(offers: Sequence[Offer]) -> list[list[Key]]:
     """The calls that can begin, each as its key on every rank. All ranks find the same."""
+    common = common_paths([_paths(offer) for offer in offers])
+    own = [{new: old for old, new in paths.items()} for paths in common]
+    return [
+        [
+            paths[key] if isinstance(key, tuple) else key
+            for paths, key in zip(own, keys, strict=True)
+        ]
+        for keys in _matches(list(map(_renamed, offers, common)))
+    ]
+
+
+def _renamed(offer: Offer, paths: dict[Path, Path]) -> Offer:
+    def new(key: Key) -> Key:
+        return paths[key] if isinstance(key, tuple) else key
+
+    ready = {new(key): note for key, note in offer.ready.items()}
+    return Offer(
+        ready, list(map(new, offer.queued)), [paths[p] for p in offer.living], offer.exited
+    )
+
+
+def _paths(offer: Offer) -> list[Path]:
+    return [*offer.living, *(key for key in offer.queued if isinstance(key, tuple))]
+
+
+def _matches(offers: Sequence[Offer]) -> list[list[Key]]:
     if twins := [key for key in offers[0].ready if all(key in offer.ready for offer in offers)]:
         return [[key] * len(offers) for key in twins]
     # Where ranks run different code, as a manager and its workers do, there are no twins to
@@ -55,5 +81,4 @@ def _may_follow(offer: Offer, own: Path, other: Path) -> bool:
     if shared == len(other):
         return other in offer.queued
     branch = other[: shared + 1]
-    paths = (*offer.living, *(key for key in offer.queued if type(key) is tuple))
-    return any(path[: shared + 1] == branch for path in paths)
+    return any(path[: shared + 1] == branch for path in _paths(offer))

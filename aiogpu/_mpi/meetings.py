@@ -26,6 +26,7 @@ from aiogpu._mpi import twins
 from aiogpu._mpi.farewells import Lookout, exited
 from aiogpu._mpi.matching import Key, Note, Offer, matches
 from aiogpu._mpi.requests import Polled, Protocol, Request, completion
+from aiogpu._mpi.sweeps import refuse_if_unordered
 from aiogpu._mpi.world import MPI, communicator
 from aiogpu._runtime.capture import refuse_in_a_graph
 
@@ -60,6 +61,8 @@ class Meeting(Polled):
         continues: Meeting | None = None,
     ) -> None:
         refuse_in_a_graph("MPI")
+        if continues is None:
+            refuse_if_unordered(name)
         super().__init__()
         self._team, self._name, self._detail = team, name, detail
         self._after, self._start, self._problem = after, start, problem

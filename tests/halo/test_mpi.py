@@ -120,6 +120,9 @@ def two_ranks(first, second):
             await asyncio.sleep(0.01 * abs(n - 2 * mpi.rank()))
             return await mpi.allreduce(n)
 
+        async def named(name):
+            return await mpi.allgather(name)
+
         async def main():
             {"grid = Grid(8); await grid.update(u := grid.zeros())" * ("grid" in first)}
             if mpi.rank() == 0:
@@ -158,6 +161,12 @@ def test_a_rank_may_finish_first():
 def test_tasks_that_began_before_the_first_call_meet_their_twins():
     sweep = "assert await asyncio.gather(*map(case, range(3))) == [0, 2, 4]"
     result = two_ranks(sweep, sweep)
+    assert result.returncode == 0, result.stderr
+
+
+def test_cases_in_another_order_that_began_before_the_first_call_meet_their_twins():
+    sweep = "assert await asyncio.gather(*map(named, '{0}')) == [[name] * 2 for name in '{0}']"
+    result = two_ranks(sweep.format("abc"), sweep.format("cab"))
     assert result.returncode == 0, result.stderr
 
 

@@ -3,7 +3,10 @@
 import asyncio
 import math
 from collections import namedtuple
+from dataclasses import make_dataclass
 from fractions import Fraction
+from http import HTTPStatus
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -17,6 +20,7 @@ from tests.halo.programs import LAST, RANK, SIZE
 from tests.helpers import cancel, fill_slowly, read, turns
 
 Pair = namedtuple("Pair", "count mass")
+Case = make_dataclass("Case", ["mesh", "viscosity"], frozen=True)
 
 
 async def check_numbers_are_promoted():
@@ -150,6 +154,48 @@ async def check_each_call_meets_its_twin():
     assert await mpi.allreduce(-1) == -SIZE
     assert await cases == expected
     assert [row async for row in aiogpu.map(case, range(6), limit=3)] == expected
+
+
+async def check_a_sweep_with_as_completed():
+    async def case(number):
+        return await asyncio.create_task(mpi.allgather(number)) == [number] * SIZE
+
+    calls = [case(number) for number in range(12)]
+    assert all([await result for result in asyncio.as_completed(calls + calls, timeout=60)])
+    for result in asyncio.as_completed({case(number) for number in range(3)}):
+        with pytest.raises(aiogpu.AiogpuError, match="pass them in a list"):
+            await result
+    for result in asyncio.as_completed({asyncio.create_task(case(n)) for n in range(3)}):
+        assert await result
+    for result in asyncio.as_completed({asyncio.sleep(0, True), asyncio.sleep(0, True)}):
+        assert await result
+
+
+async def check_a_sweep_over_a_set():
+    async def case(name, _ours):
+        return await asyncio.create_task(inner(repr(name)))
+
+    async def inner(text):
+        return await mpi.allgather(text) == [text] * SIZE
+
+    for names in (
+        ["fine", "coarse", "middling"],
+        [("fine", 1), ("fine", 2), Pair("coarse", 1)],
+        [Case("fine", 1.0), Case("fine", 2.0), Path("fine"), HTTPStatus.OK, int],
+    ):
+        shuffled = names[RANK % 3 :] + names[: RANK % 3]  # as a set may be
+        assert all(await asyncio.gather(*[case(name, RANK) for name in shuffled]))
+
+
+async def check_arguments_that_are_a_ranks_own_leave_the_order_alone():
+    async def case(_ours):
+        number = next(numbers)
+        await asyncio.sleep(0.002 * ((number + RANK) % 3))
+        return await mpi.allreduce(number)
+
+    for arguments in ([(n + RANK) % 3 for n in range(3)], [f"{n * RANK}-{n}" for n in range(3)]):
+        numbers = iter(range(3))
+        assert await asyncio.gather(*map(case, arguments)) == [0, SIZE, 2 * SIZE]
 
 
 async def check_a_call_that_waits_for_another_tasks():
