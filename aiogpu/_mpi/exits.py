@@ -9,6 +9,7 @@ from typing import Any, NoReturn
 
 from aiogpu._mpi import farewells
 from aiogpu._mpi.meetings import team_of, teams
+from aiogpu._mpi.standoffs import PATIENCE
 from aiogpu._mpi.world import MPI
 
 
@@ -45,7 +46,7 @@ def watch() -> None:
         if os.getpid() != pid or MPI.Is_finalized():
             return
         world.exited, needed_since = True, None
-        farewell_at = time.monotonic() + farewells.PATIENCE
+        farewell_at = time.monotonic() + PATIENCE
         while world.exited:
             for team in list(teams):
                 team.advance(*team.queues)  # calls that were cancelled still take part
@@ -56,7 +57,7 @@ def watch() -> None:
             # A message that nobody expects is a halo, whose sender waits for ours.
             if _Exit.status or any(team.has_mail() for team in teams):
                 needed_since = needed_since or time.monotonic()
-                if time.monotonic() > needed_since + farewells.PATIENCE:
+                if time.monotonic() > needed_since + PATIENCE:
                     print(f"Rank {world.rank} of {world.size} exited early", file=sys.stderr)
                     _abort(_Exit.status if type(_Exit.status) is int and _Exit.status else 1)
             time.sleep(0.002)

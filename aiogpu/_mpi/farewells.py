@@ -1,17 +1,16 @@
 """Lets a rank that has exited tell the others, which would wait for it for ever."""
 
 from collections.abc import Sequence
-from time import monotonic
 from typing import Any
 
 import numpy as np
 
+from aiogpu._asyncio.awaited import awaited_events
 from aiogpu._errors import AiogpuError
 from aiogpu._mpi import requests
+from aiogpu._mpi.order import Place
+from aiogpu._mpi.standoffs import Patience
 from aiogpu._mpi.world import MPI, translate
-
-PATIENCE = 2.0
-"""Seconds in which the other ranks may still exit by themselves."""
 
 _NOTHING = np.empty(0, np.uint8)
 _comm: Any = MPI and MPI.COMM_WORLD.Dup()
@@ -37,19 +36,39 @@ class Lookout:
 
     def __init__(self, comm: Any, peers: Sequence[int], call: str) -> None:
         self._comm, self._peers, self._call = comm, peers, call
-        self._next_look = monotonic() + PATIENCE
-        self._gone: list[int] = []
+        self._patience = Patience()
+        self._error: AiogpuError | None = None
 
     def check(self) -> None:
-        if monotonic() < self._next_look or not self._comm:
+        if not self._patience.is_over() or not self._comm:
             return
-        self._next_look = monotonic() + PATIENCE / 8
         # Not at the first sight: its last message may have come along with its farewell.
-        if self._gone:
-            raise exited(self._gone[0], self._comm.rank, self._call)
-        self._gone = [
-            n for n in translate(_comm, sorted(receive()), self._comm) if n in self._peers
-        ]
+        seen = self._error
+        self._error = self._judge(translate(_comm, sorted(receive()), self._comm))
+        if seen and self._error:
+            raise self._error
+
+    def _judge(self, gone: list[int]) -> AiogpuError | None:
+        peer = next((rank for rank in gone if rank in self._peers), None)
+        return None if peer is None else exited(peer, self._comm.rank, self._call)
+
+
+class AnySourceLookout(Lookout):
+    """Watches whether all other ranks have exited, and no task is left that could send."""
+
+    def __init__(self, comm: Any) -> None:
+        super().__init__(comm, range(comm.size), "recv()")
+
+    def _judge(self, gone: list[int]) -> AiogpuError | None:
+        if not {*gone, self._comm.rank}.issuperset(self._peers) or not all(
+            isinstance(event, Watched) and event.lookout._comm == self._comm
+            for event in awaited_events(joins={Place.__aenter__.__code__})
+        ):
+            return None
+        return AiogpuError(
+            f"rank {self._comm.rank} waits in recv() for any source, "
+            "and every rank that could send has exited"
+        )
 
 
 class Watched(requests.Polled):
@@ -57,12 +76,15 @@ class Watched(requests.Polled):
 
     def __init__(self, work: requests.Polled, comm: Any, peer: int, call: str) -> None:
         super().__init__()
-        self._work, self._lookout = work, Lookout(comm, [peer], call)
+        self._work = work
+        self.lookout = (
+            AnySourceLookout(comm) if peer == MPI.ANY_SOURCE else Lookout(comm, [peer], call)
+        )
         self.outlives_its_awaiter = work.outlives_its_awaiter
 
     def advance(self) -> bool:
         if self._work.pending():
-            self._lookout.check()
+            self.lookout.check()
             return False
         self.error = self._work.error
         return True

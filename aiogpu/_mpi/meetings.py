@@ -10,7 +10,6 @@ from __future__ import annotations
 import asyncio
 import functools
 import hashlib
-import itertools
 import pickle
 import weakref
 from collections import deque
@@ -26,6 +25,7 @@ from aiogpu._mpi import twins
 from aiogpu._mpi.farewells import Lookout, exited
 from aiogpu._mpi.matching import Key, Note, Offer, matches
 from aiogpu._mpi.requests import Polled, Protocol, Request, completion
+from aiogpu._mpi.standoffs import Patience, Standoff
 from aiogpu._mpi.sweeps import refuse_if_unordered
 from aiogpu._mpi.world import MPI, communicator
 from aiogpu._runtime.capture import refuse_in_a_graph
@@ -68,7 +68,7 @@ class Meeting(Polled):
         self._after, self._start, self._problem = after, start, problem
         self._requests: Polled | None = None  # once it has begun
         self._key: Key = continues.number if continues else team.current_path()
-        self._lookout = team.lookout(name)
+        self._lookout, self._patience = team.lookout(name), Patience()
         team.queues.setdefault(self._key, deque()).append(self)
 
     @property
@@ -81,6 +81,8 @@ class Meeting(Polled):
             self._team.advance(self._key)
             if self._lookout and self._requests is None:
                 self._lookout.check()
+            if self._requests is None and self._patience.is_over():
+                self._team.standoff.tell(self, self._name)
         if self._requests is None or self._requests.pending():
             return self.error is not None
         self.error = self._requests.error
@@ -128,7 +130,6 @@ class Team:
         self.queues: dict[Key, deque[Meeting]] = {}
         self.exited = False
         self._ready: dict[Key, Note] = {}  # of the first meetings of some queues
-        self._numbers = itertools.count()
         self._round: Polled | None = None
         self._idle_until = 0.0
         self.comm: Any = None  # a duplicate, so that our messages cannot meet the user's
@@ -138,6 +139,7 @@ class Team:
             self._round = self._opening = Request(request)
             teams.add(self)
             weakref.finalize(self, self.comm.free).atexit = False
+        self.standoff = Standoff(self.comm, self.queues)
 
     def advance(self, *keys: Key) -> None:
         """Offer the first meetings of these queues if they are ready, and get on with agreeing."""
@@ -178,19 +180,23 @@ class Team:
             if oldest is None:
                 self.exited = False  # every rank has, so there is nobody left to answer
             else:
-                self._take(oldest[0]).begin(next(self._numbers), [oldest[1]] * self.size)
+                self._begin(oldest[0], [oldest[1]] * self.size)
             return
         ours = Offer(dict(self._ready), list(self.queues), twins.living_paths(), self.exited)
         offers: list[Offer] = yield from self._everybodys(ours)
         found = matches(offers)
         for keys in found:
             notes = [offer.ready[key] for offer, key in zip(offers, keys, strict=True)]
-            self._take(keys[self.rank]).begin(next(self._numbers), notes)
+            self._begin(keys[self.rank], notes)
         if not found and (gone := [rank for rank, offer in enumerate(offers) if offer.exited]):
             for key, note in ours.ready.items():
                 self._take(key).error = exited(gone[0], self.rank, note.name)
         elif not found and len(self._ready) == len(ours.ready):
             self._idle_until = perf_counter() + _PAUSE
+
+    def _begin(self, key: Key, notes: list[Note]) -> None:
+        self.standoff.met += 1
+        self._take(key).begin(self.standoff.met, notes)
 
     def _take(self, key: Key) -> Meeting:
         del self._ready[key]

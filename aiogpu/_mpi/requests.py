@@ -7,10 +7,12 @@ import atexit
 from collections.abc import Callable, Generator, Iterable, Iterator
 from typing import Any, TypeAlias
 
+from aiogpu._asyncio.awaited import awaited_events
 from aiogpu._asyncio.lookup import current_state
 from aiogpu._asyncio.poller import Call
 from aiogpu._asyncio.waiter import Waiter
 from aiogpu._errors import AiogpuError
+from aiogpu._mpi import standoffs
 from aiogpu._mpi.datatypes import message
 from aiogpu._mpi.world import MPI
 from aiogpu._runtime.streams import Event
@@ -127,7 +129,8 @@ class Trade(Polled):
 
     def __init__(self, comm: Any, tag: int, receives: Messages, sends: Messages) -> None:
         super().__init__()
-        self._buffers = receives, sends
+        self._comm, self._tag, self._buffers = comm, tag, (receives, sends)
+        self._patience = standoffs.Patience()
         self._coming = [comm.Irecv(buffer, rank, tag) for rank, buffer in receives]
         self._all = self._coming + [comm.Isend(buffer, rank, tag) for rank, buffer in sends]
         _unfinished.add(self)
@@ -135,6 +138,10 @@ class Trade(Polled):
     def advance(self) -> bool:
         if done := MPI.Request.Testall(self._all):
             _unfinished.discard(self)
+        elif self._patience.is_over():
+            # The first look may find notices from before this wait.
+            is_stuck = self._patience.looks > 1 and list(map(type, awaited_events())) == [Protocol]
+            standoffs.check(self._comm, self._tag, is_stuck)
         return bool(done)
 
     def withdraw(self) -> None:

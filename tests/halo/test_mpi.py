@@ -111,7 +111,7 @@ def two_ranks(first, second):
     """Runs a line on each rank, with plain asyncio."""
     code = f"""
         import asyncio, sys
-        from aiogpu import mpi
+        from aiogpu import mpi, xp
         from aiogpu.halo import Grid
 
         copy = mpi.MPI.COMM_WORLD.Dup()
@@ -122,6 +122,13 @@ def two_ranks(first, second):
 
         async def named(name):
             return await mpi.allgather(name)
+
+        def from_any():
+            return mpi.recv(None, mpi.MPI.ANY_SOURCE, dtype=float)
+
+        async def late_barrier():
+            await asyncio.sleep(3)
+            await mpi.barrier()
 
         async def main():
             {"grid = Grid(8); await grid.update(u := grid.zeros())" * ("grid" in first)}
@@ -144,11 +151,32 @@ def two_ranks(first, second):
         ("await mpi.recv(None, 1, dtype=int)", "raise SystemExit('no')", r"1 has exited.* in recv"),
         ("await mpi.barrier(copy)", "exit(3)", r"rank 1 has exited.* in barrier"),
         ("await grid.update(u)", "return", "Rank 1 of 2 exited early"),
+        ("await asyncio.gather(from_any(), from_any())", "return", "that could send has exited"),
     ],
 )
 def test_the_job_ends_when_one_rank_does(waits, fails, says):
     result = two_ranks(waits, fails)
     assert result.returncode != 0 and re.search(says, result.stderr), result.stderr
+
+
+def test_a_rank_that_is_left_alone_may_still_send_to_itself():
+    late = "await asyncio.sleep(3); await mpi.send(xp.ones(1), 0); await receiving"
+    result = two_ranks(f"receiving = asyncio.create_task(from_any()); {late}", "return")
+    assert result.returncode == 0, result.stderr
+
+
+def test_a_call_on_one_rank_only_ends_the_job():
+    result = two_ranks("await grid.gather(u); await grid.update(u)", "await grid.update(u)")
+    says = "rank 0 calls gather() where rank 1 calls update()"
+    assert result.returncode != 0 and says in result.stderr, result.stderr
+
+
+def test_a_call_may_come_late_from_another_task():
+    result = two_ranks(
+        "await mpi.barrier(); await grid.update(u)",
+        "t = asyncio.create_task(late_barrier()); await grid.update(u); await t",
+    )
+    assert result.returncode == 0, result.stderr
 
 
 def test_a_rank_may_finish_first():
