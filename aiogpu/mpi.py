@@ -96,8 +96,9 @@ def recv(
 def allreduce(value: Any, op: Any = "sum", *, comm: Any = None) -> Coroutine[Any, Any, Any]:
     """Combine every rank's number, device or NumPy array, or tuple of those, into a new one.
 
-    `op` is "sum", "prod", "min", "max", "any", "all", or one of mpi4py's. Numbers are promoted,
-    and a NaN on one rank is NaN on all. A call that is cancelled still takes part. ::
+    `op` is "sum", "prod", "min", "max", "any", "all", or an arithmetic, logical, bitwise or
+    user-defined one of mpi4py's. Numbers are promoted, and a NaN on one rank is NaN on all. A call
+    that is cancelled still takes part. ::
 
         residual = await mpi.allreduce(xp.abs(new - old).max(), op="max")
     """

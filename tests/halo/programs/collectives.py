@@ -160,7 +160,8 @@ async def check_a_sweep_with_as_completed():
     async def case(number):
         return await asyncio.create_task(mpi.allgather(number)) == [number] * SIZE
 
-    calls = [case(number) for number in range(12)]
+    made = {n: case(n) for n in range(12)[:: -1 if RANK else 1]}  # at other addresses on each rank
+    calls = [made[n] for n in range(12)]
     assert all([await result for result in asyncio.as_completed(calls + calls, timeout=60)])
     for result in asyncio.as_completed({case(number) for number in range(3)}):
         with pytest.raises(aiogpu.AiogpuError, match="pass them in a list"):
