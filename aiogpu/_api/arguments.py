@@ -2,21 +2,40 @@
 
 import contextlib
 import functools
+import inspect
 from collections.abc import Callable, Iterator
 from typing import Any
+
+from aiogpu._api.assignments import assigned_in, value_of
 
 _DEPTH = 3  # of containers and objects
 
 
 def possible_outputs(
     fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
-) -> list[Any]:
-    """The values that a call may have been meant to write, where it does not say which."""
+) -> tuple[list[Any], list[Any]]:
+    """The values that a call was plainly meant to write, and all that it may have been."""
     if named := [kwargs[name] for name in ("out", "output") if kwargs.get(name) is not None]:
-        return list(_reachable(named, _DEPTH))
+        return list(_reachable(named, _DEPTH)), []
     if isinstance(inputs := getattr(fn, "nin", None), int):  # a ufunc or an elementwise kernel
-        return list(args[inputs:])
-    return list(_reachable([fn, *args, *kwargs.values()], _DEPTH))
+        return list(args[inputs:]), []
+    given = _reachable([fn, *args, *kwargs.values()], _DEPTH)
+    return list(_reachable(_written_by(fn, args, kwargs), _DEPTH)), list(given)
+
+
+def _written_by(fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Iterator[Any]:
+    """The values that its source assigns to, or calls `out`."""
+    if isinstance(fn, functools.partial):
+        yield from _written_by(fn.func, fn.args + args, fn.keywords | kwargs)
+    elif inspect.ismethod(fn):
+        yield from _written_by(fn.__func__, (fn.__self__, *args), kwargs)
+    elif inspect.isfunction(fn):
+        with contextlib.suppress(TypeError, ValueError):  # the call was wrong, or a cell is empty
+            given = inspect.signature(fn).bind_partial(*args, **kwargs).arguments
+            outer = inspect.getclosurevars(fn)
+            variables = {**outer.globals, **outer.nonlocals, **given}
+            for name in ("out", *assigned_in(fn.__code__)):
+                yield value_of(name, variables)
 
 
 def _reachable(values: Any, depth: int) -> Iterator[Any]:

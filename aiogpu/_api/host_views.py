@@ -14,13 +14,14 @@ import logging
 import mmap
 import sys
 import threading
+from collections import ChainMap
 from collections.abc import Iterable, Iterator
 from types import CodeType, FrameType, FunctionType, ModuleType
 from typing import Any
 
 import numpy as np
 
-from aiogpu._api.assignments import assigned_near
+from aiogpu._api.assignments import assigned_near, value_of
 from aiogpu._api.host_arrays import is_constant
 from aiogpu._compiler.codes import names_in
 from aiogpu._compiler.ir import HostArray
@@ -57,10 +58,8 @@ def is_filled_meanwhile(host: HostArray) -> bool:
         return False
     for frame in _frames():
         code = frame.f_code
-        for name, *attributes in assigned_near(code, code.co_filename, frame.f_lineno or 0):
-            value: Any = _locals(frame).get(name, frame.f_globals.get(name))
-            for attribute in attributes:
-                value = getattr(value, "__dict__", {}).get(attribute)
+        for name in assigned_near(code, code.co_filename, frame.f_lineno or 0):
+            value = value_of(name, ChainMap(_locals(frame), frame.f_globals))
             is_larger = issubclass(type(value), np.ndarray) and value.nbytes > host.nbytes
             if is_larger and owner_of(value) is owner and _shares(value, host):
                 return True

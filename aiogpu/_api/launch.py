@@ -6,6 +6,7 @@ import asyncio
 import sys
 from collections.abc import Callable, Generator, Iterable
 from contextvars import Context, copy_context
+from functools import partial
 from typing import TYPE_CHECKING, Any, Generic, ParamSpec, Self, TypeVar, overload
 
 from aiogpu._api.arguments import possible_outputs
@@ -15,9 +16,11 @@ from aiogpu._asyncio.poller import Call
 from aiogpu._asyncio.tasks import TaskState
 from aiogpu._asyncio.waiter import Waiter
 from aiogpu._errors import AiogpuError, DeviceError
+from aiogpu._runtime.blocks import Segment
 from aiogpu._runtime.current import current
 from aiogpu._runtime.failures import Outcome
 from aiogpu._runtime.footprints import uses_of_arrays
+from aiogpu._runtime.spoilage import Guess
 from aiogpu._runtime.state import State
 from aiogpu._runtime.streams import Events
 
@@ -216,14 +219,16 @@ def launch(  # type: ignore[misc]
     else:
         state.launch(queued, "launch", state.backend.call, fn, args, kwargs)
     if queued._error is not None:
-        _spoil_outputs(state, queued, possible_outputs(fn, args, kwargs))
+        plain, guessed = possible_outputs(fn, args, kwargs)
+        _spoil(state, guessed, partial(Guess, queued))
+        _spoil(state, plain, queued.spoil)
     return queued
 
 
-def _spoil_outputs(state: State, failed: Outcome, outputs: list[Any]) -> None:
+def _spoil(state: State, outputs: list[Any], mark: Callable[[Segment], object]) -> None:
     """A function that raised may not have got as far as the arrays that it was to write."""
     if uses := uses_of_arrays(state.backend, outputs, write=True):
-        failed.spoil(state.prepare())
+        mark(state.prepare())
         state.begin(uses)
         state.end()
         state.close()

@@ -26,11 +26,11 @@ from aiogpu._asyncio.poller import Call
 from aiogpu._asyncio.tasks import TaskState
 from aiogpu._compiler.ir import HostArray, Layout
 from aiogpu._errors import AiogpuError
-from aiogpu._runtime import hazards
+from aiogpu._runtime import hazards, spoilage
 from aiogpu._runtime.backend import SMALL, Later, is_medium
-from aiogpu._runtime.blocks import Block, Segment, Use, conflicts
+from aiogpu._runtime.blocks import Block, Failure, Segment, Use, conflicts
 from aiogpu._runtime.capture import refuse_in_a_graph
-from aiogpu._runtime.failures import Outcome
+from aiogpu._runtime.failures import Clock, Outcome
 from aiogpu._runtime.footprints import uses_of, whole
 from aiogpu._runtime.layouts import region_of, upload_layout
 from aiogpu._runtime.state import State
@@ -65,40 +65,44 @@ class _HeldUpload(Launch[Any]):
             _use_host(state, host, write=False)
             state.backend.upload(state, self, uses, host, out, False)
         finally:
-            state.claim().then(partial(self._let_go, state.runtime.host, host))
+            let_go = partial(self._let_go, state.runtime.host, host)
+            spoilage.check_later(self, state.claim(), let_go)
 
     def _let_go(self, memory: Block, host: HostArray) -> None:
-        if self.sample and host_arrays.sample(host) != self.sample and not _is_due(memory, host):
-            message = "upload()'s host array was changed through another view while it was read"
-            self.fail(AiogpuError(f"{message}: await the upload first, or upload a copy"))
+        has_changed = self.sample and host_arrays.sample(host) != self.sample
         self.hold.release()
         self.source = None
+        if has_changed and not _is_due(memory, host):
+            raise AiogpuError(
+                "upload()'s host array was changed through another view while it was read: "
+                "await the upload first, or upload a copy"
+            )
 
 
 class _Download(Launch[HostArray]):
     """Raises the error of a launch that failed to write its array, if nobody has seen that."""
 
-    __slots__ = ("sources", "out")
+    __slots__ = ("suspects", "since", "out")
 
-    sources: Sequence[Segment]
+    suspects: Sequence[Failure]
+    since: int
     out: HostArray | None
 
     def queue(self, state: State, _: Outcome, uses: list[Use], array: Any, out: Any) -> None:
         _use_host(state, out, write=True)
         state.backend.download(state, self, uses, array, out)
 
+    def has_read(self, garbage: Outcome) -> None:
+        self.suspects = (*self.suspects, garbage)
+
     def _outcome(self) -> BaseException | None:
         if self.out is not None:
             self.value = self.out
         elif isinstance(self.value, Later):
             self.value = self.value.staged.copy()
-        if (
-            self.sources
-            and self._error is None
-            and (failed := self._failures.spoiler(self.sources))
-        ):
-            self._take_over(failed.see())
-        self.sources = ()
+        if self.suspects and self._error is None:
+            self._take_over(spoilage.error_among(self.suspects, self.since))
+        self.suspects = ()
         return Launch._outcome(self)
 
 
@@ -166,10 +170,15 @@ def download(array: Any, out: Any = None) -> Launch[Any]:
         check_download(array, out, array_type)
     uses = _uses(state, "download", array, out)
     queued = _Download("download", state)
-    queued.sources, queued.out = hazards.in_the_way(uses), out
+    queued.suspects, queued.since, queued.out = (), Clock.now, out
+    sources = hazards.in_the_way(uses)
+    for source in sources:
+        if source.failure is not None:
+            queued.suspects = spoilage.suspects(sources)
+            break
     if out is None:
         state.launch(queued, "transfer", state.backend.download, uses, array, None)
-    elif not _download_at_once(state, queued, uses, array, out):
+    elif not _download_at_once(state, queued, uses, sources, array):
         if (target := host_arrays.writable_view(out)) is None:
             raise ValueError("download(out=) cannot write to a read-only array: leave out `out`")
         state.launch(queued, "transfer", queued.queue, uses, array, target)
@@ -177,15 +186,16 @@ def download(array: Any, out: Any = None) -> Launch[Any]:
 
 
 def _download_at_once(
-    state: TaskState, queued: _Download, uses: list[Use], array: Any, out: HostArray
+    state: TaskState, queued: _Download, uses: list[Use], sources: list[Segment], array: Any
 ) -> bool:
     """A small copy on an idle stream ends sooner than we could arrange to finish it later."""
+    out: Any = queued.out
     if out.nbytes > _BRIEF or state.backend.name != "cuda" or not out.flags.writeable:
         return False
     last, poller = state.own_work(), state.driver.poller
     if last and last.pending() and not poller.spin_until_done(last):
         return False
-    if state.waits or any(map(Segment.pending, queued.sources)) or _is_in_use(state.runtime.host):
+    if state.waits or any(map(Segment.pending, sources)) or _is_in_use(state.runtime.host):
         return False
     state.launch(queued, "transfer", state.backend.download, uses, array, None)
     if isinstance(queued.value, Later) and queued.event.spin_until_done():

@@ -16,7 +16,7 @@ from aiogpu._cpu.streams import CpuStream
 from aiogpu._runtime import watchers
 from aiogpu._runtime.blocks import Segment
 from aiogpu._runtime.current import current
-from aiogpu._runtime.failures import Failures, Outcome
+from aiogpu._runtime.failures import Clock, Failures, Outcome
 from aiogpu._runtime.observers import observers
 from aiogpu._runtime.state import State
 from aiogpu._runtime.threads import Untracked
@@ -61,6 +61,7 @@ class Job:
         "segment",
         "failures",
         "number",
+        "since",
     )
 
     launch: weakref.ref[Outcome] | None  # weak, so that its value does not end with the job
@@ -76,7 +77,7 @@ class Job:
         made: Sequence[Block],
     ) -> None:
         self.work, self.args, self.uses, self.made = work, args and detached(args), uses, made
-        self.context = _callers_context()
+        self.context, self.since = _callers_context(), Clock.now
         if (launch := running.outcome) is not None:
             self.name, self.launch, self.segment = launch.name, weakref.ref(launch), launch.segment
             self.failures, self.number = launch._failures, launch._number
@@ -86,12 +87,14 @@ class Job:
             self.number = failures.launched = failures.launched + 1
 
     def __call__(self) -> None:
-        failure = _problem(self.uses)
+        failure = _problem(self.uses, self.since)
         lacks_values = failure is not None and any(_is_lost(use[0]) for use in self.uses)
         self.uses = [use for use in self.uses if use[2]]  # so that `release` can tell
         if failure is not None:
-            if self.launch and failure.segment is not self.segment:
+            if lacks_values and self.launch and failure.segment is not self.segment:
                 failure = self._fail(failure.see())  # type: ignore[arg-type]
+            elif self.launch and (launch := self.launch()):
+                launch.has_read(failure)
             self._spoil(failure, lacks_values)
         if lacks_values:
             return
@@ -99,6 +102,9 @@ class Job:
             self.context.run(self.work, *self.args)
         except BaseException as error:  # also SystemExit, which would end the thread
             self._spoil(self._fail(error), True)
+        else:
+            if self.launch and (failure := self.failures.unseen.get(self.number)):
+                self._spoil(failure, False)  # a kernel fails its launch without raising
 
     def _fail(self, error: BaseException) -> Outcome:
         outcome = (
@@ -161,7 +167,7 @@ def try_now(state: State, uses: Uses, work: Callable[[], T], brief: bool) -> T:
     stream: CpuStream = state.begin(uses)  # type: ignore[assignment]
     try:
         try:
-            if stream.busy() or _problem(uses) or not (brief or stream.take(work)):
+            if stream.busy() or _problem(uses, Clock.now) or not (brief or stream.take(work)):
                 for block, watcher in watched:  # which will hear of it again when it is queued
                     block.watcher = watcher
                 return NOT_NOW  # type: ignore[no-any-return]
@@ -215,10 +221,10 @@ def wait_for(state: State, uses: Uses, work: Callable[[], T]) -> T:
         return work()
     values: list[T] = []
     errors: list[BaseException] = []
-    context = copy_context()
+    context, since = copy_context(), Clock.now
 
     def checked() -> T:
-        if (failure := _problem(uses)) is not None:
+        if (failure := _problem(uses, since)) is not None:
             raise failure.see()  # type: ignore[misc]
         return work()
 
@@ -260,11 +266,11 @@ def _as_job(stream: CpuStream, work: Callable[[], T]) -> T:
         stream.give_back(work)
 
 
-def _problem(uses: Uses) -> Outcome | None:
+def _problem(uses: Uses, since: int) -> Outcome | None:
     """The failure that has spoilt what an operation reads. Some blocks are the runtime's own."""
     for block, _, write in uses:
         spoilt = getattr(block, "failure", None) and (block.lost or not write)
-        if spoilt and (failure := block.problem()):
+        if spoilt and (failure := block.problem(since)):
             return failure  # type: ignore[no-any-return]
     return None
 

@@ -103,10 +103,10 @@ class Block(blocks.Block):
                 return
         np.copyto(self.pin(), result)
 
-    def problem(self) -> Outcome | None:
-        """The failure that makes its values garbage, if that still counts."""
+    def problem(self, since: int) -> Outcome | None:
+        """The failure that makes its values garbage, for work that was queued at that time."""
         failure = self.failure
-        if failure is not None and not self.lost and failure.is_seen():
+        if failure is not None and not self.lost and failure.is_seen(since):
             failure = self.failure = None
         return failure
 

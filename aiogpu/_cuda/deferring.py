@@ -12,6 +12,7 @@ from aiogpu._runtime import hazards
 from aiogpu._runtime.backend import Caller
 from aiogpu._runtime.blocks import Segment, Use
 from aiogpu._runtime.failures import Outcome
+from aiogpu._runtime.spoilage import Doubt
 from aiogpu._runtime.streams import Event
 
 
@@ -45,6 +46,7 @@ def defer(
         work.abandon()
         raise
     unqueued.add(work)
+    work.doubt = Doubt(outcome.segment)
     work.then(lambda: unqueued.discard(work))
     stream.add_host_work(work.of(lambda: call(twin, waits)))
 

@@ -17,6 +17,7 @@ import numpy as np
 
 from aiogpu._compiler.ir import HostArray
 from aiogpu._runtime.failures import Outcome
+from aiogpu._runtime.spoilage import Doubt
 from aiogpu._runtime.streams import Event
 
 Progress: TypeAlias = dict["HostQueue", int]
@@ -55,6 +56,7 @@ class ThreadWork(HostWork):
         self._call: Callable[[], Event | None] | None = None
         self._done: Future[None] = Future()
         self._queued: Event | None = None
+        self.doubt: Doubt | None = None  # if others may use its output meanwhile
 
     def of(self, call: Callable[[], Event | None]) -> Self:
         self._call = call
@@ -84,7 +86,9 @@ class ThreadWork(HostWork):
             self.abandon()
 
     def abandon(self) -> None:
-        self._outcome = self._call = self.host = None
+        if self.doubt is not None:
+            self.doubt.settle()
+        self._outcome = self._call = self.host = self.doubt = None
         self._done.set_result(None)
 
 

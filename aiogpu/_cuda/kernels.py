@@ -19,10 +19,11 @@ from cupy.cuda.runtime import setDevice
 from aiogpu._compiler import cache, ir
 from aiogpu._compiler.printers import arguments, cuda_c
 from aiogpu._cuda.deferring import defer, queueing, would_block
-from aiogpu._cuda.streams import CudaStream
+from aiogpu._cuda.streams import CudaStream, Unqueued
 from aiogpu._runtime.backend import Caller, KernelCall
 from aiogpu._runtime.blocks import Use
 from aiogpu._runtime.failures import Outcome
+from aiogpu._runtime.spoilage import check_later
 
 _THREADS = 256  # in a block of a kernel that leaves the choice to us
 _ROW = 128  # of those along the last axis, unless the range is too thin in the others
@@ -134,7 +135,9 @@ def run(
         launch = functools.partial(_launch, prepared=prepared, values=values)
         defer(state, outcome, uses, queueing(launch, args, compile_))
     if plan.log_words and not stream.captured:
-        stream.then(lambda: outcome.compute(plan.read_log, (log,), {}))
+        check_later(outcome, stream, lambda: plan.read_log(log))
+        if type(end := outcome.segment.event) is Unqueued:
+            end.checks = stream.host_progress
 
 
 def run_all(state: Caller, outcome: Outcome, uses: list[Use], calls: Sequence[KernelCall]) -> None:

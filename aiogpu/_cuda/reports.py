@@ -12,6 +12,7 @@ from aiogpu._cuda.host_work import HostWork
 from aiogpu._cuda.streams import NOT_READY
 from aiogpu._runtime.blocks import Segment
 from aiogpu._runtime.failures import Outcome
+from aiogpu._runtime.spoilage import Doubt
 
 LOG_BYTES = 8 * log.HEADER
 _LOGS = 64
@@ -50,6 +51,7 @@ class Report(HostWork):
         self.stop = self.next + len(_ZEROS)
         self.open = True  # whether it will wait for a kernel that is queued now
         self._end: Any = None
+        self._doubt: Doubt | None = Doubt(segment)
 
     def only(self, launch: Outcome) -> "Report":
         """For the latest launch, if another thread has asked for this report in the meantime."""
@@ -70,4 +72,7 @@ class Report(HostWork):
                 launch.compute(self.read_log, (words[(address - first) // LOG_BYTES],), {})
         elif self._end is segment.event:
             _spare.append(self.logs)
+        if self._doubt is not None:
+            doubt, self._doubt = self._doubt, None
+            doubt.settle()
         return True

@@ -98,13 +98,14 @@ class CudaEvent(Event):
 class Unqueued(Event):
     """The end of device work that a thread is to queue. Only the tracker holds one."""
 
-    __slots__ = ("work",)
+    __slots__ = ("work", "checks")
 
     def __init__(self, stream: Stream, work: ThreadWork) -> None:
         self.stream, self.seq, self.work = stream, 0, work
+        self.checks: Progress = {}  # host work that finds out whether it has failed
 
     def pending(self) -> bool:
-        return not self.work.finished()
+        return not self.work.finished() or host_work.unfinished(self.checks)
 
 
 class CudaStream(ReusingStream):
@@ -163,6 +164,7 @@ class CudaStream(ReusingStream):
         if type(event) is Unqueued:
             if event.work.running():
                 observers.about_to_block()
+            self.host_progress = host_work.union(self.host_progress, event.checks)
             if (event := event.work.join()) is None:
                 return
         if event.host_progress:

@@ -31,10 +31,16 @@ class Owner(Protocol):
 
 
 class Failure(Protocol):
-    """A launch whose error nobody has seen yet."""
+    """A launch whose error nobody has seen yet, or what stands for one: see `spoilage`."""
 
-    def spoil(self, segment: Segment) -> None: ...
-    def see(self) -> BaseException | None: ...
+    def spoil(self, segment: Segment) -> None:
+        """Pass to a segment that reads what this has spoilt."""
+
+    def suspect(self, failed: Any) -> None:
+        """Hear that a launch has failed in a segment that has this."""
+
+    def culprit(self) -> Any:
+        """The failed launch, if there is one."""
 
 
 class Watcher(Protocol):

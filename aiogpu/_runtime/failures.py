@@ -16,7 +16,12 @@ from aiogpu._runtime.blocks import Segment
 from aiogpu._runtime.frames import is_from
 from aiogpu._runtime.streams import Event
 
-_lock = threading.RLock()  # any thread may fail a launch
+lock = threading.RLock()  # any thread may fail a launch
+
+
+class Clock:
+    now = 0
+    """How many errors have been seen. Work that was queued before one was is still spoilt by it."""
 
 
 class Outcome:
@@ -34,7 +39,7 @@ class Outcome:
         "_error",
         "_traceback",
         "_spoilt",
-        "failed_late",
+        "_seen_at",
     )
 
     name: str
@@ -48,7 +53,7 @@ class Outcome:
     _error: BaseException | None
     _traceback: TracebackType | None
     _spoilt: list[Segment]
-    failed_late: bool  # whether later work may have been queued before its error was known
+    _seen_at: int
 
     def compute(self, fn: Callable[..., Any], args: Iterable[Any], kwargs: dict[str, Any]) -> None:
         try:
@@ -64,36 +69,50 @@ class Outcome:
 
     def fail(self, error: BaseException) -> None:
         """From any thread, before the launch's event counts as reached."""
-        with _lock:
+        with lock:
             if self._error is not None:
                 return
             self._error, self._traceback, self._spoilt = error, error.__traceback__, []
-            self.failed_late = self.segment.event is not None
+            self._seen_at = 0
             self._failures.unseen[self._number] = self
+            if (earlier := self.segment.failure) is not None:
+                earlier.suspect(self)
+                self.segment.failure = None
             self.spoil(self.segment)
         self._failures.report()
 
     def spoil(self, segment: Segment) -> None:
         """Mark what a segment wrote as garbage, until somebody has seen this launch's error."""
-        with _lock:
-            if self._number in self._failures.unseen:
+        with lock:
+            if self._number in self._failures.unseen and not isinstance(segment.failure, Outcome):
                 segment.failure = self
                 self._spoilt.append(segment)
+
+    def suspect(self, failed: Outcome) -> None:
+        pass
+
+    def culprit(self) -> Outcome:
+        return self
+
+    def has_read(self, garbage: Outcome) -> None:
+        """Only a download minds that. Other launches pass it on to their outputs."""
 
     def _lost(self) -> bool:
         """Whether a device fault came first, which its task hears of anyway."""
         raise NotImplementedError
 
-    def is_seen(self) -> bool:
-        """Whether its error has been raised somewhere, or logged."""
-        return self._number not in self._failures.unseen
+    def is_seen(self, by: int) -> bool:
+        """Whether its error had been raised somewhere, or logged, by that time of the `Clock`."""
+        with lock:
+            return self._number not in self._failures.unseen and self._seen_at <= by
 
     def see(self) -> BaseException | None:
         """The exception, without the frames that earlier awaiters added to it."""
         if self._error is None:
             return None
-        with _lock:
+        with lock:
             if self._failures.unseen.pop(self._number, None) is not None:
+                self._seen_at = Clock.now = Clock.now + 1
                 while self._spoilt:
                     self._spoilt.pop().failure = None
         _clear_our_frames(self._traceback)
@@ -124,25 +143,6 @@ class Failures:
         failed = self.oldest(wanted)
         return None if failed is None else failed.see()
 
-    def spoiler(self, sources: Iterable[Segment]) -> Outcome | None:
-        """The unseen failure that has made garbage of what these finished segments wrote."""
-        for source in sources:
-            if source.failure is not None:
-                return source.failure  # type: ignore[return-value]
-            if self.unseen and source.event and (failed := self._kernel_before(source.event)):
-                return failed
-        return None
-
-    def _kernel_before(self, end: Event) -> Outcome | None:
-        """A kernel's failure shows only later, when others may have read its output already."""
-        return self.oldest(
-            lambda failed: (
-                failed.failed_late
-                and failed.event.stream is end.stream
-                and failed.event.seq <= end.seq
-            )
-        )
-
     def close(self) -> None:
         self.closed = True
         self.report()
@@ -156,5 +156,5 @@ class Failures:
                 logger.error(message, failed.name, exc_info=error)
 
     def oldest(self, wanted: Callable[[Outcome], bool]) -> Outcome | None:
-        with _lock:
+        with lock:
             return next((f for f in self.unseen.values() if not f._awaiters and wanted(f)), None)

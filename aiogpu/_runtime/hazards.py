@@ -190,9 +190,5 @@ def _follow(earlier: Segment, stream: Stream, waits: list[Event]) -> Segment | N
 
 def _inherit_failure(segment: Segment, writer: Segment) -> None:
     """What is computed from garbage is garbage."""
-    if (
-        (failure := writer.failure) is not None
-        and segment.failure is None
-        and writer is not segment
-    ):
+    if (failure := writer.failure) is not None and failure is not segment.failure:
         failure.spoil(segment)

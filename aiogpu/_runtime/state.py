@@ -6,10 +6,10 @@ import threading
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
-from aiogpu._runtime import hazards, watchers
+from aiogpu._runtime import hazards, spoilage, watchers
 from aiogpu._runtime.blocks import Owner, Segment, Use
 from aiogpu._runtime.capture import Capture
-from aiogpu._runtime.failures import Failures, Outcome
+from aiogpu._runtime.failures import Clock, Failures, Outcome
 from aiogpu._runtime.hazards import read_again
 from aiogpu._runtime.observers import Kind, observers
 from aiogpu._runtime.placement import Placement
@@ -197,14 +197,13 @@ class State(Placement):
 
     def read_back(self, uses: Sequence[Use], read: Callable[[], T]) -> T:
         """Make a blocking read. It raises the error of a launch that failed to write its memory."""
-        sources = hazards.in_the_way(uses)
+        suspected, since = spoilage.suspects(hazards.in_the_way(uses)), Clock.now
         value = read()
-        if sources and not self.depth:
+        if suspected and not self.depth:
             if self.stream is not None:
                 self.stream.busy()  # which reads the reports of kernels that have finished
-            if self.failures.unseen:
-                self.close()
-            if (failed := self.failures.spoiler(sources)) and (error := failed.see()):
+            self.close()
+            if error := spoilage.error_among(suspected, since):
                 raise error
         return value
 

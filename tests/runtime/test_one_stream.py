@@ -3,7 +3,10 @@
 import asyncio
 import threading
 import time
+import traceback
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -347,6 +350,85 @@ class TestFailedWrites:
         look_up(out, xp.zeros(4), where)
         with pytest.raises(aiogpu.KernelError):
             await download(fetched(out))
+
+    @pytest.mark.parametrize("launches", [0, 20])
+    @pytest.mark.parametrize("level", ["normal", "high"])
+    async def test_every_task_that_has_asked_already_hears_of_it(self, xp, launches, level):
+        async def fetch(steps):
+            with aiogpu.priority(level):
+                y = out
+                for _ in range(steps):
+                    y = await turns(1) or y * 2.0 + out
+                return await download(y)
+
+        out, other, where = await old_array(), await old_array(), await aiogpu.upload([0, 1, 2, 3])
+        for _ in range(launches):  # a kernel that is launched often takes a shortcut
+            await look_up(out, other, where)
+        await look_up.compile(out, other, where := where + 1)
+        await launch(lambda: out * 2.0 + out)
+        with Latch():
+            look_up(out, other, where)
+            tasks = [asyncio.create_task(fetch(steps)) for steps in (0, 0, 1, 3)]
+            innocent = download(other * 2.0)
+            await turns(8)
+        assert not (await innocent).any()
+        errors = await asyncio.gather(*tasks, return_exceptions=True)
+        assert [type(error) for error in errors] == [aiogpu.KernelError] * 4
+        await download(out)
+
+    async def test_a_kernel_that_is_still_being_compiled(self, xp):
+        @aiogpu.kernel
+        def shift(out, where):
+            out[where[aiogpu.lang.index()] + 1] = 1
+
+        async def fetch():
+            return await download(out * 2.0)
+
+        out, where = await old_array(), await aiogpu.upload([0, 1, 2, 3])
+        shift(out, where)
+        with pytest.raises(aiogpu.KernelError):
+            await asyncio.create_task(fetch())
+
+    async def test_a_function_that_raised_leaves_what_other_tasks_read_alone(self):
+        async def careless():
+            launch(lambda weights: int("no"), weights)
+            await asyncio.wait([careful])
+
+        async def use():
+            await turns()
+            return await read(weights * 2.0), await read(weights)
+
+        weights = await old_array()
+        careful = asyncio.create_task(use())
+        with pytest.raises(ValueError):
+            await asyncio.create_task(careless())
+        assert await careful == (0, 0)
+
+    @pytest.mark.parametrize("call", ["function", "method", "partial"])
+    async def test_but_not_what_it_was_plainly_to_write(self, call):
+        def step(self, weights):
+            self.total += weights * int("no")
+
+        async def use():
+            await turns()
+            assert await read(weights) == 0
+            await read(state.total)
+
+        state, weights = SimpleNamespace(total=await old_array()), await old_array()
+        older = asyncio.create_task(use())
+        if call == "function":
+            launch(step, state, weights)
+        else:
+            launch(step.__get__(state) if call == "method" else partial(step, state), weights)
+        with pytest.raises(ValueError):
+            await older
+        assert "state.total" in "".join(traceback.format_exception(older.exception()))
+
+    async def test_nor_what_its_children_read(self, xp):
+        out = await old_array()
+        self.FAILURES["a function"](xp, out)
+        with pytest.raises(ValueError):
+            await asyncio.create_task(read(out))
 
     @pytest.mark.parametrize("fetch", [lambda x: x.get(), lambda x: float((x * 2.0)[0])])
     @pytest.mark.parametrize("launches", [1, 20])

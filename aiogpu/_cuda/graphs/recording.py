@@ -23,6 +23,7 @@ from aiogpu._runtime.blocks import Block
 from aiogpu._runtime.failures import Outcome
 from aiogpu._runtime.places import Place
 from aiogpu._runtime.recording import Recording
+from aiogpu._runtime.spoilage import check_later
 from aiogpu._runtime.streams import Event
 from aiogpu._runtime.traced import Traced
 
@@ -238,12 +239,9 @@ class CudaRecording(Recording, Captured):
 
         def read_logs() -> None:
             for (_, read), copy in logs:
-                try:
-                    read(copy)
-                except Exception as error:
-                    outcome.fail(error)
+                read(copy)
 
-        stream.then(read_logs)
+        check_later(outcome, stream, read_logs)
 
     def _reserve(self, nbytes: int) -> Any:
         """Memory that no temporary of the graph has had, since a replay fills it at the start."""
