@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 
 from aiogpu._compiler.ir import HostArray
-from aiogpu._runtime.layouts import is_mapped, owner_of
+from aiogpu._runtime.layouts import owner_of
 
 _SAMPLES = 128
 _holds: Counter[int] = Counter()  # by the id of each array that we made read-only
@@ -53,8 +53,8 @@ def is_constant(host: HostArray) -> bool:
 
 
 def sample(host: HostArray) -> bytes:
-    """Some elements from all over it. Nothing, if to read them could mean waiting for a disk."""
-    if is_mapped(host):
+    """Some elements from all over it. Nothing if it cannot change, which spares a disk's wait."""
+    if is_constant(host):
         return b""
     raw = host.view(f"V{host.itemsize}")  # a copy of a record would leave its padding to chance
     return raw.flat[:: host.size // _SAMPLES | 1].tobytes()

@@ -8,12 +8,17 @@ import inspect
 import math
 import operator
 import sys
+import weakref
 from collections import deque
 from collections.abc import AsyncIterable, Awaitable, Callable, Iterable
 from typing import Any, Generic, NamedTuple, Self, TypeVar, overload
 
-from aiogpu._api.launch import launch, synchronize
+from aiogpu._api.launch import Launch, launch, synchronize
+from aiogpu._api.transfers import HELD_UPLOADS
 from aiogpu._asyncio.lookup import current_state
+from aiogpu._compiler.ir import HostArray
+from aiogpu._errors import AiogpuError
+from aiogpu._runtime.layouts import owner_of
 
 Item = TypeVar("Item")
 T = TypeVar("T")
@@ -26,6 +31,25 @@ class Completion(NamedTuple):
     result: Any
     done: int
     total: int | None
+
+
+class _Uploads:
+    """The items' large uploads, which the source must not disturb by refilling or slicing."""
+
+    def __init__(self) -> None:
+        self._pending: set[Launch[Any]] = set()
+        self._first: weakref.ref[HostArray] | None = None
+
+    def add(self, upload: Launch[Any], host: HostArray) -> None:
+        self._first = self._first or weakref.ref(owner_of(host))
+        # Once that is gone the source is seen to make new arrays, so it may work meanwhile.
+        if self._first() is not None:
+            self._pending.add(upload)
+            upload.add_done_callback(self._pending.discard)
+
+    async def finish(self) -> None:
+        while pending := [upload for upload in list(self._pending) if not upload.done()]:
+            await asyncio.wait(pending)
 
 
 class _Feeder(Generic[T]):
@@ -70,9 +94,12 @@ class _Feeder(Generic[T]):
     async def _feed(self) -> None:
         is_async = isinstance(self._items, AsyncIterable)
         source: Any = aiter(self._items) if is_async else iter(self._items)
-        end = object()
+        end, uploads = object(), _Uploads()
+        if type(self._items) not in (list, tuple, range):
+            HELD_UPLOADS.set(uploads.add)
         while True:
             await self.slots.put(None)
+            await uploads.finish()
             item = await anext(source, end) if is_async else next(source, end)
             if item is end:
                 return
@@ -82,7 +109,7 @@ class _Feeder(Generic[T]):
             self.tasks.append(task := asyncio.create_task(handling))
             task.add_done_callback(functools.partial(self._stop_after_failure, position))
             self.changed.set()
-            del item, handling
+            del item, handling, task
             await asyncio.sleep(0)  # its task begins first, since the source may refill one buffer
 
     async def _handle(self, position: int, item: Any) -> T:
@@ -131,7 +158,7 @@ class Results(Generic[T]):
 
     def __init__(self, feeder: _Feeder[T]) -> None:
         self._feeder = feeder  # which does not refer back, so that `break` drops this at once
-        self._closed = False
+        self._closed = self._was_cancelled = False
 
     def __aiter__(self) -> Self:
         return self
@@ -142,6 +169,11 @@ class Results(Generic[T]):
 
     async def _next(self) -> T:
         feeder = self._feeder
+        if self._was_cancelled:
+            raise AiogpuError(
+                "this map() was stopped by a cancel or a timeout, so its other results are lost. "
+                "To go on after a timeout, keep a task of anext(results), and use asyncio.wait()"
+            )
         if self._closed:
             raise StopAsyncIteration
         if feeder.task is None:
@@ -155,7 +187,8 @@ class Results(Generic[T]):
                 feeder.changed.clear()
                 await feeder.changed.wait()
             result = await feeder.tasks[0]
-        except BaseException:
+        except BaseException as error:
+            self._was_cancelled = isinstance(error, asyncio.CancelledError) and not self._closed
             await self.aclose()
             raise
         if not self._closed:

@@ -1,10 +1,12 @@
 """Choosing, and finding out, where a task's work runs."""
 
+import functools
+import inspect
 import operator
 import sys
 from collections import Counter
-from contextlib import AbstractContextManager, ContextDecorator
-from typing import Any, Literal
+from collections.abc import Callable
+from typing import Any, Literal, TypeVar, cast
 
 from aiogpu._api.stats import load
 from aiogpu._asyncio.lookup import current_state
@@ -16,10 +18,12 @@ from aiogpu._runtime.places import Choice
 from aiogpu._runtime.threads import CallState
 from aiogpu._startup import runtime
 
+F = TypeVar("F", bound=Callable[..., Any])
+
 _open_blocks: Counter[int | None] = Counter()  # by device
 
 
-def priority(level: Literal["normal", "high"]) -> AbstractContextManager[None]:
+def priority(level: Literal["normal", "high"]) -> "_Scope":
     """Run the block's work, and that of the tasks it starts, at a priority.
 
     The block may contain awaits and yields. The task's work stays in order across it. ::
@@ -34,7 +38,7 @@ def priority(level: Literal["normal", "high"]) -> AbstractContextManager[None]:
     return _Scope(priority=level)
 
 
-def device(index: int | Literal["least_busy"]) -> AbstractContextManager[None]:
+def device(index: int | Literal["least_busy"]) -> "_Scope":
     """Run the block's work, and that of the tasks it starts, on a device.
 
     `"least_busy"` is the one with the fewest launches in flight and blocks open, when this block
@@ -73,10 +77,26 @@ def current_stream() -> Any:
     return state.expose(()).handle
 
 
-class _Scope(ContextDecorator):
+class _Scope:
     def __init__(self, **choice: Any) -> None:
         self._choice = choice
         self._opened: list[tuple[Choice, int | None]] = []
+
+    def __call__(self, fn: F) -> F:
+        """As a decorator. Each call has a scope of its own, since tasks' calls interleave."""
+        if inspect.isgeneratorfunction(fn) or inspect.isasyncgenfunction(fn):
+            raise TypeError(f"{fn.__name__} is a generator: put a `with` block inside it")
+
+        def call(*args: Any, **kwargs: Any) -> Any:
+            with _Scope(**self._choice):
+                return fn(*args, **kwargs)
+
+        async def call_and_await(*args: Any, **kwargs: Any) -> Any:
+            with _Scope(**self._choice):
+                return await fn(*args, **kwargs)
+
+        wrapper = call_and_await if inspect.iscoroutinefunction(fn) else call
+        return cast(F, functools.wraps(fn)(wrapper))
 
     def __enter__(self) -> None:
         state, choice = current_state(), self._choice

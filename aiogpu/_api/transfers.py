@@ -2,7 +2,8 @@
 
 import asyncio
 import operator
-from collections.abc import Generator, Iterable, Sequence
+from collections.abc import Callable, Generator, Iterable, Sequence
+from contextvars import ContextVar
 from functools import partial
 from typing import Any, overload
 
@@ -22,7 +23,7 @@ from aiogpu._api.transfer_checks import (
     type_name,
 )
 from aiogpu._asyncio.lookup import current_state
-from aiogpu._asyncio.poller import Call
+from aiogpu._asyncio.poller import Follow
 from aiogpu._asyncio.tasks import TaskState
 from aiogpu._compiler.ir import HostArray, Layout
 from aiogpu._errors import AiogpuError
@@ -37,6 +38,10 @@ from aiogpu._runtime.state import State
 from aiogpu._startup import runtime
 
 _BRIEF = 64 << 10  # bytes that the device copies in a few microseconds
+
+HELD_UPLOADS: ContextVar[Callable[[Launch[Any], HostArray], object] | None]
+HELD_UPLOADS = ContextVar("aiogpu.held_uploads", default=None)
+"""Who is told of each upload that reads its host array later."""
 
 
 class _HeldUpload(Launch[Any]):
@@ -142,7 +147,9 @@ def upload(host: Any, out: Any = None) -> Launch[Any]:
             held.hold.add(arrays)
             held.sample = b"" if behind else host_arrays.sample(source)
             state.launch(held, "transfer", held.queue, uses, source, out)
-            Call(state.driver.poller, held.event, bool)  # a GPU's progress shows only when polled
+            Follow(state.driver.poller, held.event)
+            if listener := HELD_UPLOADS.get():
+                listener(held, source)
             return held
     queued: Launch[Any] = Launch("upload", state)
     state.launch(queued, "transfer", state.backend.upload, uses, source, out, True)

@@ -9,6 +9,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import itertools
+import threading
 import weakref
 from collections import deque
 from collections.abc import Callable, Sized
@@ -61,6 +62,15 @@ class Call(Watch):
     def cancel(self) -> None:
         self._callback = bool
         self._poller.cancel(self)
+
+
+class Follow(Call):
+    """Has an event polled, also after the loop has closed, since only that runs its host work."""
+
+    __slots__ = ()
+
+    def __init__(self, poller: Poller, event: Event) -> None:
+        super().__init__(poller, event, bool)
 
 
 class Poller:
@@ -124,6 +134,9 @@ class Poller:
 
     def close(self) -> None:
         self._forget()
+        for watch in self.watches():
+            if isinstance(watch, Follow) and watch.event.pending():
+                threading.Thread(target=watch.event.block, daemon=True).start()
         if self._alarm:
             self._alarm.close()
 

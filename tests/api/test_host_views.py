@@ -168,6 +168,19 @@ def test_a_file_that_is_mapped_for_reading_needs_no_search(tmp_path):
         assert views_in_reach(mapped[1:])[1] == (mode == "r") and records
 
 
+async def test_another_tasks_write_to_a_mapped_file_is_an_error(tmp_path):
+    async def send():
+        return await upload(mapped[0])
+
+    mapped = np.memmap(tmp_path / "ring", float, "w+", shape=(2, SIZE))
+    with Latch():
+        task = asyncio.create_task(send())
+        await turns()
+        mapped[0] = 1
+    with pytest.raises(aiogpu.AiogpuError, match="changed through another view"):
+        await task
+
+
 async def test_after_a_timeout(xp):
     whole, x = np.ones(2 * SIZE), xp.zeros(SIZE)
     view = whole[:9]

@@ -1,7 +1,9 @@
 """`aiogpu.map`."""
 
 import asyncio
+import gc
 import itertools
+import weakref
 
 import numpy as np
 import pytest
@@ -43,6 +45,85 @@ async def test_a_source_may_refill_one_buffer():
         return (await aiogpu.download(await aiogpu.upload(chunk)))[0]
 
     assert [n async for n in aiogpu.map(echo, chunks())] == [0, 1, 2, 3]
+
+
+LARGE = 600_000
+
+
+async def slow_echo(chunk):
+    delay(SLOW)
+    return await read(await aiogpu.upload(chunk))
+
+
+@pytest.mark.parametrize("kind", ["array", "row", "mapped"])
+async def test_also_a_large_one(kind, tmp_path):
+    buffer = {
+        "array": lambda: np.zeros(LARGE),
+        "row": lambda: np.zeros((2, LARGE))[1],
+        "mapped": lambda: np.memmap(tmp_path / "ring", float, "w+", shape=2 * LARGE),
+    }[kind]()
+
+    def chunks():
+        for n in range(3):
+            buffer[:LARGE] = n
+            yield buffer[:LARGE]
+
+    assert [n async for n in aiogpu.map(slow_echo, chunks())] == [0, 1, 2]
+
+
+async def test_rows_that_it_takes_are_writable():
+    async def double_in_place(row):
+        delay(SLOW)
+        (x,) = await asyncio.gather(aiogpu.upload(row))
+        await aiogpu.download(x * 2.0, out=row)
+
+    rows = np.ones((3, LARGE))
+    assert len([_ async for _ in aiogpu.map(double_in_place, rows)]) == 3
+    assert (rows == 2).all()
+
+
+async def test_a_source_of_new_arrays_works_during_their_uploads():
+    async def send(chunk):
+        if chunk[0] == 2:
+            latches.append(Latch())
+        return await read(await aiogpu.upload(chunk))
+
+    async def chunks():
+        yield np.full(LARGE, 1.0)
+        await first.wait()
+        yield np.full(LARGE, 2.0)
+        latches.pop().release()
+
+    latches, first = [], asyncio.Event()
+    results = aiogpu.map(send, chunks())
+    assert await anext(results) == 1
+    first.set()
+    assert await promptly(anext(results)) == 2
+
+
+async def test_a_timeout_does_not_look_like_the_end():
+    results = aiogpu.map(asyncio.Event.wait, [asyncio.Event()])
+    with pytest.raises(TimeoutError):
+        await asyncio.wait_for(anext(results), 0.01)
+    with pytest.raises(aiogpu.AiogpuError, match="stopped by a cancel or a timeout"):
+        await anext(results)
+
+
+async def test_a_break_frees_the_other_results_without_the_collector():
+    async def make(n):
+        made.append(weakref.ref(result := np.zeros(n)))
+        return result
+
+    made = []
+    gc.disable()
+    try:
+        async for _ in aiogpu.map(make, range(100), limit=3):
+            await turns(10)
+            break
+        await turns(10)
+        assert len(made) > 2 and [ref() for ref in made[1:]] == [None] * len(made[1:])
+    finally:
+        gc.enable()
 
 
 async def test_items_overlap_up_to_the_limit_and_hold_their_slot_while_the_device_works():

@@ -4,13 +4,25 @@ import asyncio
 import gc
 import os
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 
 import aiogpu
 from aiogpu.testing import Latch, delay, fail
-from tests.helpers import SLOW, fill_slowly, old_array, promptly, python, read, small_job, turns
+from tests.helpers import (
+    PATIENCE,
+    SLOW,
+    fill_slowly,
+    old_array,
+    promptly,
+    python,
+    read,
+    small_job,
+    turns,
+)
 
 pytestmark = pytest.mark.usefixtures("backend")
 
@@ -282,3 +294,20 @@ def test_collecting_a_task_that_a_closed_loop_has_left():
     result = python(program, AIOGPU_BACKEND="cpu")
     assert result.returncode == 0 and "Exception ignored" not in result.stderr
     assert "destroyed but it is pending" in result.stderr and "coro=<wait()" in result.stderr
+
+
+def test_an_upload_that_outlives_its_loop_lets_go_of_its_array():
+    async def main():
+        latches.append(Latch())
+        aiogpu.upload(host)
+        raise KeyError
+
+    host, latches = np.ones(600_000), []
+    with pytest.raises(KeyError):
+        asyncio.run(main())
+    assert not host.flags.writeable
+    latches.pop().release()
+    deadline = time.monotonic() + PATIENCE
+    while not host.flags.writeable:
+        assert time.monotonic() < deadline
+        time.sleep(0.001)

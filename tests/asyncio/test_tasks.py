@@ -172,6 +172,18 @@ class TestScopes:
         assert aiogpu.current_stream() is normal
         assert await read(x) == 2
 
+    @pytest.mark.devices(2)
+    async def test_a_scope_as_a_decorator(self, xp):
+        @aiogpu.device(1)
+        async def later(count):
+            await turns(count)
+            return xp.zeros(1)
+
+        made = [*await asyncio.gather(later(3), later(1)), aiogpu.device(1)(xp.zeros)(1)]
+        assert [x.device.id for x in (*made, xp.zeros(1))] == [1, 1, 1, 0]
+        with pytest.raises(TypeError, match="`with` block inside"):
+            aiogpu.device(1)(lambda: (yield))
+
     @pytest.mark.backends("cuda")
     async def test_children_inherit_priority_and_siblings_do_not(self, xp):
         async def level():
