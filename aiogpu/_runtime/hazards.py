@@ -50,7 +50,7 @@ def order(segment: Segment, uses: Iterable[Use], waits: list[Event]) -> None:
                 left = _follow(writer, stream, waits)
                 if block.writer is writer:  # or a signal handler has written it since
                     block.writer = left
-            if writer.failure is not None and not write:
+            if writer.failure is not None:
                 _inherit_failure(segment, writer)
         if write and readers and len(readers) > (stream in readers):
             _follow_all(readers, stream, waits)
@@ -141,9 +141,8 @@ def _follow_parts(
         return
     usages = None if region is None else parts.overlapping(region)
     if usages is None:
-        if not write:
-            for writer in writers.values():
-                _inherit_failure(segment, writer)
+        for writer in writers.values():
+            _inherit_failure(segment, writer)
         _follow_all(writers, stream, waits)
         if write:
             _follow_all(parts.readers, stream, waits)
@@ -156,8 +155,7 @@ def _follow_parts(
                 left = _follow(last, stream, waits)
                 if usage.writer is last:
                     usage.writer = left
-            if not write:
-                _inherit_failure(segment, last)
+            _inherit_failure(segment, last)
         if write and usage.readers:
             _follow_all(usage.readers, stream, waits)
 
@@ -189,6 +187,6 @@ def _follow(earlier: Segment, stream: Stream, waits: list[Event]) -> Segment | N
 
 
 def _inherit_failure(segment: Segment, writer: Segment) -> None:
-    """What is computed from garbage is garbage."""
+    """What is computed from garbage is garbage. So is what a write leaves, which may be most."""
     if (failure := writer.failure) is not None and failure is not segment.failure:
         failure.spoil(segment)

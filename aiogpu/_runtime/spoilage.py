@@ -1,6 +1,6 @@
 """Follows a failed launch's garbage from array to array, also before the failure is known.
 
-A segment's `failure` is a failed launch, a `Doubt` or a `Guess`, and passes to those that read it.
+A segment's `failure` is a failed launch, a `Doubt` or a `Guess`, and passes to those that use it.
 """
 
 from __future__ import annotations

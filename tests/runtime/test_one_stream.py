@@ -322,6 +322,15 @@ class TestFailedWrites:
             await download(fetched(out))
         assert await read(out) == 0
 
+    @pytest.mark.parametrize("part", [slice(None), slice(1, 3)])
+    async def test_after_a_write_to_some_of_it(self, xp, part):
+        out, where = await old_array(), await aiogpu.upload([0, 1, 2, 9])
+        await look_up.compile(out, out, where)
+        look_up(out, xp.zeros(4), where)
+        out[part][where[:1]] = 1
+        with pytest.raises(aiogpu.KernelError):
+            await download(out[1:3])
+
     async def test_through_a_copy(self, xp):
         out = await old_array()
         self.FAILURES["out="](xp, out)
