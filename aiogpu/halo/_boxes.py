@@ -17,10 +17,11 @@ def offset(part: Part) -> tuple[int, ...]:
 
 def region(part: Part, ranges: Any, within: Box | None, stagger: Stagger) -> Box:
     sizes = part.whole_shape(stagger)
-    axes = ranges if isinstance(ranges, tuple | list) else (ranges,)
-    if ranges is ...:
-        axes = (slice(None),) * len(sizes)
-    if len(axes) != len(sizes):
+    axes = list(ranges) if isinstance(ranges, tuple | list) else [ranges]
+    if ... in axes:
+        at = axes.index(...)
+        axes[at : at + 1] = [slice(None)] * (len(sizes) - len(axes) + 1)
+    if len(axes) != len(sizes) or ... in axes:
         raise ValueError(f"region() needs a range for each of the {len(sizes)} axes")
     box = []
     for wanted, size in zip(axes, sizes, strict=True):

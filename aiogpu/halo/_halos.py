@@ -187,8 +187,11 @@ class Listener:
         for block, region, write in uses:
             if halo := halo_of(block):
                 frame = self.frame if halo.planes.layers is self.layers else None
-                far = reach if reach and (block, region, True) not in uses else ()
+                is_written = (block, region, True) in uses
+                far = () if is_written else reach
                 for effect in halo.planes.of_array(inside(block, region), write, frame, far):
+                    if effect.needs and is_written and not reach:  # each point reads only itself
+                        effect = effect._replace(needs=0)
                     touches.append((block, effect))
         if len(touches) > 1:
             return [(block, _shifted(block, effect, touches)) for block, effect in touches]

@@ -167,6 +167,20 @@ async def check_a_region_within_a_strided_one():
         assert_array_equal(await whole_of(grid, u), expected)
 
 
+async def check_regions_that_are_changed_in_place():
+    def add(box, u, ranges):
+        u[grid.region(ranges, box, field=u)] += 1
+
+    grid = Grid((11, 12))
+    for stagger in ((0, 0), (1, 0), (1, 1)):
+        u, expected = grid.zeros(stagger=stagger), np.zeros(np.add(grid.shape, stagger))
+        for ranges in (np.s_[1::2, ...], np.s_[..., 2:], np.s_[3::3, 2:], np.s_[1:, 1::3]):
+            await grid.step(add, u, ranges)
+            add(None, u, ranges)
+            expected[ranges] += 2
+        assert_array_equal(await whole_of(grid, u), expected)
+
+
 async def check_a_cut_through_an_axis_without_a_halo():
     for grid in (Grid((8, 8), width=0), Grid((8, 8), width=(1, 0), parts=(1, SIZE))):
         hosts = [np.arange(8.0 * n).reshape(8, n) for n in (8, 9)]
