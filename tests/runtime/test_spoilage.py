@@ -1,0 +1,228 @@
+"""A failed launch's output is handed to nobody, and other arrays still are."""
+
+import asyncio
+import random
+import traceback
+from functools import partial
+from types import SimpleNamespace
+
+import pytest
+
+import aiogpu
+from aiogpu import download, launch
+from aiogpu.testing import Latch, delay
+from tests.helpers import SLOW, old_array, read, turns
+
+pytestmark = pytest.mark.usefixtures("backend")
+
+FAILURES = {
+    "out=": lambda xp, out: launch(xp.add, out, xp.zeros(3), out=out),
+    "by position": lambda xp, out: launch(xp.add, xp.zeros(3), 1.0, out),
+    "a function": lambda xp, out: launch(lambda target: int("no"), out),
+    "a closure": lambda xp, out: launch(lambda: out.fill(int("no"))),
+}
+
+
+@pytest.mark.parametrize("fetched", [lambda x: x, lambda x: x[1:], lambda x: x * 2.0])
+@pytest.mark.parametrize("failure", FAILURES)
+async def test_a_download_raises_the_error_once(xp, failure, fetched):
+    out, other = await old_array(), await old_array()
+    FAILURES[failure](xp, out)
+    assert await read(other) == 0
+    with pytest.raises(ValueError):
+        await download(fetched(out))
+    assert await read(out) == 0
+
+
+@pytest.mark.parametrize("part", [slice(None), slice(1, 3)])
+async def test_after_a_write_to_some_of_it(xp, part):
+    out, where = await old_array(), await aiogpu.upload([0, 1, 2, 9])
+    await look_up.compile(out, out, where)
+    look_up(out, xp.zeros(4), where)
+    out[part][where[:1]] = 1
+    with pytest.raises(aiogpu.KernelError):
+        await download(out[1:3])
+
+
+async def test_through_a_copy(xp):
+    out = await old_array()
+    FAILURES["out="](xp, out)
+    copy = await aiogpu.copy(out)
+    with pytest.raises(ValueError):
+        await download(copy)
+
+
+async def test_in_another_task_too(xp):
+    out = await old_array()
+    FAILURES["out="](xp, out)
+    with pytest.raises(ValueError):
+        await asyncio.create_task(read(out))
+
+
+async def test_an_input_can_still_be_downloaded(xp):
+    x = await old_array()
+    failed = launch(xp.add, x, xp.zeros(3))
+    assert await read(x) == 0
+    with pytest.raises(ValueError):
+        await failed
+
+
+@pytest.mark.parametrize("fetched", [lambda x: x, lambda x: x * 2.0])
+async def test_after_a_kernel_that_fails_on_the_device(xp, fetched):
+    out, where = await old_array(), await aiogpu.upload([0, 1, 2, 9])
+    await look_up.compile(out, out, where)
+    delay(SLOW)
+    look_up(out, xp.zeros(4), where)
+    with pytest.raises(aiogpu.KernelError):
+        await download(fetched(out))
+
+
+@pytest.mark.parametrize("launches", [0, 20])
+@pytest.mark.parametrize("level", ["normal", "high"])
+async def test_every_task_that_has_asked_already_hears_of_it(xp, launches, level):
+    async def fetch(steps):
+        with aiogpu.priority(level):
+            y = out
+            for _ in range(steps):
+                y = await turns(1) or y * 2.0 + out
+            return await download(y)
+
+    out, other, where = await old_array(), await old_array(), await aiogpu.upload([0, 1, 2, 3])
+    for _ in range(launches):  # a kernel that is launched often takes a shortcut
+        await look_up(out, other, where)
+    await look_up.compile(out, other, where := where + 1)
+    await launch(lambda: out * 2.0 + out)
+    with Latch():
+        look_up(out, other, where)
+        tasks = [asyncio.create_task(fetch(steps)) for steps in (0, 0, 1, 3)]
+        innocent = download(other * 2.0)
+        await turns(8)
+    assert not (await innocent).any()
+    errors = await asyncio.gather(*tasks, return_exceptions=True)
+    assert [type(error) for error in errors] == [aiogpu.KernelError] * 4
+    await download(out)
+
+
+async def test_a_kernel_that_is_still_being_compiled(xp):
+    @aiogpu.kernel
+    def shift(out, where):
+        out[where[aiogpu.lang.index()] + 1] = 1
+
+    async def fetch():
+        return await download(out * 2.0)
+
+    out, where = await old_array(), await aiogpu.upload([0, 1, 2, 3])
+    shift(out, where)
+    with pytest.raises(aiogpu.KernelError):
+        await asyncio.create_task(fetch())
+
+
+async def test_a_function_that_raised_leaves_what_other_tasks_read_alone():
+    async def careless():
+        launch(lambda weights: int("no"), weights)
+        await asyncio.wait([careful])
+
+    async def use():
+        await turns()
+        return await read(weights * 2.0), await read(weights)
+
+    weights = await old_array()
+    careful = asyncio.create_task(use())
+    with pytest.raises(ValueError):
+        await asyncio.create_task(careless())
+    assert await careful == (0, 0)
+
+
+@pytest.mark.parametrize("call", ["function", "method", "partial"])
+async def test_but_not_what_it_was_plainly_to_write(call):
+    def step(self, weights):
+        self.total += weights * int("no")
+
+    async def use():
+        await turns()
+        assert await read(weights) == 0
+        await read(state.total)
+
+    state, weights = SimpleNamespace(total=await old_array()), await old_array()
+    older = asyncio.create_task(use())
+    if call == "function":
+        launch(step, state, weights)
+    else:
+        launch(step.__get__(state) if call == "method" else partial(step, state), weights)
+    with pytest.raises(ValueError):
+        await older
+    assert "state.total" in "".join(traceback.format_exception(older.exception()))
+
+
+async def test_nor_what_its_children_read(xp):
+    out = await old_array()
+    FAILURES["a function"](xp, out)
+    with pytest.raises(ValueError):
+        await asyncio.create_task(read(out))
+
+
+@pytest.mark.parametrize("fetch", [lambda x: x.get(), lambda x: float((x * 2.0)[0])])
+@pytest.mark.parametrize("launches", [1, 20])
+@pytest.mark.parametrize("where", [lambda read: read(), lambda read: aiogpu.run(call(read))])
+def test_a_blocking_read_raises_too(xp, fetch, launches, where):
+    def read_back():
+        out, indices = xp.zeros(4), xp.arange(4)
+        for _ in range(launches):  # a kernel that is launched often takes a shortcut
+            look_up(out, xp.zeros(4), indices)
+        look_up(out, xp.zeros(4), indices + 1)
+        with pytest.raises(aiogpu.KernelError):
+            fetch(out)
+        fetch(out)
+
+    where(read_back)
+
+
+async def test_also_after_a_function_that_raised(xp):
+    out = await old_array()
+    FAILURES["a function"](xp, out)
+    with pytest.raises(ValueError):
+        out.get()
+
+
+@pytest.mark.parametrize("seed", range(20))
+async def test_random_programs(xp, seed):
+    async def work():
+        for _ in range(6):
+            a, b, c = rng.sample(range(5), 3)
+            match rng.choice(["kernel", "add", "new", "part", "copy", "download"]):
+                case "kernel":
+                    look_up(arrays[a], arrays[b], good)
+                case "add":
+                    xp.add(arrays[c], arrays[b], out=arrays[a])
+                case "new":
+                    arrays[a] = arrays[b] * 2.0
+                case "part":
+                    xp.add(arrays[b][2:], 1.0, out=arrays[a][2:])
+                case "copy":
+                    aiogpu.copy(arrays[b], out=arrays[a])
+                case "download":
+                    downloads.append((download(arrays[b]), b in spoilt))
+                    continue
+            (spoilt.add if b in spoilt else spoilt.discard)(a)
+            await asyncio.sleep(rng.choice([0, 0.001]))
+
+    rng, arrays = random.Random(seed), [await old_array() for _ in range(5)]
+    good, spoilt, downloads = await aiogpu.upload([0, 1, 2, 3]), {0}, []
+    await look_up(arrays[0], arrays[1], good)
+    delay(rng.choice([0, 0.005]))
+    look_up(arrays[0], arrays[1], good + 1)
+    downloads.append((download(arrays[0]), True))
+    await asyncio.gather(work(), work(), work())
+    downloads += [(download(x), n in spoilt) for n, x in enumerate(arrays)]
+    await asyncio.wait([queued for queued, _ in downloads])
+    assert all(queued.exception() for queued, is_spoilt in downloads if is_spoilt)
+
+
+async def call(function):
+    function()
+
+
+@aiogpu.kernel
+def look_up(out, table, where):
+    i = aiogpu.lang.index()
+    out[i] = table[where[i]]
