@@ -13,8 +13,8 @@ from collections import deque
 from collections.abc import AsyncIterable, Awaitable, Callable, Iterable
 from typing import Any, Generic, NamedTuple, Self, TypeVar, overload
 
+from aiogpu._api.held_uploads import HELD_UPLOADS
 from aiogpu._api.launch import Launch, launch, synchronize
-from aiogpu._api.transfers import HELD_UPLOADS
 from aiogpu._asyncio.lookup import current_state
 from aiogpu._compiler.ir import HostArray
 from aiogpu._errors import AiogpuError

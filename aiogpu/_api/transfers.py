@@ -1,18 +1,17 @@
 """Copies between the host and the device."""
 
-import asyncio
 import operator
-from collections.abc import Callable, Generator, Iterable, Sequence
-from contextvars import ContextVar
-from functools import partial
+from collections.abc import Iterable, Sequence
 from typing import Any, overload
 
 import numpy as np
 from numpy.typing import DTypeLike
 
-from aiogpu._api import host_arrays, host_views, nested
+from aiogpu._api import host_arrays, nested
 from aiogpu._api.array import Array
 from aiogpu._api.dlpack import SupportsDLPack
+from aiogpu._api.held_uploads import upload_later
+from aiogpu._api.host_order import is_due, is_in_use, use_host
 from aiogpu._api.launch import Launch
 from aiogpu._api.transfer_checks import (
     as_host_array,
@@ -23,65 +22,19 @@ from aiogpu._api.transfer_checks import (
     type_name,
 )
 from aiogpu._asyncio.lookup import current_state
-from aiogpu._asyncio.poller import Follow
 from aiogpu._asyncio.tasks import TaskState
 from aiogpu._compiler.ir import HostArray, Layout
-from aiogpu._errors import AiogpuError
 from aiogpu._runtime import hazards, spoilage
 from aiogpu._runtime.backend import SMALL, Later, is_medium
-from aiogpu._runtime.blocks import Block, Failure, Segment, Use, conflicts
+from aiogpu._runtime.blocks import Failure, Segment, Use
 from aiogpu._runtime.capture import refuse_in_a_graph
 from aiogpu._runtime.failures import Clock, Outcome
 from aiogpu._runtime.footprints import uses_of, whole
-from aiogpu._runtime.layouts import region_of, upload_layout
+from aiogpu._runtime.layouts import upload_layout
 from aiogpu._runtime.state import State
 from aiogpu._startup import runtime
 
 _BRIEF = 64 << 10  # bytes that the device copies in a few microseconds
-
-HELD_UPLOADS: ContextVar[Callable[[Launch[Any], HostArray], object] | None]
-HELD_UPLOADS = ContextVar("aiogpu.held_uploads", default=None)
-"""Who is told of each upload that reads its host array later."""
-
-
-class _HeldUpload(Launch[Any]):
-    """An upload that reads its host array later, and keeps it read-only until then."""
-
-    __slots__ = ("hold", "sample", "source")
-
-    hold: host_arrays.ReadOnly
-    sample: bytes  # of the array at the call, since other tasks may have older views of it
-    source: HostArray | None  # until it has been read
-
-    def __await__(self) -> Generator[Any, None, Any]:
-        # Its task cannot change the array now, and other tasks may be filling the array's base.
-        self.hold.release(only_larger=True)
-        try:
-            return (yield from super().__await__())
-        except asyncio.CancelledError:
-            if (source := self.source) is not None:  # the task goes on, and the upload too
-                self.hold.add(filter(host_arrays.can_be_held, host_views.views_in_reach(source)[0]))
-            raise
-        finally:
-            del self  # the traceback holds this frame
-
-    def queue(self, state: State, _: Outcome, uses: list[Use], host: HostArray, out: Any) -> None:
-        try:
-            _use_host(state, host, write=False)
-            state.backend.upload(state, self, uses, host, out, False)
-        finally:
-            let_go = partial(self._let_go, state.runtime.host, host)
-            spoilage.check_later(self, state.claim(), let_go)
-
-    def _let_go(self, memory: Block, host: HostArray) -> None:
-        has_changed = self.sample and host_arrays.sample(host) != self.sample
-        self.hold.release()
-        self.source = None
-        if has_changed and not _is_due(memory, host):
-            raise AiogpuError(
-                "upload()'s host array was changed through another view while it was read: "
-                "await the upload first, or upload a copy"
-            )
 
 
 class _Download(Launch[HostArray]):
@@ -94,7 +47,7 @@ class _Download(Launch[HostArray]):
     out: HostArray | None
 
     def queue(self, state: State, _: Outcome, uses: list[Use], array: Any, out: Any) -> None:
-        _use_host(state, out, write=True)
+        use_host(state, out, write=True)
         state.backend.download(state, self, uses, array, out)
 
     def has_read(self, garbage: Outcome) -> None:
@@ -138,19 +91,10 @@ def upload(host: Any, out: Any = None) -> Launch[Any]:
         check_supported(source.dtype, "upload")
     uses = [] if out is None else _uses(state, "upload", out, source)
     memory = state.runtime.host
-    behind = memory.parts is not None and _is_in_use(memory) and _is_due(memory, source)
-    if behind or (source.nbytes > SMALL and not _is_quick(state, source, out)):
-        arrays, is_safe = _to_hold(host, source)
-        if is_safe or behind:
-            held = _HeldUpload("upload", state)
-            held.hold, held.source = host_arrays.ReadOnly(source.nbytes), source
-            held.hold.add(arrays)
-            held.sample = b"" if behind else host_arrays.sample(source)
-            state.launch(held, "transfer", held.queue, uses, source, out)
-            Follow(state.driver.poller, held.event)
-            if listener := HELD_UPLOADS.get():
-                listener(held, source)
-            return held
+    behind = memory.parts is not None and is_in_use(memory) and is_due(memory, source)
+    is_slow = behind or (source.nbytes > SMALL and not _is_quick(state, source, out))
+    if is_slow and (held := upload_later(state, uses, host, source, out, behind)):
+        return held
     queued: Launch[Any] = Launch("upload", state)
     state.launch(queued, "transfer", state.backend.upload, uses, source, out, True)
     return queued
@@ -202,7 +146,7 @@ def _download_at_once(
     last, poller = state.own_work(), state.driver.poller
     if last and last.pending() and not poller.spin_until_done(last):
         return False
-    if state.waits or any(map(Segment.pending, sources)) or _is_in_use(state.runtime.host):
+    if state.waits or any(map(Segment.pending, sources)) or is_in_use(state.runtime.host):
         return False
     state.launch(queued, "transfer", state.backend.download, uses, array, None)
     if isinstance(queued.value, Later) and queued.event.spin_until_done():
@@ -284,39 +228,3 @@ def _is_quick(state: TaskState, host: HostArray, out: Any) -> bool:
     """Whether the loop had better copy it itself. The device reads pinned memory sooner still."""
     dtype, order = upload_layout(host, out)
     return is_medium(host.T if order == "F" else host, dtype) and not state.backend.is_pinned(host)
-
-
-def _to_hold(host: Any, source: HostArray) -> tuple[list[HostArray], bool]:
-    """The arrays to make read-only, and whether the task then cannot change `source`."""
-    # We cannot stop writes to what NumPy only borrows, such as a bytearray or a tensor.
-    if not (isinstance(host, np.ndarray) or source.flags.owndata):
-        return [], False
-    arrays, is_safe = [host if isinstance(host, np.ndarray) else source], True
-    if not (isinstance(host, list | tuple) or host_views.is_awaited_at_once()):
-        views, is_safe = host_views.views_in_reach(source)
-        arrays += views
-        is_safe = is_safe and not host_views.is_filled_meanwhile(source)
-    lockable = list(filter(host_arrays.can_be_held, arrays))
-    return lockable, is_safe and len(lockable) == len(arrays)
-
-
-def _use_host(state: State, host: HostArray, write: bool) -> None:
-    """Transfers that use the same host memory are ordered too, also across tasks."""
-    if host.size:
-        state.begin([(state.runtime.host, region_of(host), write)])
-        state.end()
-
-
-def _is_due(memory: Block, host: HostArray) -> bool:
-    """Whether a download has yet to fill this host memory."""
-    writers = hazards.in_the_way([(memory, region_of(host), False)]) if host.size else []
-    return not all(map(Segment.is_over, writers))
-
-
-def _is_in_use(memory: Block) -> bool:
-    """Whether any transfer has yet to read or fill host memory."""
-    if memory.parts is not None:
-        with hazards.lock:
-            if all(map(Segment.is_over, conflicts(memory, None, True))):
-                memory.parts = None
-    return memory.parts is not None
