@@ -13,6 +13,7 @@ _WRITE = re.compile(
 )
 _UPDATED = re.compile(r"([\w.]+)(?:\[(?::|\.\.\.)\])?\s*[-+*/]=")
 _FILLED = re.compile(r"([\w.]+)(?:\[(?::|\.\.\.)\]\s*=(?!=)|\.fill\()")
+_REBOUND = re.compile(r"(?:^|;)\s*(\w+) = ", re.MULTILINE)  # as to a copy
 _PART = re.compile(r"(\w+)(?: = | in (?:enumerate\()?)([\w.]+)")
 
 
@@ -26,11 +27,10 @@ def value_of(dotted: str, variables: Mapping[str, Any]) -> Any:
 
 
 def assigned_in(code: CodeType) -> set[str]:
-    """The dotted names that it writes, in whole or in part."""
+    """The dotted names of the given values that it writes, in whole or in part."""
     source = "".join(_lines(code, code.co_filename)[code.co_firstlineno - 1 :])
-    return {
-        "".join(found) for kind in (_WRITE, _UPDATED, _FILLED) for found in kind.findall(source)
-    }
+    found = [name for kind in (_WRITE, _UPDATED, _FILLED) for name in kind.findall(source)]
+    return set(map("".join, found)) - set(_REBOUND.findall(source))
 
 
 @functools.lru_cache(1024)

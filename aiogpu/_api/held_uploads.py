@@ -20,7 +20,7 @@ from aiogpu._runtime.blocks import Block, Use
 from aiogpu._runtime.failures import Outcome
 from aiogpu._runtime.state import State
 
-HELD_UPLOADS: ContextVar[Callable[[Launch[Any], HostArray], object] | None]
+HELD_UPLOADS: ContextVar[Callable[[Launch[Any]], object] | None]
 HELD_UPLOADS = ContextVar("aiogpu.held_uploads", default=None)
 """Who is told of each upload that reads its host array later."""
 
@@ -79,7 +79,7 @@ def upload_later(
     state.launch(held, "transfer", held.queue, uses, source, out)
     Follow(state.driver.poller, held.event)
     if listener := HELD_UPLOADS.get():
-        listener(held, source)
+        listener(held)
     return held
 
 

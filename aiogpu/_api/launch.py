@@ -20,7 +20,8 @@ from aiogpu._runtime.blocks import Segment
 from aiogpu._runtime.current import current
 from aiogpu._runtime.failures import Outcome
 from aiogpu._runtime.footprints import uses_of_arrays
-from aiogpu._runtime.spoilage import Guess
+from aiogpu._runtime.hazards import in_the_way
+from aiogpu._runtime.spoilage import Guess, suspects
 from aiogpu._runtime.state import State
 from aiogpu._runtime.streams import Events
 
@@ -220,15 +221,17 @@ def launch(  # type: ignore[misc]
         state.launch(queued, "launch", state.backend.call, fn, args, kwargs)
     if queued._error is not None:
         plain, guessed = possible_outputs(fn, args, kwargs)
-        _spoil(state, guessed, partial(Guess, queued))
         _spoil(state, plain, queued.spoil)
+        _spoil(state, guessed, partial(Guess, queued))
     return queued
 
 
 def _spoil(state: State, outputs: list[Any], mark: Callable[[Segment], object]) -> None:
     """A function that raised may not have got as far as the arrays that it was to write."""
-    if uses := uses_of_arrays(state.backend, outputs, write=True):
-        mark(state.prepare())
+    uses = uses_of_arrays(state.backend, outputs, write=True)
+    if uses := [use for use in uses if not suspects(in_the_way([(*use[:2], False)]))]:
+        state.latest_launch = state.prepare()
+        mark(state.latest_launch)
         state.begin(uses)
         state.end()
         state.close()

@@ -8,17 +8,16 @@ import inspect
 import math
 import operator
 import sys
-import weakref
 from collections import deque
 from collections.abc import AsyncIterable, Awaitable, Callable, Iterable
 from typing import Any, Generic, NamedTuple, Self, TypeVar, overload
 
+import numpy as np
+
 from aiogpu._api.held_uploads import HELD_UPLOADS
 from aiogpu._api.launch import Launch, launch, synchronize
 from aiogpu._asyncio.lookup import current_state
-from aiogpu._compiler.ir import HostArray
 from aiogpu._errors import AiogpuError
-from aiogpu._runtime.layouts import owner_of
 
 Item = TypeVar("Item")
 T = TypeVar("T")
@@ -31,25 +30,6 @@ class Completion(NamedTuple):
     result: Any
     done: int
     total: int | None
-
-
-class _Uploads:
-    """The items' large uploads, which the source must not disturb by refilling or slicing."""
-
-    def __init__(self) -> None:
-        self._pending: set[Launch[Any]] = set()
-        self._first: weakref.ref[HostArray] | None = None
-
-    def add(self, upload: Launch[Any], host: HostArray) -> None:
-        self._first = self._first or weakref.ref(owner_of(host))
-        # Once that is gone the source is seen to make new arrays, so it may work meanwhile.
-        if self._first() is not None:
-            self._pending.add(upload)
-            upload.add_done_callback(self._pending.discard)
-
-    async def finish(self) -> None:
-        while pending := [upload for upload in list(self._pending) if not upload.done()]:
-            await asyncio.wait(pending)
 
 
 class _Feeder(Generic[T]):
@@ -94,15 +74,24 @@ class _Feeder(Generic[T]):
     async def _feed(self) -> None:
         is_async = isinstance(self._items, AsyncIterable)
         source: Any = aiter(self._items) if is_async else iter(self._items)
-        end, uploads = object(), _Uploads()
-        if type(self._items) not in (list, tuple, range):
-            HELD_UPLOADS.set(uploads.add)
+        end = object()
+        uploads: set[Launch[Any]] = set()  # which the source could disturb, by refilling or slicing
+
+        def note(upload: Launch[Any]) -> None:
+            uploads.add(upload)
+            upload.add_done_callback(uploads.discard)
+
         while True:
             await self.slots.put(None)
-            await uploads.finish()
+            while pending := [upload for upload in list(uploads) if not upload.done()]:
+                await asyncio.wait(pending)
             item = await anext(source, end) if is_async else next(source, end)
             if item is end:
                 return
+            is_new = type(item) is np.ndarray and item.base is None
+            is_new = is_new and sys.getrefcount(item) == sys.getrefcount(end)  # only we have it
+            if type(self._items) not in (list, tuple, range):
+                HELD_UPLOADS.set(None if is_new else note)
             position, self._started = self._started, self._started + 1
             handling: Any = self._handle(position, item)
             handling.__name__ = self._name  # for a trace's row

@@ -5,7 +5,7 @@ import inspect
 import operator
 import sys
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine
 from typing import Any, Literal, TypeVar, cast
 
 from aiogpu._api.stats import load
@@ -84,16 +84,21 @@ class _Scope:
 
     def __call__(self, fn: F) -> F:
         """As a decorator. Each call has a scope of its own, since tasks' calls interleave."""
-        if inspect.isgeneratorfunction(fn) or inspect.isasyncgenfunction(fn):
-            raise TypeError(f"{fn.__name__} is a generator: put a `with` block inside it")
+        inner = inspect.unwrap(fn)
+        if inspect.isgeneratorfunction(inner) or inspect.isasyncgenfunction(inner):
+            raise TypeError(f"{inner.__name__} is a generator: put a `with` block inside it")
+
+        async def inside(coro: Coroutine[Any, Any, Any]) -> Any:
+            with _Scope(**self._choice):
+                return await coro
 
         def call(*args: Any, **kwargs: Any) -> Any:
             with _Scope(**self._choice):
-                return fn(*args, **kwargs)
+                result = fn(*args, **kwargs)
+            return inside(result) if inspect.iscoroutine(result) else result
 
         async def call_and_await(*args: Any, **kwargs: Any) -> Any:
-            with _Scope(**self._choice):
-                return await fn(*args, **kwargs)
+            return await inside(fn(*args, **kwargs))
 
         wrapper = call_and_await if inspect.iscoroutinefunction(fn) else call
         return cast(F, functools.wraps(fn)(wrapper))

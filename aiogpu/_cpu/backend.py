@@ -33,6 +33,7 @@ from aiogpu._runtime.blocks import Use
 from aiogpu._runtime.failures import Outcome
 from aiogpu._runtime.layouts import owner_of, upload_layout
 from aiogpu._runtime.places import Place
+from aiogpu._runtime.spoilage import Doubt
 from aiogpu._runtime.state import State
 from aiogpu._runtime.streams import unfinished
 
@@ -135,12 +136,12 @@ class CpuBackend(Backend):
         _submit(state, outcome, uses, partial(outcome.compute, fn, (), {}), False)
 
     def call_in_thread(self, state: Caller, fn: Callable[[], Any]) -> Any:
-        result = fn()
-        # What it queued behind other work may yet fail, and this thread is the one that may wait.
         failures = cast(State, state).failures
-        if failures.launched:
+        before, result = failures.launched, fn()
+        # What it queued behind other work may yet fail, and this thread is the one that may wait.
+        if failures.launched > before:
             state.prepare().stream.record().block()
-            if (error := failures.take()) is not None:
+            if (error := failures.take(lambda failed: failed._number > before)) is not None:
                 raise error
         return result
 
@@ -155,6 +156,8 @@ class CpuBackend(Backend):
     ) -> None:
         run = partial(outcome.compute, kernels.run, (plan, args), {})
         _submit(state, outcome, uses, run, kernels.is_brief(plan))
+        if plan.log_words:
+            _doubt(outcome)
 
     def run_all(
         self, state: Caller, outcome: Outcome, uses: list[Use], calls: Sequence[KernelCall]
@@ -165,6 +168,8 @@ class CpuBackend(Backend):
 
         brief = all(kernels.is_brief(call[0]) for call in calls)
         _submit(state, outcome, uses, partial(run, calls), brief)
+        if any(call[0].log_words for call in calls):
+            _doubt(outcome)
 
     def upload(
         self, state: Caller, outcome: Outcome, uses: list[Use], host: HostArray, out: Any, now: bool
@@ -251,6 +256,12 @@ def _submit(
             jobs.queue(state, outcome.name, uses, work.func, work.args, (), host_bytes)
         finally:
             running.outcome = outer
+
+
+def _doubt(kernel: Outcome) -> None:
+    """Others may use a queued kernel's output before it has turned out to fail."""
+    if (stream := kernel.segment.stream) is not None and stream.busy():
+        stream.then(Doubt(kernel.segment).settle)
 
 
 def _copy(target: ndarray | HostArray, source: ndarray | HostArray) -> None:

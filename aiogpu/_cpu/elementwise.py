@@ -15,7 +15,7 @@ from aiogpu._cpu.adapters import adapted, saturated
 from aiogpu._cpu.arrays import check_dtype, ndarray, own, promise, release, uses_of
 from aiogpu._cpu.jobs import BRIEF, NOT_NOW, is_idle, is_quiet
 from aiogpu._cpu.memory import Block, running
-from aiogpu._cpu.operations import Operation, inheriting
+from aiogpu._cpu.operations import Operation
 from aiogpu._cpu.traits import Traits
 from aiogpu._runtime import watchers
 from aiogpu._runtime.current import current
@@ -110,7 +110,7 @@ class Ufunc(Operation):
         heir = watchers.heir(uses)
         result = jobs.try_now(state, uses, now, math.prod(shape) <= self.brief)
         if result is not NOT_NOW:
-            return heir(inheriting(state, result))
+            return heir(result)
 
         dtype = _dtype_of(ufunc, args, out)
         if out is not None:

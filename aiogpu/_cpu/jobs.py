@@ -102,9 +102,6 @@ class Job:
             self.context.run(self.work, *self.args)
         except BaseException as error:  # also SystemExit, which would end the thread
             self._spoil(self._fail(error), True)
-        else:
-            if self.launch and (failure := self.failures.unseen.get(self.number)):
-                self._spoil(failure, False)  # a kernel fails its launch without raising
 
     def _fail(self, error: BaseException) -> Outcome:
         outcome = (
@@ -167,7 +164,9 @@ def try_now(state: State, uses: Uses, work: Callable[[], T], brief: bool) -> T:
     stream: CpuStream = state.begin(uses)  # type: ignore[assignment]
     try:
         try:
-            if stream.busy() or _problem(uses, Clock.now) or not (brief or stream.take(work)):
+            # The tracker would not hear of a result that is made at once from garbage.
+            is_spoilt = state.segment.failure or _problem(uses, Clock.now)  # type: ignore[union-attr]
+            if stream.busy() or is_spoilt or not (brief or stream.take(work)):
                 for block, watcher in watched:  # which will hear of it again when it is queued
                     block.watcher = watcher
                 return NOT_NOW  # type: ignore[no-any-return]

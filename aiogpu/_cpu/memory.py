@@ -60,7 +60,7 @@ class Block(blocks.Block):
         self.size = size = root.nbytes
         in_use[device] += size
 
-    def __del__(self) -> None:
+    def __del__(self, in_use: dict[int, int] = in_use) -> None:  # globals are cleared at exit
         in_use[self.device] -= self.size
 
     def layout(self) -> HostArray:

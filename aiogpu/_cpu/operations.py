@@ -119,7 +119,7 @@ class Operation:
             return self._call_here(call)
         result = jobs.try_now(state, uses, compute, self._is_brief(call))
         if result is not NOT_NOW:
-            return inheriting(state, result)
+            return result
         if launch is not None:
             launch.outputs = written
             call.detach()
@@ -129,7 +129,7 @@ class Operation:
         if (forecast is trials.VIEW and traits.name in SOMETIMES_VIEWS) or not (forecast or uses):
             return compute()
         if forecast is None or forecast is trials.VIEW:
-            return jobs.wait_for(state, uses, compute)
+            return state.read_back(uses, lambda: jobs.wait_for(state, uses, compute))
         return self._queue(state, call, uses, forecast)
 
     def _with_uploads(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any]:
@@ -315,14 +315,6 @@ def _on_the_host(result: Any) -> Any:
     if type(result) is ndarray:
         return read(result, np.copy)
     return type(result)(map(_on_the_host, result)) if type(result) in (tuple, list) else result
-
-
-def inheriting(state: State, result: Any) -> Any:
-    """What was computed at once from a failed launch's output is garbage too."""
-    if (segment := state.segment) is not None and segment.failure is not None:
-        for array in arrays_in(trials.leaves_of(result)):
-            array._block.writer = array._block.writer or segment
-    return result
 
 
 def _blank(leaf: trials.Sketch, keeps_order: bool) -> Any:

@@ -69,7 +69,7 @@ def shortcut(
             fits = type(run) is object
         if not (fits and state.join(uses)):
             run = None
-            if fits and not checked and _nobody_waits(state):
+            if fits and not checked and _nobody_waits(state) and state.clean_part is None:
                 state.open_launch = None
             elif checked or not is_brief:
                 state.close()

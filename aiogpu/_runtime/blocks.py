@@ -21,6 +21,9 @@ Latest: TypeAlias = dict[Stream, "Segment"]
 _INTERLEAVED = 256  # regions whose addresses run through one another's, as columns do
 _FEW = 64  # entries that are never worth pruning
 
+failures_about: set[int] = set()
+"""The ids of the failures that segments may have. While it is empty, nobody need look for one."""
+
 
 class Owner(Protocol):
     """The state that an open segment belongs to, as other threads see it."""
@@ -36,11 +39,17 @@ class Failure(Protocol):
     def spoil(self, segment: Segment) -> None:
         """Pass to a segment that reads what this has spoilt."""
 
+    def meet(self, segment: Segment, failed: Any) -> None:
+        """Make the mark of a segment that has this stand for a failed launch too."""
+
     def suspect(self, failed: Any) -> None:
         """Hear that a launch has failed in a segment that has this."""
 
     def culprit(self) -> Any:
         """The failed launch, if there is one."""
+
+    def ends_with(self, failed: Any) -> bool:
+        """Whether this mark goes as soon as that launch's error is seen."""
 
 
 class Watcher(Protocol):

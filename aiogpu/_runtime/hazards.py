@@ -18,6 +18,7 @@ from aiogpu._runtime.blocks import (
     Usage,
     Use,
     conflicts,
+    failures_about,
     unfinished,
 )
 from aiogpu._runtime.layouts import Region
@@ -51,7 +52,7 @@ def order(segment: Segment, uses: Iterable[Use], waits: list[Event]) -> None:
                 if block.writer is writer:  # or a signal handler has written it since
                     block.writer = left
             if writer.failure is not None:
-                _inherit_failure(segment, writer)
+                _inherit_failure(segment, writer, write)
         if write and readers and len(readers) > (stream in readers):
             _follow_all(readers, stream, waits)
         if block.parts is not None:
@@ -137,12 +138,12 @@ def _follow_parts(
                 _follow(earlier, stream, waits)
     others = len(writers) > (stream in writers)
     others = others or (write and len(parts.readers) > (stream in parts.readers))
-    if not others and not (stream in writers and writers[stream].failure):
+    if not others and not failures_about:
         return
     usages = None if region is None else parts.overlapping(region)
     if usages is None:
         for writer in writers.values():
-            _inherit_failure(segment, writer)
+            _inherit_failure(segment, writer, write)
         _follow_all(writers, stream, waits)
         if write:
             _follow_all(parts.readers, stream, waits)
@@ -155,7 +156,7 @@ def _follow_parts(
                 left = _follow(last, stream, waits)
                 if usage.writer is last:
                     usage.writer = left
-            _inherit_failure(segment, last)
+            _inherit_failure(segment, last, write)
         if write and usage.readers:
             _follow_all(usage.readers, stream, waits)
 
@@ -186,7 +187,13 @@ def _follow(earlier: Segment, stream: Stream, waits: list[Event]) -> Segment | N
     return earlier
 
 
-def _inherit_failure(segment: Segment, writer: Segment) -> None:
-    """What is computed from garbage is garbage. So is what a write leaves, which may be most."""
-    if (failure := writer.failure) is not None and failure is not segment.failure:
+def _inherit_failure(segment: Segment, writer: Segment, write: bool) -> None:
+    """What is computed from garbage is garbage.
+
+    A write may leave most of it too. But another task's is taken to start afresh, as on scratch.
+    """
+    failure = writer.failure
+    if not failure or failure is segment.failure:
+        return
+    if not write or writer.stream is segment.stream:
         failure.spoil(segment)

@@ -8,8 +8,8 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable
 from contextvars import ContextVar
 
-from aiogpu._runtime.blocks import Failure, Segment
-from aiogpu._runtime.failures import Failures, Outcome, lock
+from aiogpu._runtime.blocks import Failure, Segment, failures_about
+from aiogpu._runtime.failures import Clock, Failures, Outcome, lock
 from aiogpu._runtime.streams import Stream
 
 _POLL_EVERY = 64  # segments in doubt. A program that never awaits must not pile them up
@@ -29,11 +29,13 @@ class Doubt:
         self._heirs: list[Doubt] = []
         self._unsettled = len(causes) or 1
         with lock:
+            failures_about.add(id(self))
             for cause in causes:
                 cause._heirs.append(self)
-            if causes or (earlier := segment.failure) is None or isinstance(earlier, Guess):
-                segment.failure = self
-            elif isinstance(earlier, Doubt):
+            earlier, segment.failure = segment.failure, self
+            if isinstance(earlier, Outcome):
+                self.suspect(earlier)
+            elif isinstance(earlier, Doubt) and not causes:
                 Doubt(segment, earlier, self)
 
     def spoil(self, segment: Segment) -> None:
@@ -41,17 +43,28 @@ class Doubt:
             if not self._unsettled:
                 if self.failed is not None:
                     self.failed.spoil(segment)
-            elif segment.failure is None:
+            elif (earlier := segment.failure) is None:
                 segment.failure = self
                 self._segments.append(segment)
-            elif isinstance(segment.failure, Doubt) and segment.failure is not self:
-                Doubt(segment, segment.failure, self)
+            elif not isinstance(earlier, Doubt):
+                Doubt(segment, self)
+            elif earlier is not self:
+                Doubt(segment, earlier, self)
             due = self._segments[:1] if len(self._segments) % _POLL_EVERY == 0 else ()
         for first in due:
             first.pending()
 
+    def meet(self, segment: Segment, failed: Outcome) -> None:
+        if failed is not self.failed:
+            Doubt(segment, self).suspect(failed)
+
     def suspect(self, failed: Outcome) -> None:
-        self.failed = self.failed or failed
+        """It stands for one failure at a time, and ends with the one that was seen last."""
+        if self.failed is not None and not self.failed.is_seen(Clock.now):
+            self.failed.suspect(failed)
+        elif self.failed is None or not failed.is_seen(self.failed._seen_at):
+            self.failed = failed
+            failed.hand_over_to(self)
 
     def settle(self) -> None:
         """From any thread, before later events count as reached."""
@@ -65,17 +78,21 @@ class Doubt:
     def culprit(self) -> Outcome | None:
         return self.failed
 
+    def ends_with(self, failed: Outcome) -> bool:
+        return False
+
     def _close(self) -> list[Doubt]:
         failed, heirs = self.failed, self._heirs
         for segment in self._segments:
-            if segment.failure is self:
+            if segment.failure is self:  # otherwise an heir has it
                 segment.failure = None
-            if failed is not None:
-                failed.spoil(segment)
+                if failed is not None:
+                    failed.spoil(segment)
         if failed is not None:
             for heir in heirs:
                 heir.suspect(failed)
         self._segments, self._heirs = [], []
+        failures_about.discard(id(self))
         return heirs
 
 
@@ -98,11 +115,18 @@ class Guess:
         if self.concerns_the_caller():
             self._failed.spoil(segment)
 
+    def meet(self, segment: Segment, failed: Outcome) -> None:
+        segment.failure = None
+        failed.spoil(segment)
+
     def suspect(self, failed: Outcome) -> None:
         pass
 
     def culprit(self) -> Outcome:
         return self._failed
+
+    def ends_with(self, failed: Outcome) -> bool:
+        return failed is self._failed
 
     def concerns_the_caller(self) -> bool:
         return self._failed._failures in _careless.get()

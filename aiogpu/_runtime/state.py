@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable, Sequence
+from types import SimpleNamespace
 from typing import Any, TypeVar
 
 from aiogpu._runtime import hazards, spoilage, watchers
-from aiogpu._runtime.blocks import Owner, Segment, Use
+from aiogpu._runtime.blocks import Owner, Segment, Use, failures_about
 from aiogpu._runtime.capture import Capture
 from aiogpu._runtime.failures import Clock, Failures, Outcome
 from aiogpu._runtime.hazards import read_again
@@ -19,6 +20,8 @@ from aiogpu._runtime.streams import Event, Events, Stream, merge, poll
 from aiogpu._runtime.unseen import UNSEEN
 
 T = TypeVar("T")
+
+_SEALED = SimpleNamespace(run=None)  # an `open_launch` that nothing can join
 
 
 class State(Placement):
@@ -33,6 +36,8 @@ class State(Placement):
         "failures",
         "capture",
         "open_launch",
+        "latest_launch",
+        "clean_part",
         "last",
         "due",
         "blocked",
@@ -47,6 +52,8 @@ class State(Placement):
         self.capture = capture  # if its work goes into a graph
         # The kernel that ends the open segment. More kernels may join it, but nothing else.
         self.open_launch: Any = None
+        self.latest_launch: Segment | None = None
+        self.clean_part: Segment | None = None  # see `_set_apart`
         self.last: Event | None = None  # the end of its own work, but for open segments
         # Waits that the tracker counts as made. Ctrl-C or a signal handler may come first.
         self.due: list[Event] = []
@@ -156,6 +163,8 @@ class State(Placement):
             uses = self.capture.shadows(uses)
         elif self.user_streams and segment.stream.takes_into_graph(uses):
             return
+        if failures_about and segment is self.segment:
+            segment = self._set_apart(segment, uses)
         waits = self.due if later is None else later
         try:
             with hazards.lock:
@@ -176,7 +185,7 @@ class State(Placement):
         if (tracer := observers.tracer) is not None:
             tracer.launching(self, self.claim(), kind, outcome.name)
         try:
-            outcome.segment = self.prepare()
+            outcome.segment = self.latest_launch = self.prepare()
             queue(self, outcome, *args)
         finally:
             if tracer is not None:
@@ -249,6 +258,18 @@ class State(Placement):
         self.close()
         return self.claim().record()
 
+    def _set_apart(self, segment: Segment, uses: Sequence[Use]) -> Segment:
+        """An operation on garbage gets a segment of its own, so that the step's others stay good.
+
+        That ends the open segment, though the two share an event. A launch counts as one operation.
+        """
+        if self.depth != 1 or segment is self.latest_launch or self.clean_part is not None:
+            return segment
+        if any(source.failure for source in hazards.in_the_way(uses)):
+            self.clean_part, self.open_launch = segment, _SEALED
+            segment = self.segment = Segment(segment.stream, self)
+        return segment
+
     def _catch_up(self) -> None:
         for event in self.due:
             self.wait(event)
@@ -264,6 +285,9 @@ class State(Placement):
         event = self.last = stream.record()
         if segment is not None:
             segment.event, segment.owner = event, None
+            if (segment := self.clean_part) is not None:
+                segment.event = event
+                segment.owner = self.clean_part = None
         if exposure and (segment := self.exposure) is not None:
             segment.event = event
             segment.owner = self.exposure = None

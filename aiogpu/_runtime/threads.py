@@ -49,7 +49,7 @@ class CallState(ThreadState):
         # The owner's pools belong to its loop's thread.
         State.__init__(self, Pools(owner.runtime, owner.place))
         self.closes_each_operation = True
-        self.owner, self.lent = owner, owner.lent
+        self.owner, self.lent, self.failures = owner, owner.lent, owner.failures
         self._lease_held = owner.pin(self)
         self.user_streams = (owner.claim(),)
 
@@ -72,7 +72,6 @@ class CallState(ThreadState):
             self.backend.set_device(device)
             self._lease_held.unpin(self)
             self.runtime.restock(self.pools.streams())
-            self.failures.close()
 
 
 class Untracked(State):

@@ -71,6 +71,20 @@ async def test_also_a_large_one(kind, tmp_path):
     assert [n async for n in aiogpu.map(slow_echo, chunks())] == [0, 1, 2]
 
 
+async def test_also_through_a_new_array_each_time():
+    def chunks():
+        raw = bytearray(8 * LARGE)
+        for n in range(5):
+            np.frombuffer(raw)[1] = n
+            yield np.frombuffer(raw)
+
+    async def total(chunk):
+        delay(SLOW / 3)
+        return await read((await aiogpu.upload(chunk)).sum())
+
+    assert [n async for n in aiogpu.map(total, chunks())] == [0, 1, 2, 3, 4]
+
+
 async def test_rows_that_it_takes_are_writable():
     async def double_in_place(row):
         delay(SLOW)
@@ -84,21 +98,15 @@ async def test_rows_that_it_takes_are_writable():
 
 async def test_a_source_of_new_arrays_works_during_their_uploads():
     async def send(chunk):
-        if chunk[0] == 2:
-            latches.append(Latch())
+        latches.append(Latch())
         return await read(await aiogpu.upload(chunk))
 
-    async def chunks():
-        yield np.full(LARGE, 1.0)
-        await first.wait()
-        yield np.full(LARGE, 2.0)
+    def chunks():
+        yield np.ones(LARGE)
         latches.pop().release()
 
-    latches, first = [], asyncio.Event()
-    results = aiogpu.map(send, chunks())
-    assert await anext(results) == 1
-    first.set()
-    assert await promptly(anext(results)) == 2
+    latches = []
+    assert await promptly(anext(aiogpu.map(send, chunks()))) == 1
 
 
 async def test_a_timeout_does_not_look_like_the_end():

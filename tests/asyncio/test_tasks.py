@@ -180,7 +180,8 @@ class TestScopes:
             return xp.zeros(1)
 
         made = [*await asyncio.gather(later(3), later(1)), aiogpu.device(1)(xp.zeros)(1)]
-        assert [x.device.id for x in (*made, xp.zeros(1))] == [1, 1, 1, 0]
+        made.append(await aiogpu.device(1)(lambda: later.__wrapped__(1))())
+        assert [x.device.id for x in (*made, xp.zeros(1))] == [1, 1, 1, 1, 0]
         with pytest.raises(TypeError, match="`with` block inside"):
             aiogpu.device(1)(lambda: (yield))
 

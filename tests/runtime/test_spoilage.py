@@ -118,8 +118,12 @@ async def test_a_kernel_that_is_still_being_compiled(xp):
 
 
 async def test_a_function_that_raised_leaves_what_other_tasks_read_alone():
+    def scale(weights):
+        weights = weights.copy()
+        weights *= int("no")
+
     async def careless():
-        launch(lambda weights: int("no"), weights)
+        launch(scale, weights)
         await asyncio.wait([careful])
 
     async def use():
@@ -182,6 +186,81 @@ async def test_also_after_a_function_that_raised(xp):
     FAILURES["a function"](xp, out)
     with pytest.raises(ValueError):
         out.get()
+
+
+@pytest.mark.parametrize("size", [4, 100_000])
+@pytest.mark.parametrize("shared", ["counter", "generator", "constant", "scratch", "rows"])
+async def test_a_bad_request_fails_alone(xp, shared, size):
+    async def request(n):
+        out = {"scratch": memory[0], "rows": memory[n]}.get(shared)
+        out = xp.zeros(size) if out is None else out
+        delay(SLOW / 3)
+        look_up(out, table, good + size if n == 0 else good)
+        y = out * 2.0
+        if shared == "counter":
+            counter[...] += 1
+            y = y + 0 * counter
+        elif shared == "generator":
+            y = y + 0 * xp.random.random(size)
+        elif shared == "constant":
+            y = y + cache.setdefault("zero", xp.zeros(size))
+        await asyncio.wait(tasks[1:]) if n == 0 else await turns()
+        return await read(y)
+
+    memory, table, good = xp.zeros((3, size)), xp.ones(size), xp.arange(size)
+    counter, cache = xp.zeros(1), {}
+    await look_up(memory[0], table, good)
+    tasks = [asyncio.create_task(request(n)) for n in range(3)]
+    bad, *others = await asyncio.gather(*tasks, return_exceptions=True)
+    assert isinstance(bad, aiogpu.KernelError) and others == [2, 2]
+
+
+@pytest.mark.parametrize("pause", [0, SLOW])
+async def test_only_what_comes_from_it_and_until_each_error_is_seen(xp, pause):
+    outs, table, good = [xp.zeros(4) for _ in range(3)], xp.ones(4), xp.arange(4)
+    await look_up(outs[0], table, good)
+    delay(pause)
+    first = look_up(outs[0], table, good + 1)
+    look_up(outs[1], table, good + 1)
+    look_up(outs[2], table, good + 0)
+    fine, mixed = outs[2] * 2.0, xp.add(outs[0], outs[1], out=xp.zeros(4))
+    assert await read(fine) == 2
+    for awaitable in (lambda: first, lambda: download(mixed)):
+        with pytest.raises(aiogpu.KernelError):
+            await awaitable()
+    await download(mixed)
+
+
+@pytest.mark.parametrize("seed", range(16))
+async def test_whichever_of_several_errors_is_seen_first(xp, seed):
+    rng, table, good = random.Random(seed), xp.ones(4), xp.arange(4)
+    outs, launches = [xp.zeros(4) for _ in range(4)], []
+    await look_up(outs[0], table, good)
+    for out in outs:
+        delay(rng.choice([0, 0.01]))
+        launches.append(look_up(out, table, good + (out is not outs[-1])))
+        await asyncio.sleep(rng.choice([0, 0.02]))
+    mixed = sum(rng.sample(outs, 4))
+    *seen, last = rng.sample(launches[:-1], 3)
+    for failed in seen:
+        with pytest.raises(aiogpu.KernelError):
+            await failed
+    with pytest.raises(aiogpu.KernelError) as raised:
+        await download(mixed)
+    assert raised.value is last.exception()
+
+
+async def test_a_kernel_in_to_thread_fails_its_task(xp):
+    out = await old_array()
+    with pytest.raises(aiogpu.KernelError):
+        await aiogpu.to_thread(look_up, out, xp.zeros(4), xp.arange(1, 5))
+        await aiogpu.synchronize()
+
+
+def test_without_a_loop(xp):
+    look_up(out := xp.zeros(4), xp.zeros(4), xp.arange(1, 5))
+    with pytest.raises(aiogpu.KernelError):
+        float(out.sum())
 
 
 @pytest.mark.parametrize("seed", range(20))

@@ -35,7 +35,7 @@ from aiogpu._cuda.memory.allocator import Allocation
 from aiogpu._patches import Function
 from aiogpu._runtime import watchers
 from aiogpu._runtime.addresses import FOREIGN, block_at
-from aiogpu._runtime.blocks import Block, Use
+from aiogpu._runtime.blocks import Block, Use, failures_about
 from aiogpu._runtime.current import current
 from aiogpu._runtime.hazards import read_again
 from aiogpu._runtime.threads import Untracked
@@ -97,11 +97,13 @@ def ufunc(original: Function) -> Function:
                     break
                 inputs -= 1
             else:
-                if uses:
+                if not uses:
+                    return original(kernel, *args)
+                if not failures_about:  # or the tracker must hear of all its uses
                     state.order(segment, uses)
                     if watchers.exist:
                         return watchers.heir(uses)(original(kernel, *args))
-                return original(kernel, *args)
+                    return original(kernel, *args)
         finally:
             if state.contenders or state.closes_each_operation:
                 state.end()
