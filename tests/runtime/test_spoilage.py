@@ -1,6 +1,7 @@
 """A failed launch's output is handed to nobody, and other arrays still are."""
 
 import asyncio
+import math
 import random
 import traceback
 from functools import partial
@@ -295,6 +296,45 @@ async def test_random_programs(xp, seed):
     downloads += [(download(x), n in spoilt) for n, x in enumerate(arrays)]
     await asyncio.wait([queued for queued, _ in downloads])
     assert all(queued.exception() for queued, is_spoilt in downloads if is_spoilt)
+
+
+@pytest.mark.parametrize("seed", range(20))
+async def test_random_programs_with_many_failures(xp, seed):
+    async def fails(read, *args):
+        try:
+            await read(*args)
+        except aiogpu.KernelError:
+            return True
+        return False
+
+    async def get(x):
+        x.get()
+
+    rng, good = random.Random(seed), xp.arange(4)
+    arrays, causes = [xp.zeros(4) for _ in range(5)], [set() for _ in range(5)]
+    await look_up(arrays[0], arrays[1], good)
+    bad, failed = good + 1, []
+    for _ in range(30):
+        a, b, c = rng.sample(range(5), 3)
+        match rng.choice(["bad", "good", "add", "read", "read", "await", "delay"]):
+            case "bad":
+                arrays[a] = xp.zeros(4)
+                failed.append(look_up(arrays[a], arrays[b], bad))
+                causes[a] = {*causes[b], failed[-1]}
+            case "good":
+                arrays[a], causes[a] = xp.zeros(4), causes[b]
+                look_up(arrays[a], arrays[b], good)
+            case "add":
+                arrays[a], causes[a] = arrays[b] + arrays[c], causes[b] | causes[c]
+            case "read":
+                is_due = any(not (each._error and each.is_seen(math.inf)) for each in causes[a])
+                has_failed = await fails(rng.choice([download, get]), arrays[a])
+                assert is_due <= has_failed <= bool(causes[a])
+            case "await" if failed:
+                assert await fails(rng.choice, failed)
+            case "delay":
+                delay(0.004)
+    await asyncio.gather(*failed, return_exceptions=True)
 
 
 async def call(function):
