@@ -33,6 +33,16 @@ def _as_array(function: Function, *args: Any, **kwargs: Any) -> Any:
     return np.array(result) if type(result) in (bool, int, float) else result
 
 
+def _unwrap(function: Function, p: Any, *args: Any, **kwargs: Any) -> Any:
+    """CuPy keeps the array's layout, and NumPy 2.6 does not."""
+    result = function(p, *args, **kwargs)
+    alike = np.empty_like(p, result.dtype)
+    if alike.strides == result.strides:
+        return result
+    alike[...] = result
+    return alike
+
+
 def _copied(function: Function, *args: Any, **kwargs: Any) -> Any:
     """NumPy gives a read-only view."""
     return np.require(function(*args, **kwargs), requirements="W")
@@ -140,6 +150,7 @@ _ADAPTERS: dict[str, Function] = {
     "power": _power,
     "setitem": _setitem,
     "unique_values": _sorted,
+    "unwrap": _unwrap,
 }
 
 

@@ -12,7 +12,6 @@ from tests.helpers import each
 
 pytestmark = [
     pytest.mark.backends("cpu", "cuda"),
-    pytest.mark.filterwarnings("ignore::FutureWarning"),  # CuPy's, about its experimental parts
 ]
 
 REFUSED = """

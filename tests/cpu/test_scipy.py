@@ -11,7 +11,6 @@ pytestmark = [
     pytest.mark.backends("cpu", "cuda"),
     pytest.mark.usefixtures("installed"),
     pytest.mark.one_loop,
-    pytest.mark.filterwarnings("ignore::FutureWarning"),  # CuPy's, about its experimental parts
 ]
 
 PIPELINES = {

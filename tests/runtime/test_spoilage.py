@@ -205,7 +205,9 @@ async def test_a_bad_request_fails_alone(xp, shared, size):
             y = y + 0 * xp.random.random(size)
         elif shared == "constant":
             y = y + cache.setdefault("zero", xp.zeros(size))
-        await asyncio.wait(tasks[1:]) if n == 0 else await turns()
+        await turns()
+        if n == 0:
+            await asyncio.wait(tasks[1:])
         return await read(y)
 
     memory, table, good = xp.zeros((3, size)), xp.ones(size), xp.arange(size)

@@ -19,7 +19,6 @@ pytestmark = [
     pytest.mark.usefixtures("installed"),
     pytest.mark.backends("cuda"),
     pytest.mark.one_loop,
-    pytest.mark.filterwarnings("ignore:.*is experimental:FutureWarning"),
 ]
 
 ON_SOFTGPU = {
