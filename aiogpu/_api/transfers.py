@@ -42,7 +42,7 @@ class _Download(Launch[HostArray]):
 
     __slots__ = ("suspects", "since", "out")
 
-    suspects: Sequence[Failure]
+    suspects: Sequence[Failure | Outcome]
     since: int
     out: HostArray | None
 

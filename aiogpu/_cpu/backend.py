@@ -32,8 +32,8 @@ from aiogpu._runtime.backend import Backend, Caller, KernelCall, Memory
 from aiogpu._runtime.blocks import Use
 from aiogpu._runtime.failures import Outcome
 from aiogpu._runtime.layouts import owner_of, upload_layout
+from aiogpu._runtime.marks import Doubt
 from aiogpu._runtime.places import Place
-from aiogpu._runtime.spoilage import Doubt
 from aiogpu._runtime.state import State
 from aiogpu._runtime.streams import unfinished
 

@@ -12,7 +12,7 @@ from aiogpu._runtime import hazards
 from aiogpu._runtime.backend import Caller
 from aiogpu._runtime.blocks import Segment, Use
 from aiogpu._runtime.failures import Outcome
-from aiogpu._runtime.spoilage import Doubt
+from aiogpu._runtime.marks import Doubt
 from aiogpu._runtime.streams import Event
 
 

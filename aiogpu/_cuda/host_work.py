@@ -17,7 +17,7 @@ import numpy as np
 
 from aiogpu._compiler.ir import HostArray
 from aiogpu._runtime.failures import Outcome
-from aiogpu._runtime.spoilage import Doubt
+from aiogpu._runtime.marks import Doubt
 from aiogpu._runtime.streams import Event
 
 Progress: TypeAlias = dict["HostQueue", int]

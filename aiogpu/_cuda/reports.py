@@ -12,7 +12,7 @@ from aiogpu._cuda.host_work import HostWork
 from aiogpu._cuda.streams import NOT_READY
 from aiogpu._runtime.blocks import Segment
 from aiogpu._runtime.failures import Outcome
-from aiogpu._runtime.spoilage import Doubt
+from aiogpu._runtime.marks import Doubt
 
 LOG_BYTES = 8 * log.HEADER
 _LOGS = 64

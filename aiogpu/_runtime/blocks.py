@@ -34,22 +34,16 @@ class Owner(Protocol):
 
 
 class Failure(Protocol):
-    """A launch whose error nobody has seen yet, or what stands for one: see `spoilage`."""
+    """The mark of launches whose errors nobody has seen yet, or that may yet fail: see `marks`."""
 
     def spoil(self, segment: Segment) -> None:
         """Pass to a segment that reads what this has spoilt."""
 
-    def meet(self, segment: Segment, failed: Any) -> None:
-        """Make the mark of a segment that has this stand for a failed launch too."""
-
-    def suspect(self, failed: Any) -> None:
+    def suspect(self, garbage: Any) -> None:
         """Hear that a launch has failed in a segment that has this."""
 
     def culprit(self) -> Any:
         """The failed launch, if there is one."""
-
-    def ends_with(self, failed: Any) -> bool:
-        """Whether this mark goes as soon as that launch's error is seen."""
 
 
 class Watcher(Protocol):

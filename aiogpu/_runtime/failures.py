@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import threading
 from collections import OrderedDict
 from collections.abc import Callable, Iterable
 from traceback import walk_stack, walk_tb
@@ -12,11 +11,10 @@ from typing import Any
 
 from aiogpu._compiler.codes import RESUMABLE
 from aiogpu._errors import logger
-from aiogpu._runtime.blocks import Failure, Segment, failures_about
+from aiogpu._runtime.blocks import Segment
 from aiogpu._runtime.frames import is_from
+from aiogpu._runtime.marks import Garbage, lock
 from aiogpu._runtime.streams import Event
-
-lock = threading.RLock()  # any thread may fail a launch
 
 
 class Clock:
@@ -38,10 +36,8 @@ class Outcome:
         "_awaiters",
         "_error",
         "_traceback",
-        "_spoilt",
+        "_garbage",
         "_seen_at",
-        "_met",
-        "_doubts",
     )
 
     name: str
@@ -54,10 +50,8 @@ class Outcome:
     _awaiters: int
     _error: BaseException | None
     _traceback: TracebackType | None
-    _spoilt: list[Segment]
+    _garbage: Garbage | None  # until its error is seen
     _seen_at: int
-    _met: set[Outcome]  # failures whose garbage has been mixed with its own
-    _doubts: list[Failure]  # that stand for it
 
     def compute(self, fn: Callable[..., Any], args: Iterable[Any], kwargs: dict[str, Any]) -> None:
         try:
@@ -76,43 +70,18 @@ class Outcome:
         with lock:
             if self._error is not None:
                 return
-            self._error, self._traceback, self._spoilt = error, error.__traceback__, []
-            self._seen_at, self._met, self._doubts = 0, set(), []
-            failures_about.add(id(self))
+            self._error, self._traceback, self._seen_at = error, error.__traceback__, 0
+            self._garbage = Garbage(self)
             self._failures.unseen[self._number] = self
             if (earlier := self.segment.failure) is not None:
-                earlier.suspect(self)
+                earlier.suspect(self._garbage)
             self.spoil(self.segment)
         self._failures.report()
 
     def spoil(self, segment: Segment) -> None:
         """Mark what a segment wrote as garbage, until somebody has seen this launch's error."""
-        with lock:
-            if self._number not in self._failures.unseen:
-                return
-            if segment.failure is None:
-                segment.failure = self
-                self._spoilt.append(segment)
-            else:
-                segment.failure.meet(segment, self)
-
-    def meet(self, segment: Segment, failed: Outcome) -> None:
-        self.suspect(failed)
-
-    def suspect(self, failed: Outcome) -> None:
-        if failed is not self and self._number in self._failures.unseen:
-            self._met.add(failed)
-
-    def hand_over_to(self, doubt: Failure) -> None:
-        """Once this error is seen, the doubt is to hear of the next that it has met."""
-        if self._number in self._failures.unseen:
-            self._doubts.append(doubt)
-
-    def culprit(self) -> Outcome:
-        return self
-
-    def ends_with(self, failed: Outcome) -> bool:
-        return failed is self
+        if (garbage := self._garbage) is not None:
+            garbage.spoil(segment)
 
     def has_read(self, garbage: Outcome) -> None:
         """Only a download minds that. Other launches pass it on to their outputs."""
@@ -133,25 +102,10 @@ class Outcome:
         with lock:
             if self._failures.unseen.pop(self._number, None) is not None:
                 self._seen_at = Clock.now = Clock.now + 1
-                self._clear_marks()
+                garbage, self._garbage = self._garbage, None
+                garbage.note_seen(self, Clock.now)  # type: ignore[union-attr]
         _clear_our_frames(self._traceback)
         return self._error.with_traceback(self._traceback)
-
-    def _clear_marks(self) -> None:
-        """A segment has one mark, so the next failure that it may have met takes over."""
-        spoilt, self._spoilt = self._spoilt, []
-        met, self._met = [other for other in self._met if not other.is_seen(Clock.now)], set()
-        for segment in spoilt:
-            if segment.failure is not None and segment.failure.ends_with(self):
-                segment.failure = None
-                if met:
-                    met[0].spoil(segment)
-        doubts, self._doubts = self._doubts, []
-        for doubt in doubts if met else ():
-            doubt.suspect(met[0])
-        for other in met[1:]:
-            met[0].suspect(other)
-        failures_about.discard(id(self))
 
 
 def _clear_our_frames(traceback: TracebackType | None) -> None:
