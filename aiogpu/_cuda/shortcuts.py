@@ -69,10 +69,11 @@ def shortcut(
             fits = type(run) is object
         if not (fits and state.join(uses)):
             run = None
-            if fits and not checked and _nobody_waits(state) and state.clean_part is None:
+            if fits and not checked and _nobody_waits(state) and not state.strands:
                 state.open_launch = None
             elif checked or not is_brief:
                 state.close()
+                state.latest_launch = state.prepare()
             state.begin(uses)
         try:
             stream: Any = state.stream

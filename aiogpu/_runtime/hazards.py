@@ -11,6 +11,7 @@ from collections.abc import Iterable
 
 from aiogpu._runtime.blocks import (
     Block,
+    Failure,
     Latest,
     Owner,
     Parts,
@@ -121,6 +122,17 @@ def in_the_way(uses: Iterable[Use]) -> list[Segment]:
         elif (writer := block.writer) is not None:
             found.append(writer)
     return found
+
+
+def marks_inherited(stream: Stream, uses: Iterable[Use]) -> list[Failure | None]:
+    """The marks that `order` would pass to a segment with these uses."""
+    marks: list[Failure | None] = []
+    for block, region, write in uses:
+        whole = block.parts is None
+        for writer in (block.writer,) if whole else in_the_way([(block, region, False)]):
+            if writer and (mark := writer.failure) and (not write or writer.stream is stream):
+                marks.append(mark)
+    return marks
 
 
 def _follow_parts(

@@ -88,21 +88,22 @@ class Doubt:
 
     __slots__ = ("garbage", "_segments", "_heirs", "_unsettled")
 
-    def __init__(self, segment: Segment, *causes: Doubt) -> None:
-        """With `causes`, it settles once they have."""
+    def __init__(self, segment: Segment, cause: Doubt | None = None) -> None:
+        """It stands for the segment's mark too. With a `cause`, it settles when that does."""
         self.garbage: Garbage | None = None
         self._segments = [segment]
         self._heirs: list[Doubt] = []
-        self._unsettled = len(causes) or 1
+        self._unsettled = 1
         with lock:
             failures_about.add(id(self))
-            for cause in causes:
-                cause._heirs.append(self)
             earlier, segment.failure = segment.failure, self
-            if isinstance(earlier, Garbage):
+            if cause is not None:
+                cause._heirs.append(self)
+            if type(earlier) is Garbage:
                 self.garbage = earlier
-            elif isinstance(earlier, Doubt) and not causes:
-                Doubt(segment, earlier, self)
+            elif type(earlier) is Doubt and earlier is not cause:
+                earlier._heirs.append(self)
+                self._unsettled = 2
 
     def spoil(self, segment: Segment) -> None:
         with lock:
@@ -112,10 +113,8 @@ class Doubt:
             elif (earlier := segment.failure) is None:
                 segment.failure = self
                 self._segments.append(segment)
-            elif not isinstance(earlier, Doubt):
-                Doubt(segment, self)
             elif earlier is not self:
-                Doubt(segment, earlier, self)
+                Doubt(segment, self)
             due = self._segments[:1] if len(self._segments) % _POLL_EVERY == 0 else ()
         for first in due:
             first.pending()

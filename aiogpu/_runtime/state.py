@@ -21,7 +21,8 @@ from aiogpu._runtime.unseen import UNSEEN
 
 T = TypeVar("T")
 
-_SEALED = SimpleNamespace(run=None)  # an `open_launch` that nothing can join
+_APART = SimpleNamespace(run=None)  # as `open_launch`, it sends the next operation to `prepare`
+_MOST_STRANDS = 8
 
 
 class State(Placement):
@@ -37,7 +38,7 @@ class State(Placement):
         "capture",
         "open_launch",
         "latest_launch",
-        "clean_part",
+        "strands",
         "last",
         "due",
         "blocked",
@@ -53,7 +54,7 @@ class State(Placement):
         # The kernel that ends the open segment. More kernels may join it, but nothing else.
         self.open_launch: Any = None
         self.latest_launch: Segment | None = None
-        self.clean_part: Segment | None = None  # see `_set_apart`
+        self.strands: tuple[Segment, ...] = ()  # all that are open, the clean one first, if several
         self.last: Event | None = None  # the end of its own work, but for open segments
         # Waits that the tracker counts as made. Ctrl-C or a signal handler may come first.
         self.due: list[Event] = []
@@ -65,7 +66,10 @@ class State(Placement):
     def prepare(self) -> Segment:
         """Put this thread on the state's stream, and return the open segment."""
         if self.open_launch is not None:
-            self.close()
+            if self.open_launch is not _APART:
+                self.close()
+            elif not self.depth:
+                self._rejoin()
         if self.due:
             self._catch_up()
         runtime = self.runtime
@@ -259,16 +263,29 @@ class State(Placement):
         return self.claim().record()
 
     def _set_apart(self, segment: Segment, uses: Sequence[Use]) -> Segment:
-        """An operation on garbage gets a segment of its own, so that the step's others stay good.
+        """Note an operation on garbage under a segment with its mark, so that others stay good.
 
-        That ends the open segment, though the two share an event. A launch counts as one operation.
+        These strands of a step share one event. A launch counts as one operation.
         """
-        if self.depth != 1 or segment is self.latest_launch or self.clean_part is not None:
+        if self.depth != 1 or segment is self.latest_launch or self.open_launch is _APART:
             return segment
-        if any(source.failure for source in hazards.in_the_way(uses)):
-            self.clean_part, self.open_launch = segment, _SEALED
-            segment = self.segment = Segment(segment.stream, self)
-        return segment
+        if not (marks := hazards.marks_inherited(segment.stream, uses)):
+            return segment
+        strands = self.strands or (segment,)
+        for strand in strands:
+            if strand.stream is segment.stream and marks.count(strand.failure) == len(marks):
+                break
+        else:
+            strands += (strand := Segment(segment.stream, self),)
+        self.segment, self.strands, self.open_launch = strand, strands, _APART
+        return strand
+
+    def _rejoin(self) -> None:
+        clean = self.strands[0]
+        if clean.stream is self.stream and len(self.strands) < _MOST_STRANDS:
+            self.segment, self.open_launch = clean, None
+        else:
+            self.close()
 
     def _catch_up(self) -> None:
         for event in self.due:
@@ -281,13 +298,13 @@ class State(Placement):
             self._catch_up()
         # An operation under way has more to queue.
         if (segment := None if self.depth else self.segment) is not None:
+            strands, self.strands = self.strands, ()
             self.segment = self.open_launch = None
         event = self.last = stream.record()
         if segment is not None:
             segment.event, segment.owner = event, None
-            if (segment := self.clean_part) is not None:
-                segment.event = event
-                segment.owner = self.clean_part = None
+            for strand in strands:
+                strand.event, strand.owner = event, None
         if exposure and (segment := self.exposure) is not None:
             segment.event = event
             segment.owner = self.exposure = None

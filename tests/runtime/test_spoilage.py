@@ -316,9 +316,9 @@ async def test_random_programs_with_many_failures(xp, seed):
     arrays, causes = [xp.zeros(4) for _ in range(5)], [set() for _ in range(5)]
     await look_up(arrays[0], arrays[1], good)
     bad, failed = good + 1, []
-    for _ in range(30):
+    for _ in range(50):
         a, b, c = rng.sample(range(5), 3)
-        match rng.choice(["bad", "good", "add", "read", "read", "await", "delay"]):
+        match rng.choice(["bad", "good", "add", "add", "fresh", "read", "read", "await", "delay"]):
             case "bad":
                 arrays[a] = xp.zeros(4)
                 failed.append(look_up(arrays[a], arrays[b], bad))
@@ -328,6 +328,8 @@ async def test_random_programs_with_many_failures(xp, seed):
                 look_up(arrays[a], arrays[b], good)
             case "add":
                 arrays[a], causes[a] = arrays[b] + arrays[c], causes[b] | causes[c]
+            case "fresh":
+                arrays[a], causes[a] = good * 1.0, set()
             case "read":
                 is_due = any(not (each._error and each.is_seen(math.inf)) for each in causes[a])
                 has_failed = await fails(rng.choice([download, get]), arrays[a])

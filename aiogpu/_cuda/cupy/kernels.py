@@ -99,7 +99,8 @@ def ufunc(original: Function) -> Function:
             else:
                 if not uses:
                     return original(kernel, *args)
-                if not failures_about:  # or the tracker must hear of all its uses
+                # A write that needs no ordering may yet take on a failed launch's mark.
+                if not (failures_about and inputs) or -inputs == [u[2] for u in uses].count(True):
                     state.order(segment, uses)
                     if watchers.exist:
                         return watchers.heir(uses)(original(kernel, *args))
