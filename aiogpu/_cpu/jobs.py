@@ -14,10 +14,12 @@ from aiogpu._cpu.calls import detached
 from aiogpu._cpu.memory import Block, running
 from aiogpu._cpu.streams import CpuStream
 from aiogpu._runtime import watchers
-from aiogpu._runtime.blocks import Segment
+from aiogpu._runtime.blocks import Segment, failures_about
 from aiogpu._runtime.current import current
 from aiogpu._runtime.failures import Clock, Failures, Outcome
+from aiogpu._runtime.hazards import in_the_way
 from aiogpu._runtime.observers import observers
+from aiogpu._runtime.spoilage import culprit_among, suspects
 from aiogpu._runtime.state import State
 from aiogpu._runtime.threads import Untracked
 
@@ -62,6 +64,7 @@ class Job:
         "failures",
         "number",
         "since",
+        "suspects",
     )
 
     launch: weakref.ref[Outcome] | None  # weak, so that its value does not end with the job
@@ -78,6 +81,9 @@ class Job:
     ) -> None:
         self.work, self.args, self.uses, self.made = work, args and detached(args), uses, made
         self.context, self.since = _callers_context(), Clock.now
+        # No size may come from garbage, since to ask for one is not a read that could raise.
+        is_sized_by_values = failures_about and any(block.guessed for block in made)
+        self.suspects = suspects(in_the_way(uses)) if is_sized_by_values else None
         if (launch := running.outcome) is not None:
             self.name, self.launch, self.segment = launch.name, weakref.ref(launch), launch.segment
             self.failures, self.number = launch._failures, launch._number
@@ -89,6 +95,8 @@ class Job:
     def __call__(self) -> None:
         failure = _problem(self.uses, self.since)
         lacks_values = failure is not None and any(_is_lost(use[0]) for use in self.uses)
+        if self.suspects and (culprit := culprit_among(self.suspects, self.since)):
+            failure, lacks_values = culprit, True
         self.uses = [use for use in self.uses if use[2]]  # so that `release` can tell
         if failure is not None:
             if lacks_values and self.launch and failure.segment is not self.segment:

@@ -66,10 +66,15 @@ def suspects(sources: Iterable[Segment]) -> list[Failure]:
     ]
 
 
-def error_among(suspected: Iterable[Failure | Outcome], since: int) -> BaseException | None:
+def culprit_among(suspected: Iterable[Failure | Outcome], since: int) -> Outcome | None:
     """Once that read is done. An error that was raised before `since` no longer counts."""
     for each in suspected:
         failed: Outcome | None = each if isinstance(each, Outcome) else each.culprit()
         if failed is not None and not failed.is_seen(since):
-            return failed.see()
+            return failed
     return None
+
+
+def error_among(suspected: Iterable[Failure | Outcome], since: int) -> BaseException | None:
+    failed = culprit_among(suspected, since)
+    return None if failed is None else failed.see()

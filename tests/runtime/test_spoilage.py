@@ -260,6 +260,19 @@ async def test_a_kernel_in_to_thread_fails_its_task(xp):
         await aiogpu.synchronize()
 
 
+@pytest.mark.parametrize("pause", [0, SLOW])
+@pytest.mark.parametrize("select", [lambda x: x.nonzero()[0], lambda x: x[x > 0]])
+async def test_nor_is_a_size_that_comes_from_it(xp, select, pause):
+    out, table, good = xp.zeros(4), xp.ones(4), xp.arange(4)
+    await look_up(out, table, good)
+    delay(pause)
+    look_up(out, table, good + 1)
+    with pytest.raises(aiogpu.KernelError):
+        len(select(out))
+    await look_up(out, table, good)
+    assert len(select(out)) == 4
+
+
 def test_without_a_loop(xp):
     look_up(out := xp.zeros(4), xp.zeros(4), xp.arange(1, 5))
     with pytest.raises(aiogpu.KernelError):
