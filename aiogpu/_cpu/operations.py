@@ -18,7 +18,7 @@ from aiogpu._cpu.memory import Block, running
 from aiogpu._cpu.refusals import SETTINGS
 from aiogpu._cpu.traits import FACTS, SOMETIMES_VIEWS, VIEWS_OF_MANY, Traits
 from aiogpu._errors import AiogpuError
-from aiogpu._runtime import filters, hazards, watchers
+from aiogpu._runtime import filters, hazards, lines, watchers
 from aiogpu._runtime.blocks import Use
 from aiogpu._runtime.current import current
 from aiogpu._runtime.failures import Outcome
@@ -92,13 +92,15 @@ class Operation:
             return watchers.offer(self._compute(state, call, uses, written, None, compute))
         if not watchers.exist:
             return self._compute(state, call, uses, written, launch, compute)
+        if traits.name in lines.NAMES:
+            lines.tell(traits.name, args, kwargs)
+        if traits.name in filters.NAMES and (trim := filters.heir(self.function, args, kwargs)):
+            heir = watchers.heir(uses)
+            return trim(heir(self._compute(state, call, uses, written, None, compute)))
         if watchers.among(use[0] for use in uses):
             if traits.name in stencils.NAMES:
                 finish = stencils.heir(traits.name, args, kwargs, uses)
                 return finish(self._compute(state, call, uses, written, None, compute))
-            if traits.name in filters.NAMES and (trim := filters.heir(self.function, args, kwargs)):
-                heir = watchers.heir(uses)
-                return trim(heir(self._compute(state, call, uses, written, None, compute)))
             if traits.name == "roll" or (traits.scipys and _reads_neighbours(self.function)):
                 watchers.tell(uses, watchers.UNBOUNDED)
         heir = watchers.heir(uses)

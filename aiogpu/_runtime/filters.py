@@ -10,6 +10,7 @@ import numpy as np
 from aiogpu._runtime import watchers
 from aiogpu._runtime.blocks import Reach
 from aiogpu._runtime.current import current
+from aiogpu._runtime.observers import KERNEL_OBSERVER
 
 LINEAR_AND_RANK = """
     convolve convolve1d correlate correlate1d gaussian_filter gaussian_filter1d gaussian_laplace
@@ -40,15 +41,21 @@ listener: Callable[[str, Any, Reach], Callable[[Any], Any] | None] = lambda *_: 
 def heir(function: Callable[..., Any], args: Any, kwargs: Any) -> Callable[[Any], Any] | None:
     """Tell a grid that a field is being filtered, and give a function for the result."""
     backend, name = (current.state or current.find()).backend, function.__name__
+    step: Any = KERNEL_OBSERVER.get()
     try:
         bound = inspect.signature(function).bind(*args, **kwargs)
         array = bound.arguments[next(iter(bound.signature.parameters))]
-        if not (backend.has_a_shape(array) and watchers.among(backend.describe((array,))[2])):
+        is_a_field = backend.has_a_shape(array) and watchers.among(backend.describe((array,))[2])
+        may_be_a_box = step and step.is_first and name != "pad" and hasattr(array, "ndim")
+        if not (is_a_field or may_be_a_box):
             return None
         reach = reach_of(name, bound)
     except (TypeError, ValueError, IndexError):  # the function has the last word on those
         return None
-    return listener(name, array, reach)
+    if is_a_field:
+        return listener(name, array, reach)
+    step.working_along(name, array, {n for n, sides in enumerate(reach) if any(sides)}, True)
+    return None
 
 
 def reach_of(name: str, call: inspect.BoundArguments) -> Reach:

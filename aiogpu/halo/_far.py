@@ -2,12 +2,15 @@
 
 import operator
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 from aiogpu._compiler import ir
 from aiogpu._runtime.blocks import Use
+from aiogpu._startup import runtime
 from aiogpu.halo._branches import Stray
-from aiogpu.halo._halos import Touch, halo_of, inside, with_the_line
+from aiogpu.halo._halos import Touch, halo_of, inside, is_watched, with_the_line
 from aiogpu.halo._layers import Layers
+from aiogpu.halo._partition import Ranges
 
 
 def far_reads(
@@ -52,3 +55,23 @@ def refuse_reversal(layers: Layers, splittable: frozenset[int], uses: Sequence[U
                         f"this step reverses a field along axis {n}, of which another rank may own "
                         "a part: keep that axis whole with a 1 in parts=, or gather the field"
                     )
+
+
+def refuse_lines(
+    layers: Layers, box: Ranges, name: str, array: Any, axes: set[int], is_near: bool
+) -> None:
+    """What has the shape of the box is taken to be its values, as `rho[box] * g` is.
+
+    A function that `is_near` reads only neighbours, which a whole field has in its halo.
+    """
+    if not (axes and runtime().backend.has_a_shape(array)):
+        return
+    is_the_box = array.shape[: len(box)] == tuple(map(len, box))
+    is_a_field = not is_near and layers.fits(array.shape)
+    may_be_a_table = len(box) == 1 or not any(axis.width for axis in layers.part.axes)
+    if (is_the_box or is_a_field) and (not may_be_a_table or is_watched(array)):
+        advice = "give it the whole field" if is_near else "gather the field"
+        raise with_the_line(
+            f"this step calls {name} along axis {min(axes)}, of which another rank may own a part: "
+            f"keep that axis whole with a 1 in parts=, or {advice}"
+        )

@@ -132,6 +132,8 @@ class Listener:
 
     layers: Layers | None = None
     frame: Ranges | None = None
+    is_first = False
+    """Whether it is a task's first step, which alone pays for the checks of far reads."""
 
     def hear(self, uses: Sequence[Use], reach: Reach) -> None:
         self.apply("", self._of_arrays(uses, reach))

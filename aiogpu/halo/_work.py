@@ -15,7 +15,7 @@ from aiogpu._runtime.footprints import uses_of
 from aiogpu._runtime.observers import KERNEL_OBSERVER
 from aiogpu.halo._accesses import accesses_of
 from aiogpu.halo._branches import Stray, checked
-from aiogpu.halo._far import far_reads, refuse_reversal
+from aiogpu.halo._far import far_reads, refuse_lines, refuse_reversal
 from aiogpu.halo._fields import kind_of
 from aiogpu.halo._halos import Field, Listener, Touch, field_of, is_watched, put, refusal
 from aiogpu.halo._launches import Calls, Pieces, Planned, run
@@ -96,8 +96,6 @@ class Work(Listener):
     """The fields whose halos it may read, by names that all ranks share, each with those layers."""
     is_a_guess = False
     """Whether it may well read none of `inputs`."""
-    is_first = False
-    """Whether it is its task's first, which alone pays for the checks of far reads."""
 
     def allows(self, cut: Cut) -> bool:
         """Whether its pieces give the same as the whole."""
@@ -266,6 +264,9 @@ class _FunctionWork(Work):
         if self.is_first:
             refuse_reversal(self.layers, self._shop.splittable, uses)
         super().hear(uses, reach)
+
+    def working_along(self, name: str, array: Any, axes: set[int], is_near: bool) -> None:
+        refuse_lines(self.layers, self.box, name, array, axes & self._shop.splittable, is_near)
 
     def launching(self, name: str, entry: Entry, addresses: Any, blocks: Any) -> Plan:
         touches = self.of_kernel(name, entry, addresses, blocks, addresses)

@@ -36,7 +36,7 @@ from aiogpu._cuda.cupy.scopes import Scopes, current_stream
 from aiogpu._cuda.graphs.recording import between_captures
 from aiogpu._cuda.memory.allocator import Allocation
 from aiogpu._patches import Patches, Wrapper
-from aiogpu._runtime import filters, watchers
+from aiogpu._runtime import filters, lines, watchers
 
 
 class Hook(NamedTuple):
@@ -99,8 +99,10 @@ COPIES = [
 
 # Compiled code that hands addresses to cuBLAS, Thrust, CUB, cuda.compute, cuSOLVER or cuTENSOR.
 LIBRARIES = [
-    Hook(_ARRAY, "dot __matmul__ argsort argpartition", reading),
-    Hook(_ARRAY, "sort partition", operation("self")),
+    Hook(_ARRAY, "dot __matmul__ argpartition", reading),
+    Hook(_ARRAY, "partition", operation("self")),
+    Hook(_ARRAY, "argsort", lambda argsort: operations.along_lines(reading(argsort), "argsort")),
+    Hook(_ARRAY, "sort", lambda sort: operations.along_lines(operation("self")(sort), "sort")),
     Hook(_CORE, "asfortranarray _internal_asfortranarray", reading),
     Hook("cupy._core._routines_linalg", "dot matmul tensordot_core", reading),
     Hook("cupy._core._gufuncs:_GUFunc", "__call__", operations.matrix_product),
@@ -208,6 +210,12 @@ FILTERS = [
     Hook("cupy._padding.pad", "pad", operations.filtering),
     Hook("cupy._math.misc", "convolve", operations.filtering),
     Hook("cupy._statistics.correlation", "correlate", operations.filtering),
+    Hook(_ARRAY, "cumprod cumsum", operations.along_lines),
+    Hook("cupy._math.sumprod", f"{lines.SCANS} gradient", operations.along_lines),
+    Hook("cupy._sorting.sort", lines.SORTS, operations.along_lines),
+    Hook("cupy.fft._fft", lines.FFTS, operations.along_lines),
+    Hook("cupyx.scipy.fft._fft", lines.FFTS, operations.along_lines),
+    Hook("cupyx.scipy.fft._realtransforms", lines.REAL_TRANSFORMS, operations.along_lines),
 ]
 
 # Draws that overlap would repeat each other's numbers. `generators.LOCK` covers `RandomState`.

@@ -23,7 +23,7 @@ from aiogpu._cuda.cupy.signatures import argument, parameters_of
 from aiogpu._cuda.cupy.states import find, is_outside, is_the_users_call, running
 from aiogpu._cuda.memory.allocator import Allocation
 from aiogpu._patches import Function, Wrapper
-from aiogpu._runtime import filters, watchers
+from aiogpu._runtime import filters, lines, watchers
 from aiogpu._runtime.addresses import export
 from aiogpu._runtime.blocks import Use
 from aiogpu._runtime.current import current
@@ -126,6 +126,17 @@ def filtering(original: Function) -> Function:
             return trim(original(*args, **kwargs))
         finally:
             IN_A_FILTER.reset(token)
+
+    return call
+
+
+def along_lines(original: Function, name: str = "") -> Function:
+    """For a scan, a sort or a transform, whose kernels have hooks of their own."""
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        if watchers.exist and is_the_users_call():
+            lines.tell(name or original.__name__, args, kwargs)
+        return original(*args, **kwargs)
 
     return call
 

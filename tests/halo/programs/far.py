@@ -2,11 +2,13 @@
 
 import numpy as np
 import pytest
+import scipy.fft
 from numpy.testing import assert_allclose
 
 import aiogpu
 from aiogpu import lang, xp
 from aiogpu.halo import Grid
+from aiogpu.scipy import fft, ndimage
 from tests.halo.programs import whole_of
 from tests.halo.programs.steps import HOST
 
@@ -105,3 +107,52 @@ async def check_array_code_that_reverses_its_box():
         await grid.step(reverse, grid.zeros(), await grid.scatter(HOST))
     await whole.step(reverse, new := whole.zeros(), await whole.scatter(HOST))
     assert_allclose(await whole_of(whole, new), 2 * HOST[::-1])
+
+
+ALONG_THE_FIRST_AXIS = [
+    lambda xp, fft, u: xp.cumsum(u * 9.81, axis=0),
+    lambda xp, fft, u: u.cumsum(-2),
+    lambda xp, fft, u: xp.sort(u, 0),
+    lambda xp, fft, u: xp.roll(2 * u, 1, 0),
+    lambda xp, fft, u: u.argsort(axis=0),
+    lambda xp, fft, u: xp.gradient(u, 0.5, axis=0),
+    lambda xp, fft, u: xp.fft.fft(u, None, 0).real,
+    lambda xp, fft, u: xp.fft.fftn(u, axes=(0,)).real,
+    lambda xp, fft, u: fft.dct(u, 2, None, 0),
+]
+
+
+async def check_array_code_that_works_along_its_box():
+    grid, whole = Grid(HOST.shape), Grid(HOST.shape, periodic=True, parts=(1, None))
+    for along in ALONG_THE_FIRST_AXIS:
+
+        def work(box, new, old, along=along):
+            new[box] = along(xp, fft, old[box])
+
+        with pytest.raises(ValueError, match="along axis 0, of which another rank"):
+            await grid.step(work, grid.zeros(), await grid.scatter(HOST))
+        old, new = await whole.scatter(HOST), whole.zeros()
+        for _ in range(3):
+            await whole.step(work, new, old, exchange=[new])
+        assert_allclose(await whole_of(whole, new), along(np, scipy.fft, HOST), atol=1e-9)
+
+
+async def check_array_code_that_works_along_other_lines():
+    def work(box, new, old):
+        weights = xp.arange(3.0).cumsum()
+        new[box] = (old[box][..., None] * weights).cumsum(-1)[..., -1] + xp.gradient(old)[0][box]
+
+    def transform(box, new, old):
+        new[box] = xp.fft.fft2(old)[box].real
+
+    def smooth(box, new, old):
+        new[box] = ndimage.uniform_filter(2 * old[box])
+
+    grid = Grid(HOST.shape, periodic=True)
+    await grid.step(work, new := grid.zeros(), old := await grid.scatter(HOST))
+    slope = (np.roll(HOST, -1, 0) - np.roll(HOST, 1, 0)) / 2
+    assert_allclose(await whole_of(grid, new), 4 * HOST + slope)
+    with pytest.raises(ValueError, match="calls fft2"):
+        await grid.step(transform, new, old)
+    with pytest.raises(ValueError, match=r"calls uniform_filter .* the whole field"):
+        await grid.step(smooth, new, old)
