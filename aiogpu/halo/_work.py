@@ -4,7 +4,7 @@ import asyncio
 import functools
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from types import MethodType
+from types import CodeType, MethodType
 from typing import Any, NamedTuple
 
 import aiogpu
@@ -23,7 +23,7 @@ from aiogpu.halo._layers import Layers
 from aiogpu.halo._naming import named_arrays
 from aiogpu.halo._partition import Cut, Ranges, as_box
 from aiogpu.halo._planes import Effect
-from aiogpu.halo._rehearsal import keeps_to_its_box
+from aiogpu.halo._rehearsal import keeps_state, keeps_to_its_box
 
 _RECIPES = 256
 
@@ -228,7 +228,9 @@ class _FunctionWork(Work):
     def allows(self, cut: Cut) -> bool:
         """It asks at each step, since a source may start late or move."""
         cuttable, box = self._shop.cuttable, as_box(self.box)
-        if not cuttable.get(self._key):
+        code = self._identity  # or the class of a callable object
+        code = getattr(code.__call__, "__code__", None) if isinstance(code, type) else code
+        if not cuttable.get(self._key) or (type(code) is CodeType and keeps_state(code)):
             return False
         for axis, (inner, whole) in enumerate(zip(cut.interior, self.box, strict=True)):
             if inner != whole and not keeps_to_its_box(self._fn, self._args, box, axis):

@@ -216,6 +216,43 @@ async def check_a_function_that_strays_from_its_box_is_called_once():
         assert_array_equal(await whole_of(grid, u), wide[1:-1, 1:-1], fn.__name__)
 
 
+async def check_a_function_that_keeps_time_is_called_once():
+    def nonlocal_variable(box, u, clock):
+        nonlocal time
+        time += 1
+        u[box] += time
+
+    def attribute(box, u, clock):
+        state.time += 1
+        u[box] += state.time
+
+    def key(box, u, clock):
+        table["time"] = table["time"] + 1
+        u[box] += table["time"]
+
+    def item(box, u, clock):
+        clock[0] += 1
+        u[box] += clock
+
+    def array(box, u, clock):
+        clock += 1
+        u[box] += clock
+
+    class Solver:
+        time = 0
+
+        def __call__(self, box, u, clock):
+            self.time += 1
+            u[box] += self.time
+
+    grid, time, state, table = Grid(HOST.shape), 0, SimpleNamespace(time=0), {"time": 0}
+    for fn in (nonlocal_variable, attribute, key, item, array, Solver()):
+        u, clock = grid.zeros(), xp.zeros(1)
+        for _ in range(4):
+            await grid.step(fn, u, clock, exchange=[u])
+        assert_array_equal(await whole_of(grid, u), 1 + 2 + 3 + 4, str(fn))
+
+
 async def check_a_function_that_is_also_used_in_place():
     def shift(box, new, old):
         new[box] = 2 * old[box[0].start + 1 : box[0].stop + 1, box[1]]
