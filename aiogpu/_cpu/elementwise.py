@@ -60,7 +60,7 @@ class Ufunc(Operation):
                     if type(arg) is ndarray:
                         block, view = arg._block, arg._view
                         used = block.writer or block.parts or block.failure or block.watcher
-                        if used and not is_quiet(state, block, False):
+                        if (used or block.share) and not is_quiet(state, block, False):
                             break
                         if view is None:
                             view = arg._data

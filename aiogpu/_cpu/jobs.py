@@ -138,7 +138,7 @@ def is_idle(state: State) -> bool:
 
 def is_quiet(state: State, block: Block, write: bool) -> bool:
     """Whether all that a use would have to follow is over. The state is idle."""
-    if block.watcher is not None:
+    if block.watcher is not None or block.share is not None:
         return False
     if block.failure is not None or (write and running.outcome is not None):
         return False  # the tracker must know what a launch wrote, in case that fails

@@ -18,7 +18,7 @@ from aiogpu._cpu.memory import Block, running
 from aiogpu._cpu.refusals import SETTINGS
 from aiogpu._cpu.traits import FACTS, SOMETIMES_VIEWS, VIEWS_OF_MANY, Traits
 from aiogpu._errors import AiogpuError
-from aiogpu._runtime import filters, hazards, lines, watchers
+from aiogpu._runtime import filters, hazards, lines, reductions, watchers
 from aiogpu._runtime.blocks import Use
 from aiogpu._runtime.current import current
 from aiogpu._runtime.failures import Outcome
@@ -89,7 +89,8 @@ class Operation:
         if not uses and (call.foreign or not self._is_worth_queueing(call, launch)):
             return watchers.offer(self._view(state, call)) if creates else self._view(state, call)
         if creates:
-            return watchers.offer(self._compute(state, call, uses, written, None, compute))
+            made = self._compute(state, call, uses, written, None, compute)
+            return watchers.offer(watchers.heir(uses)(made))
         if not watchers.exist:
             return self._compute(state, call, uses, written, launch, compute)
         if traits.name in lines.NAMES:
@@ -97,6 +98,9 @@ class Operation:
         if traits.name in filters.NAMES and (trim := filters.heir(self.function, args, kwargs)):
             heir = watchers.heir(uses)
             return trim(heir(self._compute(state, call, uses, written, None, compute)))
+        if traits.name in reductions.NAMES and any(b.watcher or b.share for b, _, _ in uses):
+            result = watchers.heir(uses)(self._compute(state, call, uses, written, None, compute))
+            return reductions.tell(traits.name, args, kwargs, result)
         if watchers.among(use[0] for use in uses):
             if traits.name in stencils.NAMES:
                 finish = stencils.heir(traits.name, args, kwargs, uses)

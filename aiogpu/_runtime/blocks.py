@@ -56,6 +56,14 @@ class Watcher(Protocol):
         """Takes the place of `hear` for a kernel, and gives the plan to launch."""
 
 
+class Share(Protocol):
+    """What a grid knows about an array that was computed from its fields."""
+
+    def hear(self, uses: Sequence[Use]) -> None: ...
+    def heir(self, uses: Sequence[Use]) -> Callable[[Any], Any]: ...
+    def overwrite(self, uses: Sequence[Use]) -> None: ...
+
+
 class Segment:
     """A run of operations on one stream, which share one event.
 
@@ -103,7 +111,8 @@ class Block(Usage):
     That segment's further reads need no ordering, nor do its writes if it is also the writer.
     """
     watcher: Watcher | None = None
-    """A block that has one is never marked, so that no use passes it by."""
+    share: Share | None = None
+    """A block that has either is never marked, so that no use passes it by."""
     ptr: int
 
     def start(self) -> int:

@@ -79,7 +79,7 @@ def order(segment: Segment, uses: Iterable[Use], waits: list[Event]) -> None:
             if stream not in readers and len(readers) % _PRUNE_EVERY == 0:
                 readers = usage.readers = unfinished(readers)
             readers[stream] = segment
-        if mark is segment and block.watcher is None:
+        if mark is segment and block.watcher is None and block.share is None:
             block.mark = segment
 
 

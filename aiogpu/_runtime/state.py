@@ -142,7 +142,7 @@ class State(Placement):
     def expose(self, uses: Sequence[Use]) -> Stream:
         """Order memory that code beyond our sight may use at any time until the step ends."""
         if watchers.exist:
-            uses = watchers.partly(uses)
+            uses = watchers.exposed(uses)
         stream = self.begin(uses if self.depth else ())
         try:
             if self.depth == 1:

@@ -46,9 +46,24 @@ def among(blocks: Iterable[Block | None]) -> Watcher | None:
 
 def tell(uses: Sequence[Use], reach: Reach = ()) -> None:
     """Of an operation that is about to be ordered. This raises if a watcher refuses it."""
+    tell_shares(uses)
     for block, _, _ in uses:
         if block.watcher is not None:
             return block.watcher.hear(uses, reach)
+
+
+def tell_shares(uses: Sequence[Use]) -> None:
+    for block, _, _ in uses:
+        if block.share is not None:
+            return block.share.hear(uses)
+
+
+def exposed(uses: Sequence[Use]) -> list[Use]:
+    """For memory that another library gets. MPI may well put all ranks' sum there."""
+    for block, _, _ in uses:
+        if block.share is not None:
+            block.share.overwrite(uses)
+    return partly(uses)
 
 
 def partly(uses: Sequence[Use]) -> list[Use]:
@@ -61,6 +76,9 @@ def heir(uses: Sequence[Use]) -> Callable[[T], T]:
     for block, _, _ in uses:
         if block.watcher is not None:
             return block.watcher.heir(uses)
+    for block, _, _ in uses:
+        if block.share is not None:
+            return block.share.heir(uses)
     return _unchanged
 
 

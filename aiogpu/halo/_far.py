@@ -8,9 +8,10 @@ from aiogpu._compiler import ir
 from aiogpu._runtime.blocks import Use
 from aiogpu._startup import runtime
 from aiogpu.halo._branches import Stray
-from aiogpu.halo._halos import Touch, halo_of, inside, is_watched, with_the_line
+from aiogpu.halo._halos import Touch, halo_of, inside, is_watched
 from aiogpu.halo._layers import Layers
 from aiogpu.halo._partition import Ranges
+from aiogpu.halo._refusals import with_the_line
 
 
 def far_reads(

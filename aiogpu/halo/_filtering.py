@@ -13,6 +13,7 @@ from aiogpu.halo import _halos
 from aiogpu.halo._halos import Halo, put, view_of
 from aiogpu.halo._layers import COLOURS, Growth, Layers
 from aiogpu.halo._planes import Effect
+from aiogpu.halo._refusals import refusal
 
 _TOO_FAR = (
     "a field as far as {:g} cells along axis {}, but has {} of the halo: "
@@ -40,7 +41,7 @@ def _filtering(halo: Halo, read: Effect, array: Any, reach: Reach) -> Callable[[
     for axis, sides in enumerate(zip(reach, read.growth, strict=True)):
         for far, has in zip(*sides, strict=True):
             if far > has:
-                raise _halos.refusal("", _TOO_FAR.format(far, axis, has))
+                raise refusal("", _TOO_FAR.format(far, axis, has))
     reach = tuple((int(below), int(above)) for below, above in reach)
     halo.hear([(*view_of(array), False)], reach)
     stale = halo.planes.carried(halo.state, read._replace(growth=reach), ((0, 0),) * len(reach))

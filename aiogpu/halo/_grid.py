@@ -14,13 +14,14 @@ from aiogpu import mpi  # noqa: F401  # which starts MPI
 from aiogpu._mpi.meetings import team_of
 from aiogpu._mpi.reductions import Reduction
 from aiogpu._mpi.world import MPI, communicator
-from aiogpu._runtime import filters, watchers
-from aiogpu.halo import _boxes, _checkpoints, _fields, _filtering, _halos, _walls, _whole
+from aiogpu._runtime import filters, reductions, watchers
+from aiogpu.halo import _boxes, _checkpoints, _fields, _filtering, _halos, _reducing, _walls, _whole
 from aiogpu.halo._layers import layers_of
 from aiogpu.halo._partition import Axis, Box, Stagger, as_box, split
+from aiogpu.halo._shares import Share, refuse_reductions
 from aiogpu.halo._stepping import Stepper
 
-filters.listener = _filtering.hear
+filters.listener, reductions.listener = _filtering.hear, _reducing.hear
 
 
 class Grid:
@@ -99,6 +100,7 @@ class Grid:
             if axis.divisible and asked[n] != 1 and axis.size >= 2 * max(axis.width, 1)
         )
         self._stepper = Stepper(self._layers, team, splittable)
+        _reducing.grids[self] = self._layers, splittable
         watchers.add_adopter(self, functools.partial(_halos.adopt, self._layers))
 
     def __repr__(self) -> str:
@@ -155,8 +157,9 @@ class Grid:
             await grid.update(u)
         """
         points = self._part.points(self._stagger(field))
+        share = Share(self._layers)
         return tuple(
-            aiogpu.xp.arange(axis.start, axis.stop).reshape(
+            share.give(aiogpu.xp.arange(axis.start, axis.stop)).reshape(
                 [-1 if a == n else 1 for a in range(len(points))]
             )
             for n, axis in enumerate(points)
@@ -291,6 +294,7 @@ class Grid:
 
     def _reduce(self, op: str, field: Any) -> Coroutine[Any, Any, Any]:
         try:
+            refuse_reductions([field])
             if (owned := _fields.without_halos(self._part, field)) is None:
                 owned = self.interior(field)
             if owned.dtype.kind not in ("biufc" if op == "sum" else "biuf"):

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import linecache
 import sys
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeAlias
@@ -24,6 +23,8 @@ from aiogpu.halo._layers import RIM, UNKNOWN, Growth, Layers
 from aiogpu.halo._levels import Level, refuse_misaligned
 from aiogpu.halo._partition import Ranges
 from aiogpu.halo._planes import Effect, Planes, Temporary, planes_of, temporary_of
+from aiogpu.halo._refusals import LIBRARIES, refusal
+from aiogpu.halo._shares import Share, among
 
 Touch: TypeAlias = tuple[Any, Effect]
 """A block whose watcher is a `Halo`, and what an operation does to it."""
@@ -33,7 +34,6 @@ _Stale: TypeAlias = "list[tuple[Halo, Effect]]"
 """Reads that pass layers which are out of date on to their result."""
 
 _new = tuple.__new__
-_LIBRARIES = ("aiogpu.", "cupy.", "cupyx.", "numpy.", "scipy.")
 _ON_THE_WAY = ("aiogpu._api.launch.", "aiogpu._cpu.", "aiogpu._cuda.", "aiogpu._runtime.")
 
 
@@ -54,14 +54,18 @@ class Halo(NamedTuple):
         return _OUTSIDE.launching(name, entry, addresses, blocks)
 
     def heir(self, uses: Sequence[Use]) -> Callable[[Any], Any]:
-        layers, stale = self.planes.layers, []
+        layers, stale, share = self.planes.layers, [], among(uses)
         for block, region, write in uses:
             halo = halo_of(block)
-            if halo and not write and halo.state > UNKNOWN and halo.planes.layers is layers:
+            if halo and not write and halo.planes.layers is layers:
                 for effect in halo.planes.of_array(inside(block, region), False, None, ()):
-                    if halo.state & effect.carries:
+                    if halo.state & effect.carries and halo.state > UNKNOWN:
                         stale.append((halo, effect))
-        return functools.partial(_inherit, layers, stale)
+                    if effect.has_all_cells and not share:
+                        share = Share(layers)
+        # `2 * f[0]` is no field, even if its components happen to give it the shape of one.
+        may_be_a_field = share or all(write or not region for _, region, write in uses)
+        return functools.partial(_inherit, layers, stale, share, bool(may_be_a_field))
 
 
 def put(block: Any, state: int) -> None:
@@ -85,7 +89,7 @@ def adopt(layers: Layers, array: Any, key: object) -> bool:
     frame = sys._getframe(1)
     while frame.f_back and is_from(frame, _ON_THE_WAY):
         frame = frame.f_back
-    if not is_from(frame, _LIBRARIES):
+    if not is_from(frame, LIBRARIES):
         field_of(layers, array)
     return True
 
@@ -182,6 +186,8 @@ class Listener:
             footprint for footprint in entry.footprints if footprint.position not in seen
         ]:
             touches += self._of_arrays(uses_of(others, addresses, blocks), ())
+        if any(block and block.share for block in blocks):
+            watchers.tell_shares(uses_of(entry.footprints, addresses, blocks))
         return touches
 
     def _of_arrays(self, uses: Sequence[Use], reach: Reach) -> list[Touch]:
@@ -235,21 +241,6 @@ _SHARED = (
     "a field that another library may have written through its view: read them in a grid.step, "
     "or drop the view and call `await grid.update(field)`"
 )
-
-
-def refusal(kernel: str, subject: str) -> ValueError:
-    reader = f"kernel {kernel}" if kernel else "array code"
-    return with_the_line(f"{reader} reads the neighbours in {subject}")
-
-
-def with_the_line(message: str) -> ValueError:
-    """It names the user's line that is running."""
-    frame = sys._getframe(1)
-    while frame.f_back and is_from(frame, _LIBRARIES):
-        frame = frame.f_back
-    file, line = frame.f_code.co_filename, frame.f_lineno
-    text = linecache.getline(file, line).strip()
-    return ValueError(f"{message}\n  {file}:{line}: {text}")
 
 
 def _levels(entry: Entry, blocks: Any, grids: set[Layers]) -> frozenset[Level]:
@@ -314,14 +305,18 @@ def _carried(layers: Layers, stale: _Stale, growth: Growth) -> int:
     return carried
 
 
-def _inherit(layers: Layers, stale: _Stale, result: Any) -> Any:
+def _inherit(
+    layers: Layers, stale: _Stale, share: Share | None, may_be_a_field: bool, result: Any
+) -> Any:
     backend = runtime().backend
     for array in result if type(result) in (tuple, list) else (result,):
         if backend.has_a_shape(array):
             block, view = view_of(array)
             if block.watcher is not None or array.nbytes != block.size:
                 continue
-            if layers.fits(array.shape):
+            if share:
+                block.share, block.mark = share, None
+            if may_be_a_field and layers.fits(array.shape):
                 growth = layers.growth(tuple(map(range, array.shape))) if stale else ()
                 _watch(layers, block, view, UNKNOWN | _carried(layers, stale, growth))
             elif stale and layers.spans_the_cells(array.shape):

@@ -161,6 +161,10 @@ class Layers:
         extra = [size - len(cells) for size, cells in zip(shape, self.part.cells, strict=False)]
         return len(extra) == len(self.shape) and min(extra) >= 0
 
+    def spanned_by(self, box: Ranges) -> set[int]:
+        """The axes along which it has as many points as the rank has cells."""
+        return {n for n, used in enumerate(box) if len(used) >= len(self.part.cells[n])}
+
     def growth(self, box: Ranges, frame: Ranges | None = None) -> Growth:
         axes = zip(box, frame or self.part.cells, strict=False)
         return tuple((max(c.start - r.start, 0), max(r.stop - c.stop, 0)) for r, c in axes)

@@ -34,6 +34,7 @@ class Effect(NamedTuple):
     clears: int = 0
     is_ghostly: bool = False
     is_grown: bool = False  # whether it writes past the frame
+    has_all_cells: bool = False  # whether it reads all that the rank owns
     access: Access | None = None  # if it is a kernel's
 
     def meets(self, state: int) -> bool:
@@ -162,6 +163,7 @@ class Planes:
                 carries=union(carries) * ones,
                 growth=growth,
                 sides=sides[-1],
+                has_all_cells=len(layers.spanned_by(box)) == len(box),
             )
         sets = clears = 0
         writes = [layers.of_write(s.box, stagger, cells, self._faces or bool(frame)) for s in spans]

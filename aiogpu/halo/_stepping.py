@@ -20,6 +20,7 @@ from aiogpu.halo._layers import Layers, layers_of
 from aiogpu.halo._packing import Packing
 from aiogpu.halo._partition import Cut, Part, Ranges
 from aiogpu.halo._refreshing import Refresher, refresh_in_a_graph
+from aiogpu.halo._shares import refuse_reductions
 from aiogpu.halo._whole import agreement
 from aiogpu.halo._work import Work, Workshop
 
@@ -101,6 +102,8 @@ class Stepper:
         session = self._sessions.get(task) or self._sessions.setdefault(task, _Session())
         state = current_state()
         seen = self._seen.get(ids := (state.place.device, *map(id, fields)))
+        if not seen:
+            refuse_reductions(fields)
         known = seen.known if seen else self._field_sets.get(_signature(fields))
         key = (identity := _identity(fn), known.dtypes if known else _dtypes(fields))
         in_a_graph = (capture := CAPTURE.get()) is not None and capture.open

@@ -16,6 +16,7 @@ from aiogpu._mpi.world import MPI
 from aiogpu.halo import _fields
 from aiogpu.halo._fields import Kind
 from aiogpu.halo._partition import Part, as_box
+from aiogpu.halo._shares import refuse_reductions
 
 
 def agreement(
@@ -52,6 +53,7 @@ class OwnedCopy:
         self.after: list[aiogpu.Launch[NDArray[Any]]] = []
         self.problem: Exception | None = None
         try:
+            refuse_reductions([field])
             self.kinds.append(_fields.kind_of(part, field))
         except (TypeError, ValueError) as error:
             self.problem = error

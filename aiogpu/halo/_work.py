@@ -17,12 +17,13 @@ from aiogpu.halo._accesses import accesses_of
 from aiogpu.halo._branches import Stray, checked
 from aiogpu.halo._far import far_reads, refuse_lines, refuse_reversal
 from aiogpu.halo._fields import kind_of
-from aiogpu.halo._halos import Field, Listener, Touch, field_of, is_watched, put, refusal
+from aiogpu.halo._halos import Field, Listener, Touch, field_of, is_watched, put
 from aiogpu.halo._launches import Calls, Pieces, Planned, run
 from aiogpu.halo._layers import Layers
 from aiogpu.halo._naming import named_arrays
 from aiogpu.halo._partition import Cut, Ranges, as_box
 from aiogpu.halo._planes import Effect
+from aiogpu.halo._refusals import refusal
 from aiogpu.halo._rehearsal import keeps_state, keeps_to_its_box
 
 _RECIPES = 256
@@ -197,7 +198,7 @@ class _KernelWork(Work):
 
 def _key(planned: Planned) -> object:
     return planned.plan, *[
-        block and block.watcher and (block.watcher[0], address - block.start())
+        block and (block.share, block.watcher and (block.watcher[0], address - block.start()))
         for block, address in zip(planned.blocks, planned.addresses, strict=True)
     ]
 

@@ -77,12 +77,12 @@ def test_programs_on_a_number_of_ranks_that_is_no_power_of_two():
 @pytest.mark.parametrize(
     ("name", "ranks", "programs"),
     [
-        ("cpu", 1, ["reads", "filters", "ports", "levels", "far"]),
-        ("cpu", 3, ["reads", "filters", "ports", "levels", "far", "solvers"]),
+        ("cpu", 1, ["reads", "filters", "ports", "levels", "far", "reductions"]),
+        ("cpu", 3, ["reads", "filters", "ports", "levels", "far", "reductions", "solvers"]),
         pytest.param(
             "cuda",
             2,
-            ["reads", "filters", "ports", "levels", "far", "solvers"],
+            ["reads", "filters", "ports", "levels", "far", "reductions", "solvers"],
             marks=pytest.mark.gpu,
         ),
     ],

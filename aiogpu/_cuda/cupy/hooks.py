@@ -36,7 +36,7 @@ from aiogpu._cuda.cupy.scopes import Scopes, current_stream
 from aiogpu._cuda.graphs.recording import between_captures
 from aiogpu._cuda.memory.allocator import Allocation
 from aiogpu._patches import Patches, Wrapper
-from aiogpu._runtime import filters, lines, watchers
+from aiogpu._runtime import filters, lines, reductions, watchers
 
 
 class Hook(NamedTuple):
@@ -99,7 +99,8 @@ COPIES = [
 
 # Compiled code that hands addresses to cuBLAS, Thrust, CUB, cuda.compute, cuSOLVER or cuTENSOR.
 LIBRARIES = [
-    Hook(_ARRAY, "dot __matmul__ argpartition", reading),
+    Hook(_ARRAY, "argpartition", reading),
+    Hook(_ARRAY, "dot __matmul__", lambda dot: operations.reducing(reading(dot), "dot")),
     Hook(_ARRAY, "partition", operation("self")),
     Hook(_ARRAY, "argsort", lambda argsort: operations.along_lines(reading(argsort), "argsort")),
     Hook(_ARRAY, "sort", lambda sort: operations.along_lines(operation("self")(sort), "sort")),
@@ -216,6 +217,13 @@ FILTERS = [
     Hook("cupy.fft._fft", lines.FFTS, operations.along_lines),
     Hook("cupyx.scipy.fft._fft", lines.FFTS, operations.along_lines),
     Hook("cupyx.scipy.fft._realtransforms", lines.REAL_TRANSFORMS, operations.along_lines),
+    Hook(_ARRAY, reductions.METHODS, operations.reducing),
+    Hook("cupy._math.sumprod", "nansum prod sum", operations.reducing),
+    Hook("cupy._statistics.order", "amax amin nanmax nanmin ptp", operations.reducing),
+    Hook("cupy._statistics.meanvar", reductions.MOMENTS, operations.reducing),
+    Hook("cupy.linalg._product", "dot inner tensordot vdot", operations.reducing),
+    Hook("cupy.linalg._einsum", "einsum", operations.reducing),
+    Hook("cupy.linalg._norms", "norm", operations.reducing),
 ]
 
 # Draws that overlap would repeat each other's numbers. `generators.LOCK` covers `RandomState`.

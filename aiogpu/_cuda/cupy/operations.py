@@ -23,7 +23,7 @@ from aiogpu._cuda.cupy.signatures import argument, parameters_of
 from aiogpu._cuda.cupy.states import find, is_outside, is_the_users_call, running
 from aiogpu._cuda.memory.allocator import Allocation
 from aiogpu._patches import Function, Wrapper
-from aiogpu._runtime import filters, lines, watchers
+from aiogpu._runtime import filters, lines, reductions, watchers
 from aiogpu._runtime.addresses import export
 from aiogpu._runtime.blocks import Use
 from aiogpu._runtime.current import current
@@ -141,6 +141,19 @@ def along_lines(original: Function, name: str = "") -> Function:
     return call
 
 
+def reducing(original: Function, name: str = "") -> Function:
+    """For a sum or a product, whose kernels have hooks of their own."""
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        if watchers.exist and is_the_users_call():
+            return reductions.tell(
+                name or original.__name__, args, kwargs, original(*args, **kwargs)
+            )
+        return original(*args, **kwargs)
+
+    return call
+
+
 def overwriting(original: Function) -> Function:
     """`fill` and `copyto` read nothing of their first argument, unless they have a mask."""
     partly = operation(next(iter(parameters_of(original))))(original)
@@ -215,7 +228,7 @@ def concatenation(original: Function) -> Function:
 
 def matrix_product(original: Function) -> Function:
     """`cupy.matmul` keeps its compiled function. Other gufuncs run the user's code."""
-    product = reading(original)
+    product = reducing(reading(original), "matmul")
     return lambda self, *args, **kwargs: (product if self is cupy.matmul else original)(
         self, *args, **kwargs
     )

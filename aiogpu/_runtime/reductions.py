@@ -1,0 +1,26 @@
+"""Functions that reduce an array. Of a field, they give this rank's result and not the grid's."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+METHODS = "max mean min prod ptp std sum var"
+MOMENTS = "average mean median nanmean nanstd nanvar std var"
+PRODUCTS = "dot einsum inner matmul norm tensordot vdot"
+NAMES = frozenset(f"{METHODS} {MOMENTS} {PRODUCTS} amax amin nanmax nanmin nansum".split())
+
+listener: Callable[[Any, list[int], Any], None] = lambda *_: None  # noqa: E731
+"""Takes an input, its axes that are gone, and the result. `halo` replaces it."""
+
+
+def tell(name: str, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> Any:
+    """Of a call that has been queued. A product counts only if it gives one number."""
+    if name in PRODUCTS.split():
+        for array in args if getattr(result, "ndim", None) == 0 else ():
+            listener(array, [], result)
+    elif args:
+        axis = args[1] if len(args) > 1 else kwargs.get("axis")
+        if axis != ():
+            listener(args[0], [] if axis is None else np.ravel(axis).tolist(), result)
+    return result

@@ -1,0 +1,52 @@
+"""Tells whether a reduction runs along an axis of a grid that may be split."""
+
+import math
+import weakref
+from typing import Any
+
+from aiogpu._startup import runtime
+from aiogpu.halo._halos import halo_of, inside, view_of
+from aiogpu.halo._layers import Layers
+from aiogpu.halo._planes import Temporary
+from aiogpu.halo._refusals import users_line
+from aiogpu.halo._shares import Share
+
+grids: weakref.WeakKeyDictionary[object, tuple[Layers, frozenset[int]]]
+grids = weakref.WeakKeyDictionary()
+"""Each live one's layers, and the axes that some number of ranks would split."""
+
+
+def hear(array: Any, axes: list[int], result: Any) -> None:
+    """No `axes` stands for all."""
+    if not (runtime().backend.has_a_shape(array) and array.ndim):
+        return
+    layers, spanned = _spanned_by(array)
+    if layers is None:
+        return
+    if 0 < len(axes) < array.ndim:
+        # Only then are its axes the grid's. Those of `f[0]` may happen to be as long.
+        if not (array.ndim == len(spanned) and layers.spans_the_cells(array.shape)):
+            return
+        spanned = {axis % array.ndim for axis in axes}
+    # On one rank, grids that differ only in `parts=` share their layers.
+    splittable = [split for theirs, split in list(grids.values()) if theirs is layers]
+    if splittable and spanned.intersection(*splittable):
+        Share(layers, users_line()).give(result)
+
+
+def _spanned_by(array: Any) -> tuple[Layers | None, set[int]]:
+    """Its grid, and the axes along which it holds all of this rank's cells."""
+    block, view = view_of(array)
+    halo = halo_of(block)
+    if halo and type(halo.planes) is not Temporary:
+        layers, reads = (
+            halo.planes.layers,
+            halo.planes.of_array(inside(block, view), False, None, ()),
+        )
+        spanned = layers.spanned_by(reads[0].box) if reads else set()
+        return layers, {n for n in spanned if len(reads[0].box[n]) > 1}
+    if share := block.share:
+        cells = share.layers.part.cells
+        if array.size >= math.prod(map(len, cells)):
+            return share.layers, set(range(len(cells)))
+    return None, set()

@@ -1,0 +1,158 @@
+"""A reduction of one rank's cells must not reach a field."""
+
+import contextlib
+import gc
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+
+import aiogpu
+from aiogpu import lang, mpi, xp
+from aiogpu.halo import Grid
+from tests.halo.programs import whole_of
+
+HOST = np.random.default_rng(0).random((18, 18)) + 1
+
+REDUCTIONS = [
+    lambda xp, u: u.mean(),
+    lambda xp, u: u.std(),
+    lambda xp, u: xp.max(abs(u - 3) * 2),
+    lambda xp, u: xp.sqrt((u * u).sum() / 7),
+    lambda xp, u: xp.min(u, axis=(0, 1), keepdims=True),
+    lambda xp, u: u.astype("float32").max().copy(),
+    lambda xp, u: xp.where(u > 1.5, u, 0).sum(),
+    lambda xp, u: xp.nansum(u.copy()),
+    lambda xp, u: xp.full((), u.sum()),
+    lambda xp, u: xp.vdot(u, u),
+    lambda xp, u: u.ravel() @ u.ravel(),
+    lambda xp, u: xp.matmul(u.ravel(), u.flatten()),
+    lambda xp, u: xp.einsum("ij,ij", u, u),
+    lambda xp, u: xp.linalg.norm(u),
+    lambda xp, u: xp.median(u),
+    lambda xp, u: u.mean(0),
+    lambda xp, u: xp.sum(2 * u, axis=-1)[:, None],
+    lambda xp, u: u[:, 0].mean(),
+]
+
+
+@aiogpu.kernel
+def scale(new, old, factor):
+    i, j = lang.index()
+    new[i, j] = old[i, j] * factor[()]
+
+
+@contextlib.contextmanager
+def refused():
+    with pytest.raises(ValueError, match="a reduction of this rank's cells alone") as caught:
+        yield caught
+
+
+def fresh(shape=HOST.shape, **options):
+    gc.collect()  # on one rank, an earlier grid that keeps an axis whole would excuse this one
+    return Grid(shape, **options)
+
+
+async def check_reductions_that_reach_a_field():
+    grid = fresh()
+    new, old = grid.zeros(), await grid.scatter(HOST)
+    for reduce in REDUCTIONS:
+
+        def work(box, new, old, reduce=reduce):
+            new[box] = old[box] - reduce(xp, old[box])
+
+        with refused():
+            await grid.step(work, new, old)
+        with refused():
+            old[grid.owned] -= reduce(xp, old[grid.owned])
+    assert_allclose(await whole_of(grid, old), HOST)
+    assert not (await whole_of(grid, new)).any()
+
+
+async def check_the_same_on_a_grid_that_is_kept_whole():
+    if mpi.size() == 1:
+        grid = fresh(parts=1)
+        for reduce in REDUCTIONS:
+            u = await grid.scatter(HOST)
+            u[grid.owned] -= reduce(xp, u[grid.owned])
+            assert_allclose(await whole_of(grid, u), HOST - reduce(np, HOST), rtol=1e-6)
+
+
+async def check_other_ways_to_a_field():
+    grid = fresh()
+    u, new = await grid.scatter(HOST), grid.zeros()
+    top = await aiogpu.launch(xp.max, grid.interior(u))
+    await grid.step(scale, new, u, await mpi.allreduce(top, "max"))
+    with refused() as caught:
+        await grid.step(scale, new, u, top)
+    assert "aiogpu.launch(xp.max" in str(caught.value)
+    with refused():
+        scale(new, u, 1 / top, ndrange=grid.owned)
+    for take in (grid.update, grid.gather, grid.sum):
+        with refused():
+            await take(u / top)
+    i, j = grid.indices()
+    bump = xp.exp(-(i**2 + j**2) / 50)
+    with refused():
+        grid.interior(u)[...] = bump / bump.sum()
+    line = fresh(18)
+    v = await line.scatter(HOST[0])
+    with refused():
+        v[line.owned] /= (v[line.owned] ** 2).sum()
+
+
+async def check_results_of_all_ranks():
+    grid = fresh()
+    u = await grid.scatter(HOST)
+    own = grid.interior(u)
+    own -= await mpi.allreduce(own.sum()) / HOST.size
+    own += sum(await mpi.allgather(own.sum()))
+    top = own.max()
+    top[...] = await mpi.allreduce(top, "max")
+    own /= top
+    least = own.min()
+    await aiogpu.upload(np.array(await grid.min(u)), out=least)
+    own -= least
+    expected = (HOST - HOST.mean()) / (HOST - HOST.mean()).max()
+    assert_allclose(await whole_of(grid, u), expected - expected.min(), atol=1e-9)
+
+
+async def check_a_result_that_another_library_may_have_changed():
+    grid = fresh()
+    u = await grid.scatter(HOST)
+    nothing = (0 * u[grid.owned]).sum()
+    nothing.__dlpack__()
+    u[grid.owned] += nothing
+    assert_allclose(await whole_of(grid, u), HOST)
+
+
+async def check_local_results_that_stay_out_of_fields():
+    grid = fresh()
+    u = await grid.scatter(HOST)
+    own = grid.interior(u)
+    is_top = u == own.max()
+    is_top &= u > 0
+    found = await aiogpu.download(own[grid.interior(is_top)])
+    assert max(await mpi.allgather(found[0])) == HOST.max()
+
+
+async def check_reductions_that_no_cut_changes():
+    grid = fresh(parts=(None, 1))
+    u = await grid.scatter(HOST)
+    own = grid.interior(u)
+    own -= (2 * own).mean(axis=1, keepdims=True)
+    table = xp.asarray(HOST)  # on one rank, it has the shape of the cells
+    own += table.max()
+    expected = HOST - 2 * HOST.mean(axis=1, keepdims=True) + HOST.max()
+    assert_allclose(await whole_of(grid, u), expected)
+
+
+async def check_sums_over_components_that_are_as_many_as_the_cells():
+    for size in (7, 9):
+        grid = fresh((size * mpi.size(), size))
+        f, rho, own = grid.zeros(components=9) + 1, grid.zeros(), grid.owned
+        rho[...] = f.sum(axis=-1)
+        rho[own] += xp.stack([f[own][..., q] for q in range(9)]).sum(axis=0)
+        rho[1] += 0 * (2 * f[1]).sum(axis=-1)
+        rho[1, own[1]] += 0 * f[1, own[1]].sum(axis=-1)
+        assert await grid.min(rho) == await grid.max(rho) == 18
