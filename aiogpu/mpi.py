@@ -19,6 +19,9 @@ from aiogpu._mpi.meetings import Meeting, team_of
 from aiogpu._mpi.reductions import Reduction
 from aiogpu._mpi.values import Sharing
 from aiogpu._mpi.world import MPI, communicator, needed
+from aiogpu._runtime import watchers
+from aiogpu._runtime.footprints import uses_of_arrays
+from aiogpu._startup import runtime
 
 __all__ = ["allgather", "allreduce", "barrier", "broadcast", "rank", "recv", "send", "size"]
 
@@ -62,6 +65,7 @@ def send(
         await asyncio.gather(mpi.send(top, right), mpi.recv(halo, left))
     """
     _check_array("send", array)
+    _hand_over(array)
     if dest is None:
         return _finish(aiogpu.synchronize())
     comm = needed(comm)
@@ -124,6 +128,7 @@ def allgather(value: Any, *, comm: Any = None) -> Coroutine[Any, Any, list[Any]]
 
         particles = xp.concatenate(await mpi.allgather(mine))
     """
+    _hand_over(value)
     return Sharing(team_of(comm), "allgather()", value, None).values()
 
 
@@ -149,6 +154,12 @@ async def _nothing(out: Any, item: np.dtype[Any]) -> Any:
 async def _only(sharing: Sharing) -> Any:
     (value,) = await sharing.values()
     return value
+
+
+def _hand_over(value: Any) -> None:
+    """Ranks that trade their parts of a scan or a sum can put the whole together themselves."""
+    if watchers.exist and runtime().backend.has_a_shape(value):
+        watchers.vouch_for(uses_of_arrays(runtime().backend, [value], True))
 
 
 def _check_array(call: str, array: Any) -> None:

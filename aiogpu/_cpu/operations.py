@@ -93,22 +93,27 @@ class Operation:
             return watchers.offer(watchers.heir(uses)(made))
         if not watchers.exist:
             return self._compute(state, call, uses, written, launch, compute)
-        if traits.name in lines.NAMES:
-            lines.tell(traits.name, args, kwargs)
-        if traits.name in filters.NAMES and (trim := filters.heir(self.function, args, kwargs)):
+        name, is_of_a_grid = traits.name, any(b.watcher or b.share for b, _, _ in uses)
+
+        def queue() -> Any:
+            if name in stencils.NAMES and watchers.among(use[0] for use in uses):
+                finish = stencils.heir(name, args, kwargs, uses)
+                return finish(self._compute(state, call, uses, written, None, compute))
+            heir = watchers.heir(uses)
+            if is_of_a_grid and (name in lines.NAMES or name in reductions.NAMES):
+                return heir(self._compute(state, call, uses, written, None, compute))
+            return heir(self._compute(state, call, uses, written, launch, lambda: heir(compute())))
+
+        if name in lines.NAMES:
+            return lines.call(name, args, kwargs, queue)
+        if name in reductions.NAMES and is_of_a_grid:
+            return reductions.tell(name, args, kwargs, queue())
+        if name in filters.NAMES and (trim := filters.heir(self.function, args, kwargs)):
             heir = watchers.heir(uses)
             return trim(heir(self._compute(state, call, uses, written, None, compute)))
-        if traits.name in reductions.NAMES and any(b.watcher or b.share for b, _, _ in uses):
-            result = watchers.heir(uses)(self._compute(state, call, uses, written, None, compute))
-            return reductions.tell(traits.name, args, kwargs, result)
-        if watchers.among(use[0] for use in uses):
-            if traits.name in stencils.NAMES:
-                finish = stencils.heir(traits.name, args, kwargs, uses)
-                return finish(self._compute(state, call, uses, written, None, compute))
-            if traits.name == "roll" or (traits.scipys and _reads_neighbours(self.function)):
-                watchers.tell(uses, watchers.UNBOUNDED)
-        heir = watchers.heir(uses)
-        return heir(self._compute(state, call, uses, written, launch, lambda: heir(compute())))
+        if name == "roll" or (traits.scipys and _reads_neighbours(self.function)):
+            watchers.tell(uses, watchers.UNBOUNDED)
+        return queue()
 
     def _compute(
         self,

@@ -1,9 +1,11 @@
 """Functions that work along whole lines of an array, which a step must not split among ranks."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
+from aiogpu._runtime import reductions
 from aiogpu._runtime.observers import KERNEL_OBSERVER
 
 SCANS = "cumprod cumsum nancumprod nancumsum"
@@ -13,11 +15,18 @@ REAL_TRANSFORMS = "dct dctn dst dstn idct idctn idst idstn"
 NAMES = frozenset(f"{SCANS} {SORTS} {FFTS} {REAL_TRANSFORMS} gradient".split())
 
 
-def tell(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-    """Of a call. This raises if the step that makes it refuses it."""
+def call(name: str, args: tuple[Any, ...], kwargs: dict[str, Any], make: Callable[[], Any]) -> Any:
+    """Make a call, unless its step refuses it. Elsewhere, its result counts as a reduction."""
+    if not (len(args) and getattr(args[0], "ndim", 0)):
+        return make()
     step: Any = KERNEL_OBSERVER.get()
-    if step is not None and step.is_first and len(args) and getattr(args[0], "ndim", 0):
+    if step is not None and step.is_first:
         step.working_along(name, args[0], _axes(name, args, kwargs), name == "gradient")
+    result = make()
+    # Integers may be places in a list of particles, which each rank orders as it likes.
+    if name != "gradient" and hasattr(result, "dtype") and result.dtype.kind in "fc":
+        reductions.listener(args[0], _axes(name, args, kwargs), result)
+    return result
 
 
 def _axes(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> set[int]:

@@ -1,6 +1,6 @@
 """Functions that reduce an array. Of a field, they give this rank's result and not the grid's."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 import numpy as np
@@ -10,17 +10,17 @@ MOMENTS = "average mean median nanmean nanstd nanvar std var"
 PRODUCTS = "dot einsum inner matmul norm tensordot vdot"
 NAMES = frozenset(f"{METHODS} {MOMENTS} {PRODUCTS} amax amin nanmax nanmin nansum".split())
 
-listener: Callable[[Any, list[int], Any], None] = lambda *_: None  # noqa: E731
-"""Takes an input, its axes that are gone, and the result. `halo` replaces it."""
+listener: Callable[[Any, Collection[int] | None, Any], None] = lambda *_: None  # noqa: E731
+"""Takes an input, the axes that are combined (None for all), and the result. `halo` replaces it."""
 
 
 def tell(name: str, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> Any:
     """Of a call that has been queued. A product counts only if it gives one number."""
     if name in PRODUCTS.split():
         for array in args if getattr(result, "ndim", None) == 0 else ():
-            listener(array, [], result)
+            listener(array, None, result)
     elif args:
-        axis = args[1] if len(args) > 1 else kwargs.get("axis")
-        if axis != ():
-            listener(args[0], [] if axis is None else np.ravel(axis).tolist(), result)
+        axis: Any = args[1] if len(args) > 1 else kwargs.get("axis")
+        is_of_all = axis is None or np.size(axis) == getattr(args[0], "ndim", 0)
+        listener(args[0], None if is_of_all else np.ravel(axis).tolist(), result)
     return result

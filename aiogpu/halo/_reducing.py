@@ -2,6 +2,7 @@
 
 import math
 import weakref
+from collections.abc import Collection
 from typing import Any
 
 from aiogpu._startup import runtime
@@ -16,16 +17,14 @@ grids = weakref.WeakKeyDictionary()
 """Each live one's layers, and the axes that some number of ranks would split."""
 
 
-def hear(array: Any, axes: list[int], result: Any) -> None:
-    """No `axes` stands for all."""
+def hear(array: Any, axes: Collection[int] | None, result: Any) -> None:
     if not (runtime().backend.has_a_shape(array) and array.ndim):
         return
     layers, spanned = _spanned_by(array)
     if layers is None:
         return
-    if 0 < len(axes) < array.ndim:
-        # Only then are its axes the grid's. Those of `f[0]` may happen to be as long.
-        if not (array.ndim == len(spanned) and layers.spans_the_cells(array.shape)):
+    if axes is not None:
+        if not (array.ndim == len(spanned) and _has_the_grids_axes(layers, array)):
             return
         spanned = {axis % array.ndim for axis in axes}
     # On one rank, grids that differ only in `parts=` share their layers.
@@ -34,15 +33,22 @@ def hear(array: Any, axes: list[int], result: Any) -> None:
         Share(layers, users_line()).give(result)
 
 
+def _has_the_grids_axes(layers: Layers, array: Any) -> bool:
+    """A table of particles has not, nor has a transposed view."""
+    if not layers.spans_the_cells(array.shape):
+        return False
+    strides = [abs(step) for step, size in zip(array.strides, array.shape, strict=True) if size > 1]
+    fits = all(size <= most + 1 for size, most in zip(array.shape, layers.shape, strict=True))
+    return fits and strides == sorted(strides, reverse=True)
+
+
 def _spanned_by(array: Any) -> tuple[Layers | None, set[int]]:
     """Its grid, and the axes along which it holds all of this rank's cells."""
     block, view = view_of(array)
     halo = halo_of(block)
     if halo and type(halo.planes) is not Temporary:
-        layers, reads = (
-            halo.planes.layers,
-            halo.planes.of_array(inside(block, view), False, None, ()),
-        )
+        layers = halo.planes.layers
+        reads = halo.planes.of_array(inside(block, view), False, None, ())
         spanned = layers.spanned_by(reads[0].box) if reads else set()
         return layers, {n for n in spanned if len(reads[0].box[n]) > 1}
     if share := block.share:

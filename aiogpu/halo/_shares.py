@@ -82,7 +82,7 @@ def _is_a_field(block: Block) -> bool:
 
 
 _OF_ONE_RANK = (
-    "a field gets values from a reduction of this rank's cells alone, at\n{}\n"
-    "For all ranks, use `await grid.sum(field)`, `max` or `min`, or pass the result through "
-    "`await mpi.allreduce()`. Or keep the axis whole with a 1 in parts=. The field is used at"
+    "a field gets values from a reduction or a transform of this rank's cells alone. Use `await "
+    "grid.sum(field)`, `max` or `min`, pass the result through `await mpi.allreduce()`, or keep "
+    "the axis whole with a 1 in parts=. It is computed at\n{}\nand used at"
 )

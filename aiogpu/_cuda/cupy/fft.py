@@ -149,8 +149,9 @@ def _uses(plan: Any, a: Any, out: Any) -> list[Use]:
     if (stream := running_stream()) is not None and stream.captured:
         stream.hold(plan)  # the cache may drop it
     uses: list[Use] = []
-    add_uses(uses, (a,), out.dtype.kind != "c")  # a transform to real numbers spoils its input
-    add_uses(uses, (out,), True)
+    add_uses(uses, (a,), False)
+    # A transform to real numbers spoils its input.
+    add_uses(uses, (out,) if out.dtype.kind == "c" else (a, out), True)
     if callbacks := cupy.fft.config.get_current_callback_manager():
         add_uses(uses, (callbacks.cb_load_data, callbacks.cb_store_data), True)
     return uses

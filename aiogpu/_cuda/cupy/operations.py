@@ -1,5 +1,6 @@
 """Wrappers that tell the tracker what a way into CuPy's compiled code reads and writes."""
 
+import functools
 import sys
 from collections.abc import Sequence
 from contextvars import ContextVar
@@ -135,7 +136,8 @@ def along_lines(original: Function, name: str = "") -> Function:
 
     def call(*args: Any, **kwargs: Any) -> Any:
         if watchers.exist and is_the_users_call():
-            lines.tell(name or original.__name__, args, kwargs)
+            make = functools.partial(original, *args, **kwargs)
+            return lines.call(name or original.__name__, args, kwargs, make)
         return original(*args, **kwargs)
 
     return call

@@ -34,6 +34,13 @@ REDUCTIONS = [
     lambda xp, u: xp.sum(2 * u, axis=-1)[:, None],
     lambda xp, u: u[:, 0].mean(),
 ]
+ALONG_LINES = [
+    lambda xp, u: xp.cumsum(u * 9.81, axis=0),
+    lambda xp, u: u.cumprod(1),
+    lambda xp, u: xp.sort(u),
+    lambda xp, u: xp.fft.ifft2(xp.fft.fft2(u) / 3).real,
+    lambda xp, u: xp.fft.irfft(xp.fft.rfft(u, axis=0), len(u), axis=0),
+]
 
 
 @aiogpu.kernel
@@ -44,7 +51,7 @@ def scale(new, old, factor):
 
 @contextlib.contextmanager
 def refused():
-    with pytest.raises(ValueError, match="a reduction of this rank's cells alone") as caught:
+    with pytest.raises(ValueError, match="of this rank's cells alone") as caught:
         yield caught
 
 
@@ -72,10 +79,41 @@ async def check_reductions_that_reach_a_field():
 async def check_the_same_on_a_grid_that_is_kept_whole():
     if mpi.size() == 1:
         grid = fresh(parts=1)
-        for reduce in REDUCTIONS:
+        for reduce in REDUCTIONS + ALONG_LINES:
             u = await grid.scatter(HOST)
             u[grid.owned] -= reduce(xp, u[grid.owned])
-            assert_allclose(await whole_of(grid, u), HOST - reduce(np, HOST), rtol=1e-6)
+            assert_allclose(await whole_of(grid, u), HOST - reduce(np, HOST), atol=1e-6)
+
+
+async def check_scans_and_transforms_outside_a_step():
+    grid = fresh()
+    new, old = grid.zeros(), await grid.scatter(HOST)
+    for along in ALONG_LINES:
+        with refused():
+            grid.interior(new)[...] = along(xp, grid.interior(old))
+
+
+async def check_a_scan_that_the_ranks_put_together():
+    grid = fresh(parts=(None, 1))
+    own = grid.interior(u := await grid.scatter(HOST))
+    ours = own.cumsum(0)
+    own[...] = ours + sum((await mpi.allgather(ours[-1]))[: grid.coords[0]])
+    assert_allclose(await whole_of(grid, u), HOST.cumsum(0))
+    ours, before = own.cumsum(0), xp.zeros(own.shape[1])
+    await mpi.recv(before, grid.neighbour(0, 0))
+    ours += before
+    await mpi.send(ours[-1], grid.neighbour(0, 1))
+    own[...] = ours
+    assert_allclose(await whole_of(grid, u), HOST.cumsum(0).cumsum(0))
+
+
+async def check_particles_that_go_through_a_field():
+    grid = fresh((4 * mpi.size(), 4), parts=(mpi.size(), None))
+    u, rho = grid.zeros() + 1, grid.zeros()
+    i, j = xp.ones((2, 30, 4), int)
+    charges = (u[i, j] / 4).sum(axis=1)
+    rho[1, 1] = charges[charges.argsort()][0]
+    assert await grid.sum(rho) == mpi.size()
 
 
 async def check_other_ways_to_a_field():
@@ -99,6 +137,8 @@ async def check_other_ways_to_a_field():
     v = await line.scatter(HOST[0])
     with refused():
         v[line.owned] /= (v[line.owned] ** 2).sum()
+    with refused():
+        v[line.owned] = (2 * v[line.owned]).cumsum()
 
 
 async def check_results_of_all_ranks():
@@ -141,6 +181,7 @@ async def check_reductions_that_no_cut_changes():
     u = await grid.scatter(HOST)
     own = grid.interior(u)
     own -= (2 * own).mean(axis=1, keepdims=True)
+    own += own.T.sum(axis=0)[:, None] - own.sum(axis=1)[:, None]
     table = xp.asarray(HOST)  # on one rank, it has the shape of the cells
     own += table.max()
     expected = HOST - 2 * HOST.mean(axis=1, keepdims=True) + HOST.max()
