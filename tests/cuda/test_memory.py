@@ -51,9 +51,10 @@ async def test_dropped_while_another_task_reads_it(xp, dropper):
 @only_cuda
 async def test_dropped_by_a_thread_that_outlives_its_cancelled_task(xp):
     box, copy = [await old_array(SIZE)], await old_array(SIZE)
-    go, queued = threading.Event(), threading.Event()
+    began, go, queued = threading.Event(), threading.Event(), threading.Event()
 
     def late():
+        began.set()
         go.wait()
         xp.add(box.pop(), 1.0, copy)
         queued.set()
@@ -63,7 +64,7 @@ async def test_dropped_by_a_thread_that_outlives_its_cancelled_task(xp):
         await aiogpu.to_thread(late)
 
     task = asyncio.create_task(caller())
-    await asyncio.sleep(SLOW / 3)
+    await asyncio.to_thread(began.wait)  # a cancel drops a call that has not begun
     task.cancel()
     await turns()
     go.set()
