@@ -55,17 +55,20 @@ class Halo(NamedTuple):
 
     def heir(self, uses: Sequence[Use]) -> Callable[[Any], Any]:
         layers, stale, share = self.planes.layers, [], among(uses)
+        # `2 * f[0]` is no field, even if its components happen to give it the shape of one.
+        has_all_cells, has_a_part = share is not None, False
         for block, region, write in uses:
             halo = halo_of(block)
             if halo and not write and halo.planes.layers is layers:
                 for effect in halo.planes.of_array(inside(block, region), False, None, ()):
                     if halo.state & effect.carries and halo.state > UNKNOWN:
                         stale.append((halo, effect))
-                    if effect.has_all_cells and not share:
-                        share = Share(layers)
-        # `2 * f[0]` is no field, even if its components happen to give it the shape of one.
-        may_be_a_field = share or all(write or not region for _, region, write in uses)
-        return functools.partial(_inherit, layers, stale, share, bool(may_be_a_field))
+                    has_all_cells |= effect.has_all_cells
+                    has_a_part = type(halo.planes) is not Temporary
+        step: Any = KERNEL_OBSERVER.get()
+        if has_all_cells and not share and (step is None or step.is_first):
+            share = Share(layers)
+        return functools.partial(_inherit, layers, stale, share, has_all_cells or not has_a_part)
 
 
 def put(block: Any, state: int) -> None:
@@ -137,7 +140,7 @@ class Listener:
     layers: Layers | None = None
     frame: Ranges | None = None
     is_first = False
-    """Whether it is a task's first step, which alone pays for the checks of far reads."""
+    """Whether it is a task's first step, which alone pays for the checks of far reads and sums."""
 
     def hear(self, uses: Sequence[Use], reach: Reach) -> None:
         self.apply("", self._of_arrays(uses, reach))
