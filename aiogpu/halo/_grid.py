@@ -100,7 +100,7 @@ class Grid:
             if axis.divisible and asked[n] != 1 and axis.size >= 2 * max(axis.width, 1)
         )
         self._stepper = Stepper(self._layers, team, splittable)
-        _reducing.grids[self] = self._layers, splittable
+        _reducing.add(self, self._layers, splittable)
         watchers.add_adopter(self, functools.partial(_halos.adopt, self._layers))
 
     def __repr__(self) -> str:

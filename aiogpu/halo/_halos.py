@@ -24,7 +24,7 @@ from aiogpu.halo._levels import Level, refuse_misaligned
 from aiogpu.halo._partition import Ranges
 from aiogpu.halo._planes import Effect, Planes, Temporary, planes_of, temporary_of
 from aiogpu.halo._refusals import LIBRARIES, refusal
-from aiogpu.halo._shares import Share, among
+from aiogpu.halo._shares import Share, among, block_of
 
 Touch: TypeAlias = tuple[Any, Effect]
 """A block whose watcher is a `Halo`, and what an operation does to it."""
@@ -105,7 +105,7 @@ def meet(layers: Layers, array: Any, is_staggered: bool) -> None:
 
 
 def is_watched(array: Any) -> bool:
-    return runtime().backend.describe((array,))[2][0].watcher is not None
+    return block_of(array).watcher is not None
 
 
 def flags_of(field: Field) -> int:

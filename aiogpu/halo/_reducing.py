@@ -12,9 +12,12 @@ from aiogpu.halo._planes import Temporary
 from aiogpu.halo._refusals import users_line
 from aiogpu.halo._shares import Share
 
-grids: weakref.WeakKeyDictionary[object, tuple[Layers, frozenset[int]]]
-grids = weakref.WeakKeyDictionary()
-"""Each live one's layers, and the axes that some number of ranks would split."""
+_grids: dict[int, tuple[Layers, frozenset[int]]] = {}  # the live ones
+
+
+def add(grid: object, layers: Layers, splittable: frozenset[int]) -> None:
+    _grids[id(grid)] = layers, splittable
+    weakref.finalize(grid, _grids.pop, id(grid))
 
 
 def hear(array: Any, axes: Collection[int] | None, result: Any) -> None:
@@ -28,7 +31,7 @@ def hear(array: Any, axes: Collection[int] | None, result: Any) -> None:
             return
         spanned = {axis % array.ndim for axis in axes}
     # On one rank, grids that differ only in `parts=` share their layers.
-    splittable = [split for theirs, split in list(grids.values()) if theirs is layers]
+    splittable = [split for theirs, split in list(_grids.values()) if theirs is layers]
     if splittable and spanned.intersection(*splittable):
         Share(layers, users_line()).give(result)
 

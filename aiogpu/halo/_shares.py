@@ -17,7 +17,7 @@ class Share(NamedTuple):
 
     layers: Layers
     reduction: str = ""
-    """The user's line, if it has been reduced along an axis that may be split."""
+    """The user's line, if it has been reduced or transformed along an axis that may be split."""
 
     def hear(self, uses: Sequence[Use]) -> None:
         if (share := among(uses)) and share.reduction:

@@ -200,7 +200,7 @@ READERS = [
     Hook("cupyx.linalg.sparse._solve", "lschol", reading),
 ]
 
-# A grid has to know how far these reach.
+# A grid has to know how far these reach, and along which axes.
 FILTERS = [
     Hook("cupyx.scipy.ndimage._filters", filters.LINEAR_AND_RANK, operations.filtering),
     Hook("cupyx.scipy.ndimage._morphology", filters.MORPHOLOGY, operations.filtering),
