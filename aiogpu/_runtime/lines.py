@@ -17,14 +17,14 @@ NAMES = frozenset(f"{SCANS} {SORTS} {FFTS} {REAL_TRANSFORMS} gradient".split())
 
 def call(name: str, args: tuple[Any, ...], kwargs: dict[str, Any], make: Callable[[], Any]) -> Any:
     """Make a call, unless its step refuses it. Elsewhere, its result counts as a reduction."""
-    if not (len(args) and getattr(args[0], "ndim", 0)):
+    if not (len(args) and reductions.ndim_of(args[0])):
         return make()
     step: Any = KERNEL_OBSERVER.get()
     if step is not None and step.is_first:
         step.working_along(name, args[0], _axes(name, args, kwargs), name == "gradient")
     result = make()
     # Integers may be places in a list of particles, which each rank orders as it likes.
-    if name != "gradient" and hasattr(result, "dtype") and result.dtype.kind in "fc":
+    if name != "gradient" and reductions.ndim_of(result) and result.dtype.kind in "fc":
         reductions.listener(args[0], _axes(name, args, kwargs), result)
     return result
 

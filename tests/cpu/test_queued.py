@@ -105,7 +105,11 @@ async def test_a_broadcast_array_gives_the_same_layout_at_once_and_queued(xp, pa
             assert evaluate(expression, arrays).strides == at_once.strides, expression
 
 
-async def test_a_shape_that_depends_on_values_is_waited_for_when_it_is_asked():
+@pytest.mark.parametrize("has_a_grid", [False, True])
+async def test_a_shape_that_depends_on_values_is_waited_for_when_it_is_asked(
+    monkeypatch, has_a_grid
+):
+    monkeypatch.setattr("aiogpu._runtime.watchers.exist", has_a_grid)
     hosts = operands()
     arrays = on_device(hosts)
     for expression in each(SHAPED_LATER):
