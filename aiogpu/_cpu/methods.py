@@ -210,7 +210,7 @@ class Methods:
         state, block = current.state or current.find(), self._block
         # The first export changes the addresses by which the block's regions are known.
         uses = uses_of([self], True) if block.exported else [(block, None, True)]
-        view = jobs.wait_for(state, watchers.exposed(uses), lambda: block.export(self._data))
+        view = jobs.wait_for(state, watchers.partly(uses), lambda: block.export(self._data))
         state.expose(uses_of([self], True))
         return view.__dlpack__(**kwargs)
 

@@ -93,20 +93,21 @@ class Operation:
             return watchers.offer(watchers.heir(uses)(made))
         if not watchers.exist:
             return self._compute(state, call, uses, written, launch, compute)
-        name, is_of_a_grid = traits.name, any(b.watcher or b.share for b, _, _ in uses)
+        name = traits.name
+        is_along_axes = name in lines.NAMES or name in reductions.NAMES
+        if is_of_a_grid := is_along_axes and any(b.watcher or b.share for b, _, _ in uses):
+            launch = None  # the grid has to mark the result now
 
         def queue() -> Any:
             if name in stencils.NAMES and watchers.among(use[0] for use in uses):
                 finish = stencils.heir(name, args, kwargs, uses)
                 return finish(self._compute(state, call, uses, written, None, compute))
             heir = watchers.heir(uses)
-            if is_of_a_grid and (name in lines.NAMES or name in reductions.NAMES):
-                return heir(self._compute(state, call, uses, written, None, compute))
             return heir(self._compute(state, call, uses, written, launch, lambda: heir(compute())))
 
         if name in lines.NAMES:
             return lines.call(name, args, kwargs, queue)
-        if name in reductions.NAMES and is_of_a_grid:
+        if is_of_a_grid:
             return reductions.tell(name, args, kwargs, queue())
         if name in filters.NAMES and (trim := filters.heir(self.function, args, kwargs)):
             heir = watchers.heir(uses)

@@ -142,7 +142,8 @@ class State(Placement):
     def expose(self, uses: Sequence[Use]) -> Stream:
         """Order memory that code beyond our sight may use at any time until the step ends."""
         if watchers.exist:
-            uses = watchers.exposed(uses)
+            watchers.vouch_for(uses)  # MPI may well put all ranks' sum there
+            uses = watchers.partly(uses)
         stream = self.begin(uses if self.depth else ())
         try:
             if self.depth == 1:

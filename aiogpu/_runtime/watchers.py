@@ -58,17 +58,11 @@ def tell_shares(uses: Sequence[Use]) -> None:
             return block.share.hear(uses)
 
 
-def exposed(uses: Sequence[Use]) -> list[Use]:
-    """For memory that another library gets. MPI may well put all ranks' sum there."""
-    vouch_for(uses)
-    return partly(uses)
-
-
 def vouch_for(uses: Sequence[Use]) -> None:
     """What these write no longer counts as one rank's reduction."""
     for block, _, _ in uses:
         if block.share is not None:
-            block.share.overwrite(uses)
+            return block.share.overwrite(uses)
 
 
 def partly(uses: Sequence[Use]) -> list[Use]:

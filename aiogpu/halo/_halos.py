@@ -56,7 +56,7 @@ class Halo(NamedTuple):
     def heir(self, uses: Sequence[Use]) -> Callable[[Any], Any]:
         layers, stale, share = self.planes.layers, [], among(uses)
         # `2 * f[0]` is no field, even if its components happen to give it the shape of one.
-        has_all_cells, has_a_part = share is not None, False
+        has_all_cells, reads_a_field = share is not None, False
         for block, region, write in uses:
             halo = halo_of(block)
             if halo and not write and halo.planes.layers is layers:
@@ -64,11 +64,11 @@ class Halo(NamedTuple):
                     if halo.state & effect.carries and halo.state > UNKNOWN:
                         stale.append((halo, effect))
                     has_all_cells |= effect.has_all_cells
-                    has_a_part = type(halo.planes) is not Temporary
+                    reads_a_field = True
         step: Any = KERNEL_OBSERVER.get()
         if has_all_cells and not share and (step is None or step.is_first):
             share = Share(layers)
-        return functools.partial(_inherit, layers, stale, share, has_all_cells or not has_a_part)
+        return functools.partial(_inherit, layers, stale, share, has_all_cells or not reads_a_field)
 
 
 def put(block: Any, state: int) -> None:
@@ -318,7 +318,7 @@ def _inherit(
             if block.watcher is not None or array.nbytes != block.size:
                 continue
             if share:
-                block.share, block.mark = share, None
+                share.put_on(block)
             if may_be_a_field and layers.fits(array.shape):
                 growth = layers.growth(tuple(map(range, array.shape))) if stale else ()
                 _watch(layers, block, view, UNKNOWN | _carried(layers, stale, growth))

@@ -222,7 +222,8 @@ class Temporary(Planes):
             landing.append((growth[n][0] - skipped, growth[n][1] - skipped))
         needs = layers.within(landing)
         ends = layers.within(growth)
-        return [Effect(False, 1, (), needs, carries=ends | layers.as_ghosts(ends), growth=growth)]
+        carries = ends | layers.as_ghosts(ends)
+        return [Effect(False, 1, (), needs, carries=carries, growth=growth, has_all_cells=True)]
 
 
 planes_of = functools.lru_cache(256)(Planes)

@@ -6,11 +6,10 @@ from collections.abc import Collection
 from typing import Any
 
 from aiogpu._startup import runtime
-from aiogpu.halo._halos import halo_of, inside, view_of
+from aiogpu.halo._halos import inside, view_of
 from aiogpu.halo._layers import Layers
-from aiogpu.halo._planes import Temporary
 from aiogpu.halo._refusals import users_line
-from aiogpu.halo._shares import Share
+from aiogpu.halo._shares import Share, is_a_field
 
 _grids: dict[int, tuple[Layers, frozenset[int]]] = {}  # the live ones
 
@@ -48,10 +47,9 @@ def _has_the_grids_axes(layers: Layers, array: Any) -> bool:
 def _spanned_by(array: Any) -> tuple[Layers | None, set[int]]:
     """Its grid, and the axes along which it holds all of this rank's cells."""
     block, view = view_of(array)
-    halo = halo_of(block)
-    if halo and type(halo.planes) is not Temporary:
-        layers = halo.planes.layers
-        reads = halo.planes.of_array(inside(block, view), False, None, ())
+    if is_a_field(block):
+        layers = block.watcher.planes.layers
+        reads = block.watcher.planes.of_array(inside(block, view), False, None, ())
         spanned = layers.spanned_by(reads[0].box) if reads else set()
         return layers, {n for n in spanned if len(reads[0].box[n]) > 1}
     if share := block.share:

@@ -22,10 +22,10 @@ class Share(NamedTuple):
     def hear(self, uses: Sequence[Use]) -> None:
         if (share := among(uses)) and share.reduction:
             for block, region, write in uses:
-                if write and _is_a_field(block) and not _reduction_in(block):
+                if write and is_a_field(block) and not _reduction_in(block):
                     raise share.refusal()
                 if write and region is None:  # a table's other entries may be those of all ranks
-                    block.share, block.mark = share, None
+                    share.put_on(block)
         else:
             self.overwrite(uses)
 
@@ -43,8 +43,11 @@ class Share(NamedTuple):
         backend = runtime().backend
         for array in result if type(result) in (tuple, list) else (result,):
             if backend.has_a_shape(array) and array.nbytes == (block := block_of(array)).size:
-                block.share, block.mark = self, None
+                self.put_on(block)
         return result
+
+    def put_on(self, block: Block) -> None:
+        block.share, block.mark = self, None
 
     def refusal(self) -> ValueError:
         return with_the_line(_OF_ONE_RANK.format(self.reduction))
@@ -56,7 +59,7 @@ def among(uses: Sequence[Use]) -> Share | None:
     for block, _, write in uses:
         if block.share is None or write:
             continue
-        if _reduction_in(block) or not (found or _is_a_field(block)):
+        if _reduction_in(block) or not (found or is_a_field(block)):
             found = block.share
     return found  # type: ignore[no-any-return]
 
@@ -72,13 +75,13 @@ def block_of(array: Any) -> Any:
     return runtime().backend.describe((array,))[2][0]
 
 
-def _reduction_in(block: Any) -> bool:
-    return block.share is not None and bool(block.share.reduction)
-
-
-def _is_a_field(block: Block) -> bool:
+def is_a_field(block: Block) -> bool:
     watcher: Any = block.watcher
     return watcher is not None and type(watcher.planes) is not Temporary
+
+
+def _reduction_in(block: Any) -> bool:
+    return block.share is not None and bool(block.share.reduction)
 
 
 _OF_ONE_RANK = (
