@@ -18,7 +18,7 @@ from aiogpu._cpu.memory import Block, running
 from aiogpu._cpu.refusals import SETTINGS
 from aiogpu._cpu.traits import FACTS, SOMETIMES_VIEWS, VIEWS_OF_MANY, Traits
 from aiogpu._errors import AiogpuError
-from aiogpu._runtime import filters, hazards, lines, reductions, watchers
+from aiogpu._runtime import filters, hazards, reductions, watchers
 from aiogpu._runtime.blocks import Use
 from aiogpu._runtime.current import current
 from aiogpu._runtime.failures import Outcome
@@ -94,27 +94,23 @@ class Operation:
         if not watchers.exist:
             return self._compute(state, call, uses, written, launch, compute)
         name = traits.name
-        is_along_axes = name in lines.NAMES or name in reductions.NAMES
-        if is_of_a_grid := is_along_axes and any(b.watcher or b.share for b, _, _ in uses):
-            launch = None  # the grid has to mark the result now
-
-        def queue() -> Any:
-            if name in stencils.NAMES and watchers.among(use[0] for use in uses):
-                finish = stencils.heir(name, args, kwargs, uses)
-                return finish(self._compute(state, call, uses, written, None, compute))
-            heir = watchers.heir(uses)
-            return heir(self._compute(state, call, uses, written, launch, lambda: heir(compute())))
-
-        if name in lines.NAMES:
-            return lines.call(name, args, kwargs, queue)
-        if is_of_a_grid:
-            return reductions.tell(name, args, kwargs, queue())
+        if name in reductions.ALONG_LINES or (
+            name in reductions.NAMES and any(block.watcher or block.share for block, _, _ in uses)
+        ):
+            mark = reductions.heir(name, args, kwargs, written[0] if written else None)
+            if name not in stencils.NAMES:
+                heir = watchers.heir(uses)
+                return mark(heir(self._compute(state, call, uses, written, None, compute)))
+        if name in stencils.NAMES and watchers.among(use[0] for use in uses):
+            finish = stencils.heir(name, args, kwargs, uses)
+            return finish(self._compute(state, call, uses, written, None, compute))
         if name in filters.NAMES and (trim := filters.heir(self.function, args, kwargs)):
             heir = watchers.heir(uses)
             return trim(heir(self._compute(state, call, uses, written, None, compute)))
         if name == "roll" or (traits.scipys and _reads_neighbours(self.function)):
             watchers.tell(uses, watchers.UNBOUNDED)
-        return queue()
+        heir = watchers.heir(uses)
+        return heir(self._compute(state, call, uses, written, launch, lambda: heir(compute())))
 
     def _compute(
         self,

@@ -1,34 +1,116 @@
-"""Functions that reduce an array. Of a field, they give this rank's result and not the grid's."""
+"""Functions that combine elements along axes. Of a field, they see only this rank's cells."""
 
-from collections.abc import Callable, Collection
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from aiogpu._runtime.current import current
 
-METHODS = "max mean min prod ptp std sum var"
-MOMENTS = "average mean median nanmean nanstd nanvar std var"
-PRODUCTS = "dot einsum inner matmul norm tensordot vdot"
-NAMES = frozenset(f"{METHODS} {MOMENTS} {PRODUCTS} amax amin nanmax nanmin nansum".split())
+METHODS = "all any argmax argmin max mean min prod ptp std sum var"
+SUMS = "nanprod nansum prod sum trapezoid"
+ORDERS = "amax amin nanmax nanmin percentile ptp quantile"
+PLACES = "argmax argmin nanargmax nanargmin"
+MOMENTS = "average mean median nanmean nanmedian nanstd nanvar std var"
+COMPARISONS = "allclose array_equal"
+PRODUCTS = "dot inner tensordot vdot"
+# These give a value for each element.
+SCANS = "cumprod cumsum cumulative_prod cumulative_sum nancumprod nancumsum"
+SORTS = "argsort sort"
+FFTS = "fft fft2 fftn ifft ifft2 ifftn irfft irfft2 irfftn rfft rfft2 rfftn"
+REAL_TRANSFORMS = "dct dctn dst dstn idct idctn idst idstn"
+ALONG_LINES = frozenset(f"{SCANS} {SORTS} {FFTS} {REAL_TRANSFORMS} gradient unwrap".split())
 
-listener: Callable[[Any, Collection[int] | None, Any], None] = lambda *_: None  # noqa: E731
-"""Takes an input, the axes that are combined (None for all), and the result. `halo` replaces it."""
-
-
-def tell(name: str, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> Any:
-    """Of a call that has been queued. A product counts only if it gives one number."""
-    if name in PRODUCTS.split():
-        for array in args if ndim_of(result) == 0 else ():
-            listener(array, None, result)
-    elif args:
-        axis: Any = args[1] if len(args) > 1 else kwargs.get("axis")
-        is_of_all = axis is None or np.size(axis) == ndim_of(args[0])
-        listener(args[0], None if is_of_all else np.ravel(axis).tolist(), result)
-    return result
+Axes: TypeAlias = set[int] | None  # None if the array is flattened
+_Finder: TypeAlias = Callable[[Sequence[Any], dict[str, Any]], list[Any]]
+"""From a call's arguments to an `axis` for each operand in turn."""
 
 
-def ndim_of(value: Any) -> int | None:
-    """None unless it is an array whose shape is known, since to ask any other would wait."""
+def listener(name: str, operands: list[tuple[Any, Axes]], out: Any) -> Callable[[Any], Any]:
+    """May refuse a call, and gives a function for its result. `halo` replaces it."""
+    return lambda result: result
+
+
+def heir(name: str, args: Sequence[Any], kwargs: dict[str, Any], out: Any) -> Callable[[Any], Any]:
+    """Of a call that is about to be made. `out` is the array that it writes, if any."""
+    try:
+        operands = [
+            (array, None if axis is None else {n % ndim for n in np.ravel(axis).tolist()})
+            for array, axis in zip(args, _FINDERS[name](args, kwargs), strict=False)
+            if (ndim := _ndim(array))
+        ]
+    except (LookupError, TypeError, ValueError):  # the function will say what is wrong
+        operands = []
+    return listener(name, operands, out)
+
+
+def _ndim(value: Any) -> int:
+    """0 unless it is an array whose shape is known, since to ask any other would wait."""
     backend = (current.state or current.find()).backend
-    return value.ndim if backend.has_a_shape(value) else None
+    return value.ndim if backend.has_a_shape(value) else 0
+
+
+def _axis(position: int, default: int | None = None) -> _Finder:
+    return lambda args, kwargs: [
+        args[position] if len(args) > position else kwargs.get("axis", kwargs.get("axes", default))
+    ]
+
+
+def _several_axes(position: int, count: int = 0) -> _Finder:
+    """For a transform, whose sizes come before its axes."""
+
+    def find(args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
+        (axes,) = _axis(position)(args, kwargs)
+        sizes = args[position - 1] if len(args) >= position else kwargs.get("s")
+        last = count or (_ndim(args[0]) if sizes is None else np.size(sizes))
+        return [range(-last, 0) if axes is None else axes]
+
+    return find
+
+
+def _gradient(args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
+    axis = kwargs.get("axis")
+    return [range(_ndim(args[0])) if axis is None else axis]
+
+
+def _tensordot(args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
+    (axes,) = _axis(2, 2)(args, kwargs)
+    return list(axes) if np.iterable(axes) else [range(-axes, 0), range(axes)]
+
+
+def _einsum(args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
+    if not isinstance(args[0], str):
+        return []
+    inputs, arrow, kept = args[0].replace(" ", "").partition("->")
+    summed = {c for c in inputs if (c not in kept if arrow else inputs.count(c) > 1)}
+    axes: list[Any] = [()]
+    for term in inputs.split(","):
+        head, _, tail = term.partition("...")
+        labels = (*enumerate(head), *enumerate(tail, -len(tail)))
+        axes.append([n for n, label in labels if label in summed])
+    return axes
+
+
+def _table(rows: dict[str, _Finder]) -> dict[str, _Finder]:
+    return {name: finder for names, finder in rows.items() for name in names.split()}
+
+
+_FINDERS = _table(
+    {  # a later row overrides an earlier one
+        f"{METHODS} {SUMS} {ORDERS} {PLACES} {MOMENTS} {SCANS} count_nonzero": _axis(1),
+        "norm percentile quantile": _axis(2),
+        f"{COMPARISONS} vdot": lambda args, _: [None, None],
+        "dot matmul __matmul__": lambda args, _: [-1, -min(_ndim(args[1]), 2)],
+        "inner": lambda args, _: [-1, -1],
+        "tensordot": _tensordot,
+        "einsum": _einsum,
+        "gradient": _gradient,
+        SORTS: _axis(1, -1),
+        "fft ifft irfft rfft unwrap": _axis(2, -1),
+        "dct dst idct idst trapezoid": _axis(3, -1),
+        "fft2 ifft2 irfft2 rfft2": _several_axes(2, count=2),
+        "fftn ifftn irfftn rfftn": _several_axes(2),
+        "dctn dstn idctn idstn": _several_axes(3),
+    }
+)
+NAMES = frozenset(_FINDERS)

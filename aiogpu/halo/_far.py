@@ -14,9 +14,7 @@ from aiogpu.halo._partition import Ranges
 from aiogpu.halo._refusals import with_the_line
 
 
-def far_reads(
-    layers: Layers, splittable: frozenset[int], plan: ir.Plan, touches: Sequence[Touch]
-) -> Iterator[Stray]:
+def far_reads(layers: Layers, plan: ir.Plan, touches: Sequence[Touch]) -> Iterator[Stray]:
     """Those of a launch that may go too far. Only the device can tell whether they do."""
     axes = layers.part.axes
     accesses = [
@@ -31,7 +29,7 @@ def far_reads(
     # On one rank without halos, a table of the whole grid has the shape of a field.
     may_be_tables = not any(axis.width for axis in axes)
     for access in accesses:
-        for n in () if access.write else splittable:
+        for n in () if access.write else layers.splittable:
             allowed = axes[n].width, axes[n].width + access.stagger[n]
             if any(rates[n] != 1 for rates in access.rates):
                 may_stray = not may_be_tables
@@ -43,7 +41,7 @@ def far_reads(
                 yield Stray(access.position, False, n, allowed)
 
 
-def refuse_reversal(layers: Layers, splittable: frozenset[int], uses: Sequence[Use]) -> None:
+def refuse_reversal(layers: Layers, uses: Sequence[Use]) -> None:
     """A shorter view may mirror the cells beside a wall."""
     part = layers.part
     for block, region, _ in uses:
@@ -51,7 +49,7 @@ def refuse_reversal(layers: Layers, splittable: frozenset[int], uses: Sequence[U
         if halo and halo.planes.layers is layers and (view := inside(block, region)):
             for n, length in enumerate(halo.planes.lengths_backwards(view)):
                 is_long = length >= max(len(part.cells[n]), part.axes[n].width + 1, 2)
-                if is_long and n in splittable:
+                if is_long and n in layers.splittable:
                     raise with_the_line(
                         f"this step reverses a field along axis {n}, of which another rank may own "
                         "a part: keep that axis whole with a 1 in parts=, or gather the field"

@@ -88,19 +88,18 @@ class Grid:
         )
         divisible = map(operator.not_, whole)
         axes = tuple(map(Axis, self.shape, self.periodic, self.width, self.parts, divisible))
-        self._layers = layers_of(axes, self.rank)
-        self._part = part = self._layers.part
-        self.coords = part.coords
-        self.owned = as_box(part.cells)
-        self.local_shape = part.shape(part.centred)
-        self.offset = _boxes.offset(part)
         splittable = frozenset(
             n
             for n, axis in enumerate(axes)
             if axis.divisible and asked[n] != 1 and axis.size >= 2 * max(axis.width, 1)
         )
-        self._stepper = Stepper(self._layers, team, splittable)
-        _reducing.add(self, self._layers, splittable)
+        self._layers = layers_of(axes, self.rank, splittable)
+        self._part = part = self._layers.part
+        self.coords = part.coords
+        self.owned = as_box(part.cells)
+        self.local_shape = part.shape(part.centred)
+        self.offset = _boxes.offset(part)
+        self._stepper = Stepper(self._layers, team)
         watchers.add_adopter(self, functools.partial(_halos.adopt, self._layers))
 
     def __repr__(self) -> str:

@@ -60,8 +60,10 @@ class Layers:
     its ends, which only a read of corners needs.
     """
 
-    def __init__(self, part: Part) -> None:
+    def __init__(self, part: Part, splittable: frozenset[int]) -> None:
         self.part = part
+        self.splittable = splittable
+        """The axes that some number of ranks would split."""
         self.shape = part.shape(part.centred)
         self.fits = functools.lru_cache(64)(lambda shape: bool(stagger_of(part, shape, self.shape)))
         """Whether a shape is that of a field."""
@@ -243,9 +245,9 @@ class Layers:
 
 
 @functools.cache
-def layers_of(axes: tuple[Axis, ...], rank: int) -> Layers:
+def layers_of(axes: tuple[Axis, ...], rank: int, splittable: frozenset[int]) -> Layers:
     """Grids that are alike share their fields."""
-    return Layers(Part(axes, rank))
+    return Layers(Part(axes, rank), splittable)
 
 
 def _farthest(growth: int, reach: int) -> int:

@@ -1,38 +1,40 @@
 """Tells whether a reduction runs along an axis of a grid that may be split."""
 
 import math
-import weakref
-from collections.abc import Collection
+from collections.abc import Callable
 from typing import Any
 
-from aiogpu._startup import runtime
+from aiogpu._runtime.observers import KERNEL_OBSERVER
+from aiogpu._runtime.reductions import ALONG_LINES, Axes
 from aiogpu.halo._halos import inside, view_of
 from aiogpu.halo._layers import Layers
 from aiogpu.halo._refusals import users_line
 from aiogpu.halo._shares import Share, is_a_field
 
-_grids: dict[int, tuple[Layers, frozenset[int]]] = {}  # the live ones
+
+def hear(name: str, operands: list[tuple[Any, Axes]], out: Any) -> Callable[[Any], Any]:
+    step: Any = KERNEL_OBSERVER.get()
+    for array, axes in operands:
+        if name in ALONG_LINES:
+            if step is not None and step.is_first:
+                lines = axes or ({0} if array.ndim == 1 else set())
+                step.working_along(name, array, lines, name == "gradient")
+            # Integers in a row may be places in a list of particles, which is each rank's own.
+            gives_places = array.dtype.kind in "biu" or name == "argsort"
+            if name == "gradient" or (gives_places and (axes is None or array.ndim == 1)):
+                continue
+        if layers := _split_along(array, axes):
+            return Share(layers, users_line()).claim(out)
+    return lambda result: result
 
 
-def add(grid: object, layers: Layers, splittable: frozenset[int]) -> None:
-    _grids[id(grid)] = layers, splittable
-    weakref.finalize(grid, _grids.pop, id(grid))
-
-
-def hear(array: Any, axes: Collection[int] | None, result: Any) -> None:
-    if not (runtime().backend.has_a_shape(array) and array.ndim):
-        return
+def _split_along(array: Any, axes: Axes) -> Layers | None:
     layers, spanned = _spanned_by(array)
-    if layers is None:
-        return
-    if axes is not None:
+    if layers and axes is not None and len(axes) < array.ndim:
         if not (array.ndim == len(spanned) and _has_the_grids_axes(layers, array)):
-            return
-        spanned = {axis % array.ndim for axis in axes}
-    # On one rank, grids that differ only in `parts=` share their layers.
-    splittable = [split for theirs, split in list(_grids.values()) if theirs is layers]
-    if splittable and spanned.intersection(*splittable):
-        Share(layers, users_line()).give(result)
+            return None
+        spanned = axes
+    return layers if layers and spanned & layers.splittable else None
 
 
 def _has_the_grids_axes(layers: Layers, array: Any) -> bool:
@@ -52,7 +54,7 @@ def _spanned_by(array: Any) -> tuple[Layers | None, set[int]]:
         reads = block.watcher.planes.of_array(inside(block, view), False, None, ())
         spanned = layers.spanned_by(reads[0].box) if reads else set()
         return layers, {n for n in spanned if len(reads[0].box[n]) > 1}
-    if share := block.share:
+    if (share := block.share) and not share.regions:
         cells = share.layers.part.cells
         if array.size >= math.prod(map(len, cells)):
             return share.layers, set(range(len(cells)))

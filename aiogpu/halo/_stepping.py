@@ -72,9 +72,7 @@ class _Session:
 
 
 class Stepper:
-    def __init__(
-        self, layers: Layers, team: Team, splittable: frozenset[int], is_watching: bool = True
-    ) -> None:
+    def __init__(self, layers: Layers, team: Team, is_watching: bool = True) -> None:
         self._layers, self._team, self._is_watching = layers, team, is_watching
         self._part = part = layers.part
         wrapped = [bool(a.periodic and a.width and a.parts == 1) for a in part.axes]
@@ -84,7 +82,7 @@ class Stepper:
             for axis, wraps in zip(part.axes, wrapped, strict=True)
         )
         self._edges = _walls.Edges(part, [wraps and shortcut for wraps in wrapped])
-        self._workshop = Workshop(layers, splittable)
+        self._workshop = Workshop(layers)
         self._sessions: weakref.WeakKeyDictionary[object, _Session] = weakref.WeakKeyDictionary()
         self._field_sets: dict[object, _FieldSet] = {}
         self._seen: dict[object, _Seen] = {}  # by the fields' ids, for as long as they all live
@@ -201,8 +199,8 @@ class Stepper:
         """Without `wraps`, it fills only the halos that one rank would not have."""
         if not wraps and self._unwrapped is None:
             axes = tuple(dataclasses.replace(axis, periodic=False) for axis in self._part.axes)
-            layers = layers_of(axes, self._part.rank)
-            self._unwrapped = Stepper(layers, self._team, self._workshop.splittable, False)
+            layers = layers_of(axes, self._part.rank, self._layers.splittable)
+            self._unwrapped = Stepper(layers, self._team, False)
         await (self if wraps else self._unwrapped or self).run(fields, None)
 
     def _see(self, ids: object, known: _FieldSet, fields: Sequence[Any]) -> _Seen:

@@ -32,9 +32,8 @@ _RECIPES = 256
 class Workshop:
     """What a grid has learnt from its steps so far."""
 
-    def __init__(self, layers: Layers, splittable: frozenset[int]) -> None:
+    def __init__(self, layers: Layers) -> None:
         self.layers, self.part = layers, layers.part
-        self.splittable = splittable  # the axes that some number of ranks would split
         self.owned = functools.cache(self.part.owned)
         self.boxes: dict[aiogpu.Kernel, Ranges] = {}  # that kernels covered the last time
         # For each function, and each way in which its fields coincide: whether it may be cut.
@@ -79,9 +78,7 @@ class Workshop:
                 if access.is_certain:
                     raise ValueError(_DISPLACED.format(name, f" along axis {axis}"))
                 strays.add(Stray(access.position, True, axis))
-        far = (
-            set(far_reads(self.layers, self.splittable, entry.plan, touches)) if touches else set()
-        )
+        far = set(far_reads(self.layers, entry.plan, touches)) if touches else set()
         if not (strays or far):
             return entry.plan
         causes = [_DISPLACED.format(name, "")] * bool(strays) + [_FAR.format(name)] * bool(far)
@@ -265,11 +262,11 @@ class _FunctionWork(Work):
 
     def hear(self, uses: Sequence[Use], reach: Reach) -> None:
         if self.is_first:
-            refuse_reversal(self.layers, self._shop.splittable, uses)
+            refuse_reversal(self.layers, uses)
         super().hear(uses, reach)
 
     def working_along(self, name: str, array: Any, axes: set[int], is_near: bool) -> None:
-        refuse_lines(self.layers, self.box, name, array, axes & self._shop.splittable, is_near)
+        refuse_lines(self.layers, self.box, name, array, axes & self.layers.splittable, is_near)
 
     def launching(self, name: str, entry: Entry, addresses: Any, blocks: Any) -> Plan:
         touches = self.of_kernel(name, entry, addresses, blocks, addresses)

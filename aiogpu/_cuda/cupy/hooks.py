@@ -30,13 +30,14 @@ from aiogpu._cuda.cupy.operations import (
     on_the_stream,
     operation,
     reading,
+    reducing,
     using_no_elements,
 )
 from aiogpu._cuda.cupy.scopes import Scopes, current_stream
 from aiogpu._cuda.graphs.recording import between_captures
 from aiogpu._cuda.memory.allocator import Allocation
 from aiogpu._patches import Patches, Wrapper
-from aiogpu._runtime import filters, lines, reductions, watchers
+from aiogpu._runtime import filters, reductions, watchers
 
 
 class Hook(NamedTuple):
@@ -99,11 +100,8 @@ COPIES = [
 
 # Compiled code that hands addresses to cuBLAS, Thrust, CUB, cuda.compute, cuSOLVER or cuTENSOR.
 LIBRARIES = [
-    Hook(_ARRAY, "argpartition", reading),
-    Hook(_ARRAY, "dot __matmul__", lambda dot: operations.reducing(reading(dot), "dot")),
-    Hook(_ARRAY, "partition", operation("self")),
-    Hook(_ARRAY, "argsort", lambda argsort: operations.along_lines(reading(argsort), "argsort")),
-    Hook(_ARRAY, "sort", lambda sort: operations.along_lines(operation("self")(sort), "sort")),
+    Hook(_ARRAY, "argpartition argsort dot __matmul__", reading),
+    Hook(_ARRAY, "partition sort", operation("self")),
     Hook(_CORE, "asfortranarray _internal_asfortranarray", reading),
     Hook("cupy._core._routines_linalg", "dot matmul tensordot_core", reading),
     Hook("cupy._core._gufuncs:_GUFunc", "__call__", operations.matrix_product),
@@ -211,19 +209,23 @@ FILTERS = [
     Hook("cupy._padding.pad", "pad", operations.filtering),
     Hook("cupy._math.misc", "convolve", operations.filtering),
     Hook("cupy._statistics.correlation", "correlate", operations.filtering),
-    Hook(_ARRAY, "cumprod cumsum", operations.along_lines),
-    Hook("cupy._math.sumprod", f"{lines.SCANS} gradient", operations.along_lines),
-    Hook("cupy._sorting.sort", lines.SORTS, operations.along_lines),
-    Hook("cupy.fft._fft", lines.FFTS, operations.along_lines),
-    Hook("cupyx.scipy.fft._fft", lines.FFTS, operations.along_lines),
-    Hook("cupyx.scipy.fft._realtransforms", lines.REAL_TRANSFORMS, operations.along_lines),
-    Hook(_ARRAY, reductions.METHODS, operations.reducing),
-    Hook("cupy._math.sumprod", "nansum prod sum", operations.reducing),
-    Hook("cupy._statistics.order", "amax amin nanmax nanmin ptp", operations.reducing),
-    Hook("cupy._statistics.meanvar", reductions.MOMENTS, operations.reducing),
-    Hook("cupy.linalg._product", "dot inner tensordot vdot", operations.reducing),
-    Hook("cupy.linalg._einsum", "einsum", operations.reducing),
-    Hook("cupy.linalg._norms", "norm", operations.reducing),
+    Hook(_ARRAY, f"{reductions.METHODS} argsort cumprod cumsum dot __matmul__", reducing),
+    Hook(_ARRAY, "sort", lambda sort: reducing(sort, writes="self")),
+    Hook("cupy._math.sumprod", f"{reductions.SUMS} {reductions.SCANS} gradient", reducing),
+    Hook("cupy._math.trigonometric", "unwrap", reducing),
+    Hook("cupy._sorting.sort", reductions.SORTS, reducing),
+    Hook("cupy._sorting.search", reductions.PLACES, reducing),
+    Hook("cupy._sorting.count", "count_nonzero", reducing),
+    Hook("cupy._logic.truth", "all any", reducing),
+    Hook("cupy._logic.comparison", reductions.COMPARISONS, reducing),
+    Hook("cupy._statistics.order", reductions.ORDERS, reducing),
+    Hook("cupy._statistics.meanvar", reductions.MOMENTS, reducing),
+    Hook("cupy.linalg._product", reductions.PRODUCTS, reducing),
+    Hook("cupy.linalg._einsum", "einsum", reducing),
+    Hook("cupy.linalg._norms", "norm", reducing),
+    Hook("cupy.fft._fft", reductions.FFTS, reducing),
+    Hook("cupyx.scipy.fft._fft", reductions.FFTS, reducing),
+    Hook("cupyx.scipy.fft._realtransforms", reductions.REAL_TRANSFORMS, reducing),
 ]
 
 # Draws that overlap would repeat each other's numbers. `generators.LOCK` covers `RandomState`.

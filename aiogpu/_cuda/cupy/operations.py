@@ -1,6 +1,5 @@
 """Wrappers that tell the tracker what a way into CuPy's compiled code reads and writes."""
 
-import functools
 import sys
 from collections.abc import Sequence
 from contextvars import ContextVar
@@ -24,7 +23,7 @@ from aiogpu._cuda.cupy.signatures import argument, parameters_of
 from aiogpu._cuda.cupy.states import find, is_outside, is_the_users_call, running
 from aiogpu._cuda.memory.allocator import Allocation
 from aiogpu._patches import Function, Wrapper
-from aiogpu._runtime import filters, lines, reductions, watchers
+from aiogpu._runtime import filters, reductions, watchers
 from aiogpu._runtime.addresses import export
 from aiogpu._runtime.blocks import Use
 from aiogpu._runtime.current import current
@@ -131,26 +130,14 @@ def filtering(original: Function) -> Function:
     return call
 
 
-def along_lines(original: Function, name: str = "") -> Function:
-    """For a scan, a sort or a transform, whose kernels have hooks of their own."""
+def reducing(original: Function, writes: str = "out") -> Function:
+    """For a sum, a product, a scan, a sort or a transform, whose kernels have their own hooks."""
+    out = argument(original, writes) if writes in parameters_of(original) else lambda *_: None
 
     def call(*args: Any, **kwargs: Any) -> Any:
         if watchers.exist and is_the_users_call():
-            make = functools.partial(original, *args, **kwargs)
-            return lines.call(name or original.__name__, args, kwargs, make)
-        return original(*args, **kwargs)
-
-    return call
-
-
-def reducing(original: Function, name: str = "") -> Function:
-    """For a sum or a product, whose kernels have hooks of their own."""
-
-    def call(*args: Any, **kwargs: Any) -> Any:
-        if watchers.exist and is_the_users_call():
-            return reductions.tell(
-                name or original.__name__, args, kwargs, original(*args, **kwargs)
-            )
+            heir = reductions.heir(original.__name__, args, kwargs, out(args, kwargs))
+            return heir(original(*args, **kwargs))
         return original(*args, **kwargs)
 
     return call
@@ -230,9 +217,14 @@ def concatenation(original: Function) -> Function:
 
 def matrix_product(original: Function) -> Function:
     """`cupy.matmul` keeps its compiled function. Other gufuncs run the user's code."""
-    product = reducing(reading(original), "matmul")
-    return lambda self, *args, **kwargs: (product if self is cupy.matmul else original)(
-        self, *args, **kwargs
+    ordered = reading(original)
+
+    @reducing
+    def matmul(x1: Any, x2: Any, /, *, out: Any = None, **kwargs: Any) -> Any:
+        return ordered(cupy.matmul, x1, x2, out=out, **kwargs)
+
+    return lambda self, *args, **kwargs: (
+        matmul(*args, **kwargs) if self is cupy.matmul else original(self, *args, **kwargs)
     )
 
 

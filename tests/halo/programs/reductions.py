@@ -1,7 +1,6 @@
 """A reduction of one rank's cells must not reach a field."""
 
 import contextlib
-import gc
 
 import numpy as np
 import pytest
@@ -33,11 +32,27 @@ REDUCTIONS = [
     lambda xp, u: u.mean(0),
     lambda xp, u: xp.sum(2 * u, axis=-1)[:, None],
     lambda xp, u: u[:, 0].mean(),
+    lambda xp, u: (u > 1.99).any(),
+    lambda xp, u: xp.all(u > 1.1, axis=0),
+    lambda xp, u: xp.count_nonzero(u > 1.5, axis=0),
+    lambda xp, u: xp.argmax(u, 0),
+    lambda xp, u: u.argmin(),
+    lambda xp, u: xp.percentile(u, 90, 0),
+    lambda xp, u: xp.trapezoid(u, axis=0),
+    lambda xp, u: xp.ones(len(u)) @ u,
+    lambda xp, u: xp.dot(u, xp.ones(u.shape[1]))[:, None],
+    lambda xp, u: xp.tensordot(xp.ones(len(u)), u, 1),
+    lambda xp, u: xp.einsum("i...->...", u),
 ]
 ALONG_LINES = [
     lambda xp, u: xp.cumsum(u * 9.81, axis=0),
     lambda xp, u: u.cumprod(1),
     lambda xp, u: xp.sort(u),
+    lambda xp, u: (u > 1.5).cumsum(0),
+    lambda xp, u: xp.argsort(u, axis=0),
+    lambda xp, u: u.cumsum().reshape(u.shape),
+    lambda xp, u: xp.tri(len(u)) @ u,
+    lambda xp, u: xp.unwrap(9 * u, axis=0),
     lambda xp, u: xp.fft.ifft2(xp.fft.fft2(u) / 3).real,
     lambda xp, u: xp.fft.irfft(xp.fft.rfft(u, axis=0), len(u), axis=0),
 ]
@@ -55,13 +70,8 @@ def refused():
         yield caught
 
 
-def fresh(shape=HOST.shape, **options):
-    gc.collect()  # on one rank, an earlier grid that keeps an axis whole would excuse this one
-    return Grid(shape, **options)
-
-
 async def check_reductions_that_reach_a_field():
-    grid = fresh()
+    grid = Grid(HOST.shape)
     new, old = grid.zeros(), await grid.scatter(HOST)
     for reduce in REDUCTIONS:
 
@@ -78,7 +88,7 @@ async def check_reductions_that_reach_a_field():
 
 async def check_the_same_on_a_grid_that_is_kept_whole():
     if mpi.size() == 1:
-        grid = fresh(parts=1)
+        grid = Grid(HOST.shape, parts=1)
         for reduce in REDUCTIONS + ALONG_LINES:
             u = await grid.scatter(HOST)
             u[grid.owned] -= reduce(xp, u[grid.owned])
@@ -86,7 +96,7 @@ async def check_the_same_on_a_grid_that_is_kept_whole():
 
 
 async def check_scans_and_transforms_outside_a_step():
-    grid = fresh()
+    grid = Grid(HOST.shape)
     new, old = grid.zeros(), await grid.scatter(HOST)
     for along in ALONG_LINES:
         with refused():
@@ -94,7 +104,7 @@ async def check_scans_and_transforms_outside_a_step():
 
 
 async def check_a_scan_that_the_ranks_put_together():
-    grid = fresh(parts=(None, 1))
+    grid = Grid(HOST.shape, parts=(None, 1))
     own = grid.interior(u := await grid.scatter(HOST))
     ours = own.cumsum(0)
     own[...] = ours + sum((await mpi.allgather(ours[-1]))[: grid.coords[0]])
@@ -108,7 +118,7 @@ async def check_a_scan_that_the_ranks_put_together():
 
 
 async def check_particles_that_go_through_a_field():
-    grid = fresh((4 * mpi.size(), 4), parts=(mpi.size(), None))
+    grid = Grid((4 * mpi.size(), 4), parts=(mpi.size(), None))
     u, rho = grid.zeros() + 1, grid.zeros()
     i, j = xp.ones((2, 30, 4), int)
     charges = (u[i, j] / 4).sum(axis=1)
@@ -117,7 +127,7 @@ async def check_particles_that_go_through_a_field():
 
 
 async def check_other_ways_to_a_field():
-    grid = fresh()
+    grid = Grid(HOST.shape)
     u, new = await grid.scatter(HOST), grid.zeros()
     top = await aiogpu.launch(xp.max, grid.interior(u))
     await grid.step(scale, new, u, await mpi.allreduce(top, "max"))
@@ -133,7 +143,7 @@ async def check_other_ways_to_a_field():
     bump = xp.exp(-(i**2 + j**2) / 50)
     with refused():
         grid.interior(u)[...] = bump / bump.sum()
-    line = fresh(18)
+    line = Grid(18)
     v = await line.scatter(HOST[0])
     with refused():
         v[line.owned] /= (v[line.owned] ** 2).sum()
@@ -141,8 +151,61 @@ async def check_other_ways_to_a_field():
         v[line.owned] = (2 * v[line.owned]).cumsum()
 
 
+async def check_outputs_that_are_views():
+    grid = Grid(HOST.shape)
+    own = grid.interior(u := await grid.scatter(HOST))
+    for line in ("xp.cumsum(own, 0, out=own)", "own.sum(0, None, own[0])", "u.sort()"):
+        with refused():
+            eval(line, {"xp": xp, "own": own, "u": u})
+    assert_allclose(await whole_of(grid, u), HOST)
+
+
+async def check_reductions_in_a_table():
+    grid = Grid(HOST.shape)
+    own, table = grid.interior(u := await grid.scatter(HOST)), xp.ones(4)
+    own.sum(out=table[2])
+    table[0], table[1] = own.min(), own.max()
+    for entry in (table[0], table[1], table[2], table.sum(), 2 * table[1:2]):
+        with refused():
+            own /= entry
+    own += 2 * table[3]
+    table[...] = await mpi.allreduce(table, "max")
+    own /= table[1]
+    assert_allclose(await whole_of(grid, u), (HOST + 2) / HOST.max())
+
+
+async def check_reductions_through_a_graph():
+    @aiogpu.graph
+    async def peak(u):
+        return u[grid.owned].max()
+
+    @aiogpu.graph
+    async def divide(u, top):
+        u[grid.owned] /= top
+
+    grid = Grid(HOST.shape)
+    u = await grid.scatter(HOST)
+    for _ in range(8):
+        top = await peak(u)
+        with refused():
+            u[grid.owned] /= top
+        await divide(u, await mpi.allreduce(top, "max"))
+    with refused():
+        await divide(u, top)
+    assert_allclose(await whole_of(grid, u), HOST / HOST.max())
+
+
+async def check_a_grid_beside_one_that_is_kept_whole():
+    grids = [Grid(HOST.shape, parts=parts) for parts in ((None, 1), (1, None))]
+    rows, columns = [grid.interior(await grid.scatter(HOST)) for grid in grids]
+    rows -= rows.mean(axis=1, keepdims=True)
+    columns -= columns.mean(axis=0)
+    with refused():
+        rows -= rows.mean(axis=0)
+
+
 async def check_results_of_all_ranks():
-    grid = fresh()
+    grid = Grid(HOST.shape)
     u = await grid.scatter(HOST)
     own = grid.interior(u)
     own -= await mpi.allreduce(own.sum()) / HOST.size
@@ -158,7 +221,7 @@ async def check_results_of_all_ranks():
 
 
 async def check_a_result_that_another_library_may_have_changed():
-    grid = fresh()
+    grid = Grid(HOST.shape)
     u = await grid.scatter(HOST)
     nothing = (0 * u[grid.owned]).sum()
     nothing.__dlpack__()
@@ -167,7 +230,7 @@ async def check_a_result_that_another_library_may_have_changed():
 
 
 async def check_local_results_that_stay_out_of_fields():
-    grid = fresh()
+    grid = Grid(HOST.shape)
     u = await grid.scatter(HOST)
     own = grid.interior(u)
     is_top = u == own.max()
@@ -177,11 +240,12 @@ async def check_local_results_that_stay_out_of_fields():
 
 
 async def check_reductions_that_no_cut_changes():
-    grid = fresh(parts=(None, 1))
+    grid = Grid(HOST.shape, parts=(None, 1))
     u = await grid.scatter(HOST)
     own = grid.interior(u)
     own -= (2 * own).mean(axis=1, keepdims=True)
     own += own.T.sum(axis=0)[:, None] - own.sum(axis=1)[:, None]
+    own += own @ xp.zeros((18, 18)) + 0 * xp.einsum("ij,ij->i", own, own)[:, None]
     table = xp.asarray(HOST)  # on one rank, it has the shape of the cells
     own += table.max()
     expected = HOST - 2 * HOST.mean(axis=1, keepdims=True) + HOST.max()
@@ -190,7 +254,7 @@ async def check_reductions_that_no_cut_changes():
 
 async def check_sums_over_components_that_are_as_many_as_the_cells():
     for size in (7, 9):
-        grid = fresh((size * mpi.size(), size))
+        grid = Grid((size * mpi.size(), size))
         f, rho, own = grid.zeros(components=9) + 1, grid.zeros(), grid.owned
         rho[...] = f.sum(axis=-1)
         rho[own] += xp.stack([f[own][..., q] for q in range(9)]).sum(axis=0)
