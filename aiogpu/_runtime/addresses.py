@@ -29,6 +29,8 @@ def export(block: Any) -> None:
 
 
 def block_at(address: int) -> Block:
+    if not _starts:
+        return FOREIGN
     with _lock:
         _forget_freed()
         if after := bisect.bisect_right(_starts, address):

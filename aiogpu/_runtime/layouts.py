@@ -89,6 +89,10 @@ def region_of(host: HostArray) -> Region:
     return host.ctypes.data, host.shape, host.strides, host.itemsize
 
 
+def byte_range(address: int, size: int) -> Region:
+    return address, (size,), (1,), 1
+
+
 def bounds(region: Region) -> tuple[int, int]:
     """Its lowest address, and the one past its highest."""
     low, shape, strides, itemsize = region

@@ -14,7 +14,7 @@ from aiogpu._cuda.cupy.states import running
 from aiogpu._cuda.memory.allocator import Allocation
 from aiogpu._runtime.addresses import FOREIGN, block_at
 from aiogpu._runtime.blocks import Block, Use
-from aiogpu._runtime.layouts import Region
+from aiogpu._runtime.layouts import byte_range
 
 ndarray = cupy.ndarray
 DATA = vars(ndarray.__base__)["data"]
@@ -44,10 +44,6 @@ def block_under(pointer: Any) -> Block:
     if type(memory) is Allocation:
         return memory
     return memory.block if type(memory) is Variable else block_at(pointer.ptr)
-
-
-def byte_range(address: int, size: int) -> Region:
-    return address, (size,), (1,), 1
 
 
 def add_array(uses: list[Use], array: Any, write: bool) -> None:

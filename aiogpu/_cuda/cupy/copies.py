@@ -8,7 +8,7 @@ from cupy.cuda import MemoryPointer
 from cupy.cuda.pinned_memory import is_memory_pinned
 from cupy.cuda.runtime import getDevice, streamLegacy
 
-from aiogpu._cuda.cupy.arrays import add_array, add_bytes, add_uses, byte_range, data_of, ndarray
+from aiogpu._cuda.cupy.arrays import add_array, add_bytes, add_uses, data_of, ndarray
 from aiogpu._cuda.cupy.foreign import native
 from aiogpu._cuda.cupy.operations import run
 from aiogpu._cuda.cupy.scopes import on_device, on_stream
@@ -18,7 +18,7 @@ from aiogpu._patches import Function, Wrapper
 from aiogpu._runtime.addresses import block_at
 from aiogpu._runtime.blocks import Use
 from aiogpu._runtime.current import current
-from aiogpu._runtime.layouts import Region, region_of
+from aiogpu._runtime.layouts import Region, byte_range, region_of
 from aiogpu._runtime.observers import observers
 from aiogpu._runtime.threads import Untracked
 

@@ -20,7 +20,6 @@ from aiogpu._cuda.cupy.arrays import (
     add_pointer,
     add_uses,
     block_of,
-    byte_range,
     data_of,
     ndarray,
 )
@@ -38,6 +37,7 @@ from aiogpu._runtime.addresses import FOREIGN, block_at
 from aiogpu._runtime.blocks import Block, Use, failures_about
 from aiogpu._runtime.current import current
 from aiogpu._runtime.hazards import read_again
+from aiogpu._runtime.layouts import byte_range
 from aiogpu._runtime.threads import Untracked
 from aiogpu._runtime.unseen import UNSEEN, escape
 

@@ -97,6 +97,7 @@ class Call:
         state, result, replaced = self.state, None, self._changing_state()
         stream: Any = state.expose(())
         self._note(self.uses + (self.arrays if self._takes_arrays else []))
+        segment = state.segment
         try:
             with torch.cuda.stream(torch.cuda.ExternalStream(stream.ptr, stream.place.device)):
                 result = self._run_and_learn()
@@ -111,8 +112,9 @@ class Call:
             others = (s for s in hazards.in_the_way(late) if s.stream is not stream)
             if all(segment.is_over() for segment in others):
                 self.surprises = []
-            # Again, since the call may have closed the segment before it queued all of its work.
-            self._note([*self.uses, *late, *new])
+            # The call may have closed the segment before it queued all of its work.
+            again = () if segment is not None and segment is state.segment else self.uses
+            self._note([*again, *late, *new])
             # PyTorch's allocator would reuse a dropped tensor's memory on the stream that made it.
             stream.hold(self.fn, self.args, self.kwargs, self.tensors, replaced, result)
 

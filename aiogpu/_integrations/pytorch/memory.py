@@ -4,11 +4,12 @@ from collections.abc import Iterable
 from typing import TypeAlias
 
 import torch
+from torch._C import _has_storage
 
 from aiogpu._runtime import addresses
 from aiogpu._runtime.backend import Backend
 from aiogpu._runtime.blocks import Use
-from aiogpu._runtime.layouts import Region
+from aiogpu._runtime.layouts import Region, byte_range
 
 Tensors: TypeAlias = Iterable[tuple[torch.Tensor, bool]]
 """Each with whether it is written."""
@@ -18,18 +19,18 @@ class Token(torch.Tensor):  # type: ignore[misc]
     """Stands for something that calls share, and counts as memory of either backend."""
 
 
-_PLAIN = (torch.Tensor, torch.nn.Parameter, Token)
+_PLAIN = {torch.Tensor, torch.nn.Parameter, Token}
 
 
 def uses_of(backend: Backend, tensors: Tensors) -> list[Use]:
     """The uses of those tensors that are in the backend's memory."""
     uses: list[Use] = []
-    cuda = backend.name == "cuda"
-    for tensor, write in tensors:
-        if (tensor.is_cuda if cuda else tensor.is_cpu) or type(tensor) is Token:
-            for part in dense_parts(tensor):
-                region = region_of(part)
-                uses.append((backend.block_at(region[0]), region, write))
+    block_at, cuda = backend.block_at, backend.name == "cuda"
+    for part, write in dense(tensors):
+        if (part.is_cuda if cuda else part.is_cpu) or type(part) is Token:
+            start = part.data_ptr()
+            region = byte_range(start, part.nbytes) if part.is_contiguous() else region_of(part)
+            uses.append((block_at(start), region, write))
     return uses
 
 
@@ -44,17 +45,27 @@ def region_of(tensor: torch.Tensor) -> Region:
     return tensor.data_ptr(), tuple(tensor.shape), strides, size
 
 
-def dense_parts(tensor: torch.Tensor) -> list[torch.Tensor]:
-    """The tensors with addresses and strides that hold its elements."""
-    if type(tensor) not in _PLAIN and hasattr(tensor, "__tensor_flatten__"):  # it wraps others
+def dense(tensors: Tensors) -> list[tuple[torch.Tensor, bool]]:
+    """The tensors with addresses and strides that hold their elements."""
+    found = []
+    for pair in tensors:
+        tensor = pair[0]
+        if type(tensor) in _PLAIN and _has_storage(tensor) and not tensor.is_nested:
+            if tensor.data_ptr():  # an empty one has none
+                found.append(pair)
+        else:
+            found += [(part, pair[1]) for part in _parts_of(tensor)]
+    return found
+
+
+def _parts_of(tensor: torch.Tensor) -> list[torch.Tensor]:
+    if hasattr(tensor, "__tensor_flatten__"):  # it wraps others
         parts = [getattr(tensor, name) for name in tensor.__tensor_flatten__()[0]]
-        return [d for part in parts if isinstance(part, torch.Tensor) for d in dense_parts(part)]
+        return [d for part in parts if isinstance(part, torch.Tensor) for d in _parts_of(part)]
     if tensor.layout is torch.strided and not tensor.is_nested:
-        has_memory = torch._C._has_storage(tensor) and tensor.numel()
-        if has_memory and type(tensor) not in _PLAIN:  # such as those that torch.export traces with
-            has_memory = tensor.untyped_storage().device.type != "meta"
-        has_memory = has_memory and tensor.data_ptr()
-        return [tensor] if has_memory else []
+        # Those that torch.export traces with have a storage, but no memory.
+        is_real = _has_storage(tensor) and tensor.untyped_storage().device.type != "meta"
+        return [tensor] if is_real and tensor.numel() and tensor.data_ptr() else []
     if tensor.is_mkldnn:
         return []
-    return dense_parts(tensor._values() if tensor.is_sparse else tensor.values())
+    return _parts_of(tensor._values() if tensor.is_sparse else tensor.values())

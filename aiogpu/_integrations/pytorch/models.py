@@ -7,11 +7,11 @@ import functools
 from collections.abc import Iterable
 from types import CodeType
 from typing import Any
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, finalize
 
 import torch
+from torch._C import _has_storage
 from torch.nn import Module
-from torch.utils.weak import WeakIdKeyDictionary
 
 from aiogpu._integrations.pytorch.bytecode import shown_by
 from aiogpu._integrations.pytorch.handling import Handling, handling_in
@@ -27,7 +27,7 @@ _CONVERT = {"bfloat16", "cpu", "cuda", "double", "float", "half", "to", "to_empt
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
 _GROWING_ROPES = ("dynamic", "longrope")  # Transformers' kinds, which follow the input's length
 
-_tokens: Any = WeakIdKeyDictionary()  # a module that is a dataclass has no hash
+_tokens: dict[int, Token] = {}  # by id, since a module that is a dataclass has no hash
 _scripts: WeakKeyDictionary[Module, bool] = WeakKeyDictionary()  # whether each sets attributes
 
 
@@ -61,14 +61,14 @@ def will_change(fn: object, reach: Reach, modes: bytes) -> bool:
     for code in reach.code:
         shown = shown_by(code)
         assigned |= shown.attributes
-        if shown.attributes - shown.of_locals and _is_a_method(code, modules):
+        if shown.attributes - shown.of_locals and _is_a_method(code, reach.kinds):
             return True  # though the module may not have that attribute yet
     filled = frozenset().union(*map(_filled_by, reach.code))
     for module in modules if assigned or filled else ():
         tables = vars(module), module._modules, module._parameters, module._buffers
         if filled & vars(module).keys() or any(assigned.intersection(t.keys()) for t in tables):
             return True
-    return any(map(_changes_itself, modules))
+    return _change_themselves(reach)
 
 
 class Bindings:
@@ -83,13 +83,17 @@ class Bindings:
 
     def _look(self) -> list[int]:
         """By address, since to set `.data` leaves a parameter its identity and its version."""
-        tensors = [t for table in self._tables for t in table.values() if type(t) in _PLAIN]
-        return [tensor.data_ptr() for tensor in tensors if torch._C._has_storage(tensor)]
+        return [
+            tensor.data_ptr()
+            for table in self._tables
+            for tensor in table.values()
+            if type(tensor) in _PLAIN and _has_storage(tensor)
+        ]
 
 
-def _is_a_method(code: CodeType, modules: list[Module]) -> bool:
+def _is_a_method(code: CodeType, kinds: Iterable[type]) -> bool:
     owner = code.co_qualname.rpartition(".")[0]
-    return any(base.__qualname__ == owner for k in set(map(type, modules)) for base in k.__mro__)
+    return any(base.__qualname__ == owner for kind in kinds for base in kind.__mro__)
 
 
 @functools.lru_cache(4096)
@@ -104,19 +108,24 @@ def _keeps_something(hook: object, reach: Reach) -> bool:
     return code in reach.code and bool(_filled_by(code) or shown_by(code).stored)
 
 
-def _changes_itself(module: Module) -> bool:
-    if isinstance(module, torch.jit.ScriptModule):
-        if module not in _scripts:
-            graphs = (module._c._get_method(name).graph for name in module._c._method_names())
-            _scripts[module] = any(graph.findNode("prim::SetAttr") for graph in graphs)
-        return _scripts[module]
-    own = vars(module)
-    return own.get("max_norm") is not None or own.get("rope_type") in _GROWING_ROPES
+def _change_themselves(reach: Reach) -> bool:
+    for own in map(vars, reach.modules):
+        if own.get("max_norm") is not None or own.get("rope_type") in _GROWING_ROPES:
+            return True
+    scripts = tuple(kind for kind in reach.kinds if issubclass(kind, torch.jit.ScriptModule))
+    return bool(scripts) and any(_sets_attributes(m) for m in reach.modules if type(m) in scripts)
+
+
+def _sets_attributes(script: Any) -> bool:
+    if script not in _scripts:
+        graphs = (script._c._get_method(name).graph for name in script._c._method_names())
+        _scripts[script] = any(graph.findNode("prim::SetAttr") for graph in graphs)
+    return _scripts[script]
 
 
 def _token_of(module: Module) -> Token:
-    token: Token | None = _tokens.get(module)
-    if token is None:
+    if (token := _tokens.get(id(module))) is None:
         with torch.inference_mode(False):  # or it would have no version
-            token = _tokens[module] = torch.empty(1, device="cpu").as_subclass(Token)
+            token = _tokens[id(module)] = torch.empty(1, device="cpu").as_subclass(Token)
+        finalize(module, _tokens.pop, id(module), None)
     return token

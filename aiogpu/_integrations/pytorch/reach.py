@@ -76,6 +76,7 @@ class Reach:
         self.arrays: list[Any] = []
         self.models: list[torch.nn.Module] = []
         self.modules: list[torch.nn.Module] = []  # the models, and all their parts
+        self.kinds: dict[type, bool] = {}  # of those, each with whether it is the user's
         self.hooks: list[Any] = []  # round their `forward`
         self.code: list[CodeType] = []  # of the user's functions
         self.names: set[str] = set()  # that this code uses, and of the libraries' functions
@@ -185,7 +186,8 @@ class Reach:
             self._add([item for key, item in others if key not in keys], False)
         elif not (kind is list and len(value) > _FEW and _is_a_vector(value)):
             items = tuple(itertools.islice(value.values() if is_dict else value, MOST))
-            self._add(items, users and len(items) <= _FEW)
+            if not PLAIN.issuperset(map(type, items)):  # which is quick, for a vocabulary
+                self._add(items, users and len(items) <= _FEW)
         self.complete &= len(value) <= MOST or not users  # as a tokenizer's vocabulary
         if users and not issubclass(kind, tuple):
             self.places.append((value, None))
@@ -228,27 +230,28 @@ class Reach:
         self._await_names(function, vars(function))
 
     def _visit_model(self, model: torch.nn.Module) -> None:
+        """A large model has a thousand modules, and each call pays for this loop."""
         self.models.append(model)
-        modules, seen = [model], self.seen
-        kinds: dict[type, bool] = {}  # whether each is the user's
+        modules, seen, kinds, state = [model], self.seen, self.kinds, self.state
         for module in modules:
             own, kind = vars(module), type(module)
+            if (users := kinds.get(kind)) is None:
+                users = kinds[kind] = not _is_library(kind.__module__)
+                self._note_library(kind.__module__)
+                self._add(kind.__mro__ if users else ())
             for part in module._modules.values():
                 if part is not None and id(part) not in seen:
                     seen[id(part)] = part
                     modules.append(part)
-            if (users := kinds.get(kind)) is None:
-                users = kinds[kind] = not _is_library(kind.__module__)
-                self._note_library(kind.__module__)
-            others = own.keys() - _BOOKKEEPING
-            for value in (*module._parameters.values(), *module._buffers.values()):
-                if value is not None:
-                    self.state.append((module, value))
-                    seen[id(value)] = value
-            for value in map(own.get, others):
-                if type(value) not in PLAIN:
+            for table in (module._parameters, module._buffers):
+                for value in table.values():
+                    if value is not None:
+                        state.append((module, value))
+                        seen[id(value)] = value
+            for name in (others := own.keys() - _BOOKKEEPING):
+                if type(value := own.get(name)) not in PLAIN:
                     if issubclass(type(value), torch.Tensor):
-                        self.state.append((module, value))
+                        state.append((module, value))
                         seen[id(value)] = value
                     elif not users:
                         self._add((value,), False)
@@ -259,7 +262,6 @@ class Reach:
                 self.hooks += hooks
                 self._add(hooks)
         self.modules += modules
-        self._add(base for kind, users in kinds.items() if users for base in kind.__mro__)
 
     def _visit_namespace(self, value: Any) -> None:
         is_class = isinstance(value, type)

@@ -19,7 +19,7 @@ from aiogpu._compiler.ir import HostArray
 from aiogpu._errors import KernelError
 from aiogpu._integrations.pytorch.bytecode import shown_by
 from aiogpu._integrations.pytorch.handling import CHANGE_CONTENTS, ONLY_READS, Handling
-from aiogpu._integrations.pytorch.memory import dense_parts, region_of
+from aiogpu._integrations.pytorch.memory import dense, region_of
 from aiogpu._integrations.pytorch.reach import MOST, PLAIN, Reach, attributes_of
 from aiogpu._integrations.pytorch.views import Key, Views
 from aiogpu._runtime.backend import SMALL
@@ -148,7 +148,7 @@ def _is_array(value: object) -> bool:
 
 
 def _shares_memory(tensor: torch.Tensor) -> bool:
-    is_plain = type(tensor) is torch.Tensor and tensor.is_cpu and dense_parts(tensor)
+    is_plain = type(tensor) is torch.Tensor and tensor.is_cpu and dense([(tensor, False)])
     return (
         bool(is_plain)
         and tensor.layout is torch.strided

@@ -15,7 +15,7 @@ from weakref import WeakKeyDictionary
 
 import torch
 
-from aiogpu._integrations.pytorch.memory import Tensors, dense_parts
+from aiogpu._integrations.pytorch.memory import Tensors, dense
 from aiogpu._runtime import hazards
 from aiogpu._runtime.blocks import Block, Segment, Use
 from aiogpu._runtime.layouts import Region
@@ -96,7 +96,7 @@ def after_calls_on(tensor: torch.Tensor, action: Callable[[], object]) -> None:
 
 def claims_on(tensors: Tensors) -> list[Claim]:
     with torch._C.DisableTorchFunction():
-        found = [(p.untyped_storage(), write) for t, write in tensors for p in dense_parts(t)]
+        found = [(part.untyped_storage(), write) for part, write in dense(tensors)]
     return [
         (_storages.get(s) or _storages.setdefault(s, Blocks(Block(), Block())), None, write)
         for s, write in found

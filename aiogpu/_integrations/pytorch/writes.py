@@ -6,6 +6,7 @@ A call writes if its code shows that, and until its tensors' versions have shown
 
 import functools
 import itertools
+import operator
 from collections.abc import Iterator
 from types import CodeType
 from typing import Any, Literal
@@ -50,8 +51,7 @@ class Writes:
             modes,
             torch.is_grad_enabled(),
         )
-        kinds = set(map(type, modules))
-        forwards = {kind: code for kind in kinds if (code := _forward(kind))}
+        forwards = {kind: code for kind in reach.kinds if (code := _forward(kind))}
         in_place = {kind for kind, code in forwards.items() if _writes(code)}
         seen = _written.get(self._kind)
         plainly = any(map(_writes, reach.code))
@@ -103,6 +103,7 @@ class Writes:
 
     def begin(self) -> None:
         """Just before the call."""
+        self._versioned = [n for n, (t, _) in enumerate(self.tensors) if not t.is_inference()]
         self._before, self._bindings = self._versions(), models.Bindings(self._modules)
 
     def learn(self) -> list[torch.Tensor]:
@@ -116,7 +117,7 @@ class Writes:
         if self._is_on_trial:
             written.discard("state")
         after = self._versions()
-        changed = [n for n, version in enumerate(self._before) if after[n] != version]
+        changed = list(itertools.compress(self._versioned, map(operator.ne, self._before, after)))
         written.update("others" if n < self._others else "state" for n in changed)
         _written[self._kind] = written
         return [self.tensors[n][0] for n in changed if not self.tensors[n][1]]
@@ -125,7 +126,8 @@ class Writes:
         _written.setdefault(self._kind, set()).add("objects" if changed else "compared")
 
     def _versions(self) -> list[int]:
-        return [0 if tensor.is_inference() else tensor._version for tensor, _ in self.tensors]
+        tensors = self.tensors
+        return [tensors[n][0]._version for n in self._versioned]
 
 
 def is_in_place(name: str) -> bool:
