@@ -253,7 +253,7 @@ def _submit(
     if not brief or jobs.try_now(state, uses, work, True) is NOT_NOW:
         outer, running.outcome = running.outcome, outcome
         try:
-            jobs.queue(state, outcome.name, uses, work.func, work.args, (), host_bytes)
+            jobs.queue(state, outcome.name, uses, work.func, work.args, (), host_bytes, brief=brief)
         finally:
             running.outcome = outer
 

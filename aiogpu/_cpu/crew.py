@@ -11,7 +11,7 @@ import threading
 from ctypes import CFUNCTYPE, PYFUNCTYPE, c_char, c_char_p, c_int64, c_void_p
 from importlib.resources import files
 from queue import SimpleQueue
-from time import perf_counter
+from time import perf_counter, thread_time
 from types import SimpleNamespace
 
 from aiogpu._cpu import machine_code
@@ -69,7 +69,7 @@ class Crew:
         self._memory: object = None  # that the helpers use, even if Ctrl-C ends the wait for them
 
     def run(self, job: Job, memory: object) -> float:
-        """Gives the time at which the leader began to work, having woken the others."""
+        """Gives the leader's `thread_time` when it began to work, having woken the others."""
         code, board, address = _code(), self._address, ctypes.addressof(job)
         self._number, self._memory = self._number + 1, (job, memory)
         inside = True
@@ -80,7 +80,7 @@ class Crew:
                 self._seated.update(absent)
             for seat in absent:
                 _vacancies.put((self, seat))
-            start = perf_counter()
+            start = thread_time()
             inside = code.lead(board, _PATIENCE, address)
         finally:
             if inside:
@@ -107,9 +107,12 @@ def seats_for(seconds: float, groups: int) -> int:
 
 
 def run(job: Job, memory: object) -> float:
-    """Gives the time that it took, summed over the threads."""
+    """Gives the time that it took, summed over the threads.
+
+    A wait for the GIL must not count, or a brief kernel that is queued once would stay queued.
+    """
     global _last_ended
-    code, address, start = _code(), ctypes.addressof(job), perf_counter()
+    code, address, start = _code(), ctypes.addressof(job), thread_time()
     try:
         _running.add(address)
         if job.seats == 1:
@@ -123,8 +126,8 @@ def run(job: Job, memory: object) -> float:
             _idle.append(crew)  # not after an error, which may have left a seat without its helper
     finally:
         _running.discard(address)
-    _last_ended = end = perf_counter()
-    return (end - start) * job.joined  # type: ignore[no-any-return]
+    _last_ended = perf_counter()
+    return (thread_time() - start) * job.joined  # type: ignore[no-any-return]
 
 
 @functools.cache

@@ -108,20 +108,21 @@ class Ufunc(Operation):
             return out
 
         heir = watchers.heir(uses)
-        result = jobs.try_now(state, uses, now, math.prod(shape) <= self.brief)
+        name, brief = self.traits.name, math.prod(shape) <= self.brief
+        result = jobs.try_now(state, uses, now, brief)
         if result is not NOT_NOW:
             return heir(result)
 
         dtype = _dtype_of(ufunc, args, out)
         if out is not None:
             _check_writable(layouts[-1], "output array")
-            jobs.queue(state, self.traits.name, uses, _call, (ufunc, args, out))
+            jobs.queue(state, name, uses, _call, (ufunc, args, out), brief=brief)
             return heir(out)
         check_dtype(dtype)
         state.prepare()
         result = promise(pool.blank(shape, dtype), running.device)
         block = result._block
-        jobs.queue(state, self.traits.name, uses, _compute, (ufunc, [*args], block), (block,))
+        jobs.queue(state, name, uses, _compute, (ufunc, [*args], block), (block,), brief=brief)
         return heir(result)
 
 
@@ -159,7 +160,7 @@ def assign(target: ndarray, value: Any) -> None:
     view = target._data
     on_device = type(value) is ndarray
 
-    if view.size <= 4 * BRIEF and is_idle(state):
+    if (brief := view.size <= 4 * BRIEF) and is_idle(state):
         with lock:
             if is_quiet(state, target._block, True) and (
                 not on_device or is_quiet(state, value._block, False)
@@ -167,7 +168,7 @@ def assign(target: ndarray, value: Any) -> None:
                 return _assign(view, value)
     work = partial(_assign, view, value)
     uses = uses_of([target], True) + (uses_of([value], False) if on_device else [])
-    if jobs.try_now(state, uses, work, view.size <= 4 * BRIEF) is not NOT_NOW:
+    if jobs.try_now(state, uses, work, brief) is not NOT_NOW:
         return None
     if target._block.is_shared() or (on_device and value._block.is_shared()):
         return jobs.wait_for(state, uses, work)
@@ -181,7 +182,9 @@ def assign(target: ndarray, value: Any) -> None:
             f"could not broadcast input array from shape {value.shape} into shape {view.shape}"
         )
     host_bytes = 0 if on_device else value.nbytes
-    return jobs.queue(state, "assignment", uses, _assign, (view, value), (), host_bytes)
+    return jobs.queue(
+        state, "assignment", uses, _assign, (view, value), (), host_bytes, brief=brief
+    )
 
 
 def _assign(view: HostArray, value: Any) -> None:

@@ -168,6 +168,8 @@ def try_now(state: State, uses: Uses, work: Callable[[], T], brief: bool) -> T:
         return work()
     if not brief and current.runs_a_loop():
         return NOT_NOW  # type: ignore[no-any-return]
+    if brief and state.stream is not None:
+        state.stream.let_brief_jobs_finish()  # type: ignore[attr-defined]
     watched = [(use[0], use[0].watcher) for use in uses] if watchers.exist else ()
     stream: CpuStream = state.begin(uses)  # type: ignore[assignment]
     try:
@@ -196,6 +198,8 @@ def queue(
     args: tuple[Any, ...] = (),
     made: Sequence[Block] = (),
     host_bytes: int = 0,
+    *,
+    brief: bool,
 ) -> None:
     """Put `work(*args)` on the state's stream. `made` are the blocks of its results.
 
@@ -208,18 +212,16 @@ def queue(
         if type(block) is Block and stream not in block.counted_by and block.size > 0:
             block.counted_by |= {stream}
             held += block.size
-    was_long = stream.make_room()
+    stream.make_room()
     stream = state.begin([*uses, *[(block, None, True) for block in made]])  # type: ignore[assignment]
     try:
-        stream.push(job, held)
+        stream.push(job, held, brief)
         for block in made:
             block.counted_by = frozenset((stream,))
             if block.guessed:
                 block.ready = stream.record()
     finally:
         state.end()
-    if was_long:
-        stream.let_brief_jobs_finish()
 
 
 def wait_for(state: State, uses: Uses, work: Callable[[], T]) -> T:

@@ -10,12 +10,13 @@ from aiogpu._compiler import ir, passes
 from aiogpu._compiler.printers import arguments, llvm
 from aiogpu._cpu import arrays, crew, machine_code
 from aiogpu._cpu.crew import CORES
-from aiogpu._runtime.layouts import addresses
+from aiogpu._runtime.layouts import address_of, addresses
 
 _CHUNK = 2048  # items in a group of a kernel that leaves the choice to us
 _SHARES = 16 * CORES  # several for each thread, since a core may be busy with another stream
 _TRIP = 100e-6  # seconds that a launch takes to reach a thread, and its end to reach the loop
-_SHORT = 1 << 23  # statements, over all of a launch's items
+_TURN = 400e-6  # seconds of work that would cost about as much again if it were queued
+_SHORT = 1 << 24  # statements, over all of a launch's items
 
 
 class Prepared:
@@ -25,7 +26,7 @@ class Prepared:
         self.groups = math.prod(arguments.counts(extents, group))
         packer, self.fixed = arguments.packing(plan, group)
         self.pack = packer.pack
-        self.seconds = math.inf  # what it took the last time, summed over the threads
+        self.seconds = self.latest = math.inf  # expected and measured, summed over the threads
         self.tallies = _worth_a_copy(plan, items // CORES)
         self.library, self.workspace = _function(program, self.tallies)
         # Whether no arguments can make it take much longer, or need another compilation.
@@ -39,11 +40,12 @@ def build(plan: ir.Plan) -> Prepared:
 
 
 def is_brief(plan: ir.Plan) -> bool:
-    """Whether a launch is sure to take less time than the trip to a thread."""
+    """Whether a launch is sure to be so short that a trip to a thread would not pay."""
     prepared: Prepared | None = plan.prepared
     if prepared is None or not prepared.steady:
         return False
-    return prepared.seconds < _TRIP * crew.seats_for(prepared.seconds, prepared.groups)
+    seconds = prepared.seconds
+    return seconds < _TURN or seconds < _TRIP * crew.seats_for(seconds, prepared.groups)
 
 
 def run(plan: ir.Plan, args: tuple[Any, ...]) -> None:
@@ -66,7 +68,10 @@ def run(plan: ir.Plan, args: tuple[Any, ...]) -> None:
     workspaces = (ctypes.c_char * (size * seats))() if size else None
     share = prepared.groups // _SHARES + 1
     job = crew.Job(library["kernel"], fields, len(fields) // seats, workspaces, size, share, seats)
-    prepared.seconds = crew.run(job, (library, values, copies))
+    seconds = crew.run(job, (library, values, copies))
+    # One slow run must not send the next to a thread, since hundreds would queue up behind that.
+    prepared.seconds = min(seconds, prepared.latest) if prepared.steady else seconds
+    prepared.latest = seconds
     for own in copies:
         for position in tallies:  # other streams may be using the elements that got nothing
             with np.errstate(all="ignore"):
@@ -79,7 +84,7 @@ def _fields(values: list[Any]) -> list[Any]:
     fields: list[Any] = []
     for value in values:
         if isinstance(value, np.ndarray):
-            fields.append(value.ctypes.data)
+            fields.append(address_of(value))
         elif isinstance(value, complex | np.complex64):
             fields += value.real, value.imag
         else:

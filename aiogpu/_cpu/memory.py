@@ -13,6 +13,7 @@ from aiogpu._cpu import pool
 from aiogpu._errors import AiogpuError
 from aiogpu._runtime import addresses, blocks
 from aiogpu._runtime.failures import Outcome
+from aiogpu._runtime.layouts import address_of
 from aiogpu._runtime.observers import observers
 from aiogpu._runtime.streams import Event, Stream
 
@@ -113,11 +114,11 @@ class Block(blocks.Block):
     def address(self, view: HostArray | None) -> int:
         """Where a view begins. Until the block is exported this is made up, since it may move."""
         if self.exported:
-            return (self.root if view is None else view).ctypes.data
+            return address_of(self.root if view is None else view)
         if view is None:
             return id(self) << 12
-        self.ptr = self.ptr or self.root.ctypes.data
-        return (id(self) << 12) + view.ctypes.data - self.ptr
+        self.ptr = self.ptr or address_of(self.root)
+        return (id(self) << 12) + address_of(view) - self.ptr
 
     def start(self) -> int:
         return self.ptr if self.exported else self.address(None)

@@ -125,20 +125,21 @@ class Operation:
         if call.foreign or traits.runs_users_code:
             jobs.wait_for(state, uses, _nothing)
             return self._call_here(call)
-        result = jobs.try_now(state, uses, compute, self._is_brief(call))
+        result = jobs.try_now(state, uses, compute, brief := self._is_brief(call))
         if result is not NOT_NOW:
             return result
         if launch is not None:
             launch.outputs = written
             call.detach()
-            jobs.queue(state, traits.name, uses, _give_value, (weakref.ref(launch), compute))
+            work = weakref.ref(launch), compute
+            jobs.queue(state, traits.name, uses, _give_value, work, brief=brief)
             return LATER
         forecast = self._forecast(call, written)
         if (forecast is trials.VIEW and traits.name in SOMETIMES_VIEWS) or not (forecast or uses):
             return compute()
         if forecast is None or forecast is trials.VIEW:
             return state.read_back(uses, lambda: jobs.wait_for(state, uses, compute))
-        return self._queue(state, call, uses, forecast)
+        return self._queue(state, call, uses, forecast, brief)
 
     def _with_uploads(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any]:
         """Copy the host arrays that CuPy would convert. `Call` refuses any that are left.
@@ -227,7 +228,9 @@ class Operation:
             return None
         return forecast
 
-    def _queue(self, state: State, call: Call, uses: jobs.Uses, forecast: trials.Forecast) -> Any:
+    def _queue(
+        self, state: State, call: Call, uses: jobs.Uses, forecast: trials.Forecast, brief: bool
+    ) -> Any:
         state.prepare()
         values: list[Any] = []
         made: dict[int, Block] = {}
@@ -267,7 +270,7 @@ class Operation:
 
         fills = function in _MADE_IN_PLACE and not made[0].guessed
         call.detach()
-        jobs.queue(state, name, uses, fill if fills else work, (), list(made.values()))
+        jobs.queue(state, name, uses, fill if fills else work, (), list(made.values()), brief=brief)
         return forecast.pack(values)
 
 

@@ -7,7 +7,6 @@ import itertools
 import math
 import os
 import threading
-import time
 from collections import deque
 from collections.abc import Callable
 
@@ -21,7 +20,7 @@ from aiogpu._runtime.streams import Event, Stream
 _MOST_JOBS = 1024  # about what a GPU's queue holds
 _MOST_BYTES = 256 << 20  # of the memory that a queue's jobs brought with them
 _FEW_JOBS = 16  # that may bring any amount, so that a function of a few huge arrays never blocks
-_A_WHILE = 0.5e-3  # seconds, in which more than a few brief jobs end
+_A_WHILE = 2e-3  # seconds, in which a few brief jobs end
 
 _tickets = itertools.count()
 
@@ -42,7 +41,7 @@ class CpuEvent(Event):
     def needs_the_gil(self) -> bool:
         return True
 
-    def block(self) -> None:
+    def block(self, timeout: float = -1) -> None:
         if not self.pending():
             return
         if os.getpid() != self.stream.pid:
@@ -50,7 +49,7 @@ class CpuEvent(Event):
         reached = threading.Lock()  # Ctrl-C can break an `Event`
         reached.acquire()
         self.notify(reached.release)
-        reached.acquire()
+        reached.acquire(timeout=timeout)
 
     def notify(self, callback: Callable[[], object]) -> bool:
         stream = self.stream
@@ -75,6 +74,7 @@ class CpuStream(Stream):
         self._queue: deque[Callable[[], object] | Event | None] = deque()
         self._active = False  # whether a thread has it, or it waits for one or for an event
         self._taken_for: object = None
+        self._last_long = 0  # the number of the latest item that is not known to be brief
         self._held: deque[tuple[int, int]] = deque()  # a job's number, and the bytes that it holds
         self._held_bytes = 0
         self._releases: set[Callable[[], None]] = set()
@@ -98,7 +98,7 @@ class CpuStream(Stream):
 
     def then(self, callback: Callable[[], object]) -> None:
         if self.busy():
-            self.push(callback)
+            self.push(callback, brief=True)
         else:
             callback()
 
@@ -119,12 +119,14 @@ class CpuStream(Stream):
         for release in list(self._releases):
             release()
 
-    def push(self, item: Callable[[], object] | Event, held: int = 0) -> None:
+    def push(self, item: Callable[[], object] | Event, held: int = 0, brief: bool = False) -> None:
         """Queue an event to wait for, or a call that does not raise and that holds some bytes."""
         # Python raises Ctrl-C only after a call or in a loop, so this block's only call is last.
         with self.lock:
             self.seq += 1
             self._queue += (item,)
+            if not brief:
+                self._last_long = self.seq
             if held:
                 self._held += ((self.seq, held),)
                 self._held_bytes += held
@@ -134,32 +136,30 @@ class CpuStream(Stream):
             self._enlist(self._run)
         self.workers.wake()
 
-    def make_room(self) -> bool:
-        """Hold back a producer that is far ahead, as a GPU's full queue does.
-
-        Says whether it had too many jobs.
-        """
+    def make_room(self) -> None:
+        """Hold back a producer that is far ahead, as a GPU's full queue does."""
         if self.seq - self.reached < _MOST_JOBS and self._held_bytes < _MOST_BYTES:
-            return False
+            return
         room = self.record()
         with self.lock:
-            if is_long := self.seq - self.reached >= _MOST_JOBS:
+            if self.seq - self.reached >= _MOST_JOBS:
                 room.seq = self.reached + _FEW_JOBS  # which saves most of the wake-ups
             elif len(self._held) > _FEW_JOBS:
                 room.seq = self._held[0][0]
             else:
-                return False
+                return
         observers.about_to_block()
         room.block()
-        return is_long
 
     def let_brief_jobs_finish(self) -> None:
-        """They fall behind only for want of the GIL. On an idle stream, the next run at once."""
-        while self.busy():
-            before = self.reached
-            time.sleep(_A_WHILE)
-            if self.reached < before + _FEW_JOBS:
-                return
+        """Wait for a few, if only such are left.
+
+        They fall behind only for want of the GIL, and on an idle stream the next run at once.
+        """
+        if self._last_long <= self.reached < self.seq:
+            few = self.record()
+            few.seq = min(few.seq, self.reached + _FEW_JOBS)
+            few.block(_A_WHILE)
 
     def take(self, work: object) -> bool:
         """If it is idle, count the calling thread's work as its job, until `give_back`."""
@@ -168,7 +168,7 @@ class CpuStream(Stream):
                 return False
             self.seq += 1
             self._queue += (None,)
-            self._active, self._taken_for = True, work
+            self._active, self._taken_for, self._last_long = True, work, self.seq
         return True
 
     def give_back(self, work: object) -> None:

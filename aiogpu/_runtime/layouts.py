@@ -1,5 +1,6 @@
 """Questions about where an array's elements lie, which need none of their values."""
 
+import ctypes
 import functools
 import math
 import mmap
@@ -13,6 +14,7 @@ from aiogpu._compiler.ir import HostArray
 Region: TypeAlias = tuple[int, tuple[int, ...], tuple[int, ...], int]
 """Some elements in memory: the address of the first, their shape, strides and size."""
 
+_HEAD, _pointer_at = object.__basicsize__, ctypes.c_size_t.from_address
 _EFFORT: Any = 10_000  # NumPy's measure. Two regions that take more count as overlapping
 
 
@@ -85,8 +87,13 @@ def addresses(start: int, shape: Any, strides: Any, itemsize: int) -> HostArray:
     return np.asarray(SimpleNamespace(__array_interface__={"data": (start, True), **interface}))
 
 
+def address_of(host: HostArray) -> int:
+    """`host.ctypes.data` takes eight times as long. This is the first field of NumPy's C struct."""
+    return _pointer_at(id(host) + _HEAD).value if type(host) is np.ndarray else host.ctypes.data
+
+
 def region_of(host: HostArray) -> Region:
-    return host.ctypes.data, host.shape, host.strides, host.itemsize
+    return address_of(host), host.shape, host.strides, host.itemsize
 
 
 def byte_range(address: int, size: int) -> Region:

@@ -233,11 +233,14 @@ async def test_inputs_from_another_task_count_once_towards_the_bound(xp, monkeyp
 
 async def test_brief_work_that_has_fallen_behind_runs_at_once_again(xp):
     x, count = xp.zeros(10_000), 0  # so large that NumPy lets go of the GIL
-    with opened_by_a_wait(Latch()) as waits:
-        while count < 10_000 and not (waits and synchronize().done()):
+    with Latch() as latch:
+        for _ in range(200):
             x.sum()
-            count += 1
-    assert count < 10_000
+    latch.event.block()
+    while count < 200 and not synchronize().done():
+        x.sum()
+        count += 1
+    assert count < 200
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")

@@ -18,8 +18,9 @@ from aiogpu._compiler.ir import HostArray
 from aiogpu._cuda.capture_mode import capture_mode
 from aiogpu._cuda.context import new_handle
 from aiogpu._cuda.cupy.arrays import data_of
-from aiogpu._cuda.transfers.pinned import PinnedPool, address
+from aiogpu._cuda.transfers.pinned import PinnedPool
 from aiogpu._runtime.helpers import with_helpers
+from aiogpu._runtime.layouts import address_of
 
 THREADS = min(os.cpu_count() or 1, 8)
 LARGEST_PIECE = 8 << 20  # bytes
@@ -68,7 +69,9 @@ class Copiers:
             runtime.setDevice(device)
             buffer = staging.buffer(piece, dtype)
             np.copyto(buffer, piece)
-            staging.copy(device, pointer + offset * dtype.itemsize, address(buffer), buffer.nbytes)
+            staging.copy(
+                device, pointer + offset * dtype.itemsize, address_of(buffer), buffer.nbytes
+            )
 
         self._each(host, copy)
 
@@ -78,14 +81,18 @@ class Copiers:
         def copy(staging: CopyBuffer, offset: int, piece: HostArray) -> None:
             runtime.setDevice(device)
             buffer = staging.buffer(piece, dtype)
-            staging.copy(device, address(buffer), pointer + offset * dtype.itemsize, buffer.nbytes)
+            staging.copy(
+                device, address_of(buffer), pointer + offset * dtype.itemsize, buffer.nbytes
+            )
             np.copyto(piece, buffer)
 
         self._each(host, copy)
 
     def download_to_pinned(self, array: Any, host: HostArray) -> None:
         with self._staging() as staging:
-            staging.copy(data_of(array).device_id, address(host), data_of(array).ptr, host.nbytes)
+            staging.copy(
+                data_of(array).device_id, address_of(host), data_of(array).ptr, host.nbytes
+            )
 
     def close(self) -> None:
         self._threads.shutdown()

@@ -15,17 +15,14 @@ from cupy.cuda.runtime import CUDARuntimeError, hostRegister, hostUnregister
 
 from aiogpu._compiler.ir import HostArray
 from aiogpu._runtime.backend import Later
+from aiogpu._runtime.layouts import address_of
 
 _PORTABLE = 1  # cudaHostRegisterPortable: pinned for every device
 _ALIGNMENT = 256
 
 
-def address(host: HostArray) -> int:
-    return host.ctypes.data
-
-
 def is_pinned(host: HostArray) -> bool:
-    return bool(is_memory_pinned(address(host)))
+    return bool(is_memory_pinned(address_of(host)))
 
 
 class Slab:
@@ -35,9 +32,9 @@ class Slab:
         # cudaHostAlloc would hold up every other thread's CUDA calls while the system finds the
         # pages. Registering pages that are already there does so for a fifteenth of the time.
         padded = np.empty(size + 2 * mmap.PAGESIZE, np.uint8)
-        start = -address(padded) % mmap.PAGESIZE
+        start = -address_of(padded) % mmap.PAGESIZE
         self.bytes = padded[start : start + size]
-        self.address = address(self.bytes)
+        self.address = address_of(self.bytes)
         touch(self.bytes)
         hostRegister(self.address, size, _PORTABLE)
         self.free = [(0, size)]

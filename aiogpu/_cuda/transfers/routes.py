@@ -22,11 +22,17 @@ from aiogpu._cuda.streams import CudaStream
 from aiogpu._cuda.transfers import pieces
 from aiogpu._cuda.transfers.copiers import Copiers
 from aiogpu._cuda.transfers.pieces import queue_copy
-from aiogpu._cuda.transfers.pinned import Lease, PinnedPool, address, is_pinned
+from aiogpu._cuda.transfers.pinned import Lease, PinnedPool, is_pinned
 from aiogpu._runtime.backend import SMALL, Caller, is_medium
 from aiogpu._runtime.blocks import Use
 from aiogpu._runtime.failures import Outcome
-from aiogpu._runtime.layouts import bytes_of_fields, has_gaps, has_the_same_bytes, upload_layout
+from aiogpu._runtime.layouts import (
+    address_of,
+    bytes_of_fields,
+    has_gaps,
+    has_the_same_bytes,
+    upload_layout,
+)
 from aiogpu._runtime.observers import observers
 from aiogpu._runtime.streams import Event, poll
 
@@ -60,7 +66,7 @@ class Transfers:
         elif now and is_medium(source, dtype) and (keep := self._stage(stream, nbytes)):
             pointer = None  # it is staged as it goes
         elif not now and _is_direct(stream, source, dtype, write=False):
-            keep, pointer = source, address(source)
+            keep, pointer = source, address_of(source)
         else:
             self._upload_by_threads(
                 state, outcome, uses, source.copy() if now else source, out, (dtype, order)
@@ -132,7 +138,7 @@ class Transfers:
         self, uses: list[Use], array: Any, host: HostArray, up: bool
     ) -> Callable[[Caller, Outcome], None]:
         """Takes the second route, with no checks at each launch."""
-        ends = data_of(array).ptr, address(host)
+        ends = data_of(array).ptr, address_of(host)
         (target, source), nbytes = ends if up else ends[::-1], host.nbytes
 
         def queue(state: Caller, outcome: Outcome) -> None:
@@ -216,7 +222,7 @@ class Transfers:
                 target if target is not None and _is_direct(stream, target, dtype, True) else None
             )
         if direct is not None:
-            queue_copy(stream, address(direct), data_of(source).ptr, nbytes)
+            queue_copy(stream, address_of(direct), data_of(source).ptr, nbytes)
             stream.reclaimer.hold(outcome.segment, direct)
         elif target is None and nbytes <= SMALL and (lease := self._stage(stream, nbytes)):
             queue_copy(stream, lease.address, data_of(source).ptr, nbytes)
