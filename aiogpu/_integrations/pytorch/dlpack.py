@@ -1,19 +1,22 @@
 """Tensors as device arrays, and back."""
 
+import contextlib
 from collections.abc import MutableMapping
+from types import SimpleNamespace
 from typing import Any
 
+import numpy as np
 import torch
 
 from aiogpu._api import structures
 from aiogpu._integrations.pytorch import turns
 
 
-class _Ordered:
-    """Hands a tensor over without making anyone wait, since the tracker orders its memory."""
+class _Exported:
+    """If the tracker orders its memory, it hands a tensor over without making anyone wait."""
 
-    def __init__(self, tensor: torch.Tensor) -> None:
-        self._tensor = tensor
+    def __init__(self, tensor: torch.Tensor, ordered: bool) -> None:
+        self._tensor, self._ordered = tensor, ordered
 
     def __dlpack_device__(self) -> Any:
         with torch._C.DisableTorchFunction():
@@ -21,11 +24,21 @@ class _Ordered:
 
     def __dlpack__(self, **options: Any) -> Any:
         tensor, cuda = self._tensor, torch.cuda
-        with torch._C.DisableTorchFunction():
+        with torch._C.DisableTorchFunction() if self._ordered else contextlib.nullcontext():
+            if not tensor.is_cuda:
+                return _writable(np.from_dlpack(tensor)).__dlpack__(**options)
             # Our streams follow the default stream anyway, and an event on it waits for them all.
-            if tensor.is_cuda and not cuda.current_stream(tensor.device).cuda_stream:
+            if self._ordered and not cuda.current_stream(tensor.device).cuda_stream:
                 options["stream"] = -1
             return tensor.__dlpack__(**options)
+
+
+def _writable(array: Any) -> Any:
+    """Before 2.9, PyTorch cannot tell NumPy that a tensor may be written."""
+    if array.flags.writeable:
+        return array
+    interface = {**array.__array_interface__, "data": (array.ctypes.data, False)}
+    return np.asarray(SimpleNamespace(__array_interface__=interface, owner=array))
 
 
 def exported(value: Any, ordered: bool) -> Any:
@@ -38,7 +51,7 @@ def exported(value: Any, ordered: bool) -> Any:
                 "write tensor.resolve_conj().resolve_neg()"
             )
         value = value.detach()
-    return _Ordered(value) if ordered else value
+    return _Exported(value, ordered)
 
 
 def written(value: Any) -> None:

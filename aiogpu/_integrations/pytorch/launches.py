@@ -12,6 +12,7 @@ import torch
 from torch._C import DisableTorchFunction
 
 from aiogpu._asyncio.tasks import TaskState
+from aiogpu._errors import AiogpuError
 from aiogpu._integrations.pytorch import dlpack, guard, hooks, turns
 from aiogpu._integrations.pytorch.bytecode import awaits_next
 from aiogpu._integrations.pytorch.calls import Call
@@ -23,6 +24,9 @@ from aiogpu._runtime.frames import is_from
 from aiogpu._runtime.observers import observers
 from aiogpu._runtime.state import State
 from aiogpu._runtime.streams import Event
+
+if torch.__version__ < (2, 4):
+    raise AiogpuError(f"aiogpu needs PyTorch 2.4 or later, and this is {torch.__version__}")
 
 exported, written = dlpack.exported, dlpack.written
 _BRIEF = 1 << 14  # elements

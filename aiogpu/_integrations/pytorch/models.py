@@ -125,7 +125,8 @@ def _sets_attributes(script: Any) -> bool:
 
 def _token_of(module: Module) -> Token:
     if (token := _tokens.get(id(module))) is None:
-        with torch.inference_mode(False):  # or it would have no version
+        # In inference mode it would have no version, and a dispatch mode must not see it.
+        with torch.inference_mode(False), torch._C._DisableTorchDispatch():
             token = _tokens[id(module)] = torch.empty(1, device="cpu").as_subclass(Token)
         finalize(module, _tokens.pop, id(module), None)
     return token

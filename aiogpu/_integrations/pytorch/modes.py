@@ -12,11 +12,11 @@ _DEVICES = ("cpu", "cuda")
 
 def are_bound_to_this_thread() -> bool:
     """Whether something is watching that no other thread could report to, as a profiler is."""
-    return bool(
-        torch._C._len_torch_dispatch_stack()
-        or torch.autograd._profiler_enabled()
-        or torch._C._autograd._top_saved_tensors_default_hooks(True)
-    )
+    try:
+        with torch.autograd.graph.disable_saved_tensors_hooks(""):  # which raises if there are any
+            return bool(torch._C._len_torch_dispatch_stack() or torch.autograd._profiler_enabled())
+    except RuntimeError:
+        return True
 
 
 class Modes:

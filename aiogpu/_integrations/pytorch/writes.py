@@ -112,7 +112,8 @@ class Writes:
             _written.clear()
         written = _written.get(self._kind, set())
         if self._bindings.have_changed():
-            torch.autograd.graph.increment_version(self._tokens)
+            for token in self._tokens:
+                torch.autograd.graph.increment_version(token)
             written.add("bindings")
         if self._is_on_trial:
             written.discard("state")
