@@ -81,7 +81,7 @@ class Meeting(Polled):
             self._team.advance(self._key)
             if self._lookout and self._requests is None:
                 self._lookout.check()
-            if self._requests is None and self._patience.is_over():
+            if self._requests is None and self._patience.is_over() and self._team.is_open():
                 self._team.standoff.tell(self, self._name)
         if self._requests is None or self._requests.pending():
             return self.error is not None
@@ -166,13 +166,16 @@ class Team:
         """None for the world, in whose meetings a rank that has exited answers by itself."""
         return Lookout(self._ranks, range(self.size), call) if self._ranks else None
 
+    def is_open(self) -> bool:
+        """Whether `comm` can be used, which is when every rank has made this team."""
+        return self.comm is not None and not self._opening.pending()
+
     def wait_until_open(self) -> None:
-        """Block until `comm` can be used, which is when every rank has made this team."""
         self._opening.block()
 
     def has_mail(self) -> bool:
         """Whether a message waits for which no receive has begun."""
-        return not self._opening.pending() and bool(self.comm.Iprobe())
+        return self.is_open() and bool(self.comm.Iprobe())
 
     def _agree(self) -> Iterator[None]:
         oldest = next(iter(self._ready.items()), None)

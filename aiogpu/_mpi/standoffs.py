@@ -45,7 +45,7 @@ class Standoff:
 
     def tell(self, meeting: object, call: str) -> None:
         """Call this again and again during a long wait for a meeting."""
-        if not self.comm or awaited_events() != [meeting]:
+        if awaited_events() != [meeting]:
             return
         status = MPI.Status()
         for rank in range(self.comm.size):

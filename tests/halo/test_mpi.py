@@ -179,6 +179,11 @@ def test_a_call_may_come_late_from_another_task():
     assert result.returncode == 0, result.stderr
 
 
+def test_a_rank_may_come_late_to_a_communicators_first_call():
+    result = two_ranks("await mpi.barrier(copy)", "await asyncio.sleep(3); await mpi.barrier(copy)")
+    assert result.returncode == 0, result.stderr
+
+
 def test_a_rank_may_finish_first():
     late = "await asyncio.sleep(2.5); print('plotted')"
     caught = "import contextlib\n                with contextlib.suppress(SystemExit): sys.exit(1)"
