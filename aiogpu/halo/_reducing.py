@@ -13,28 +13,34 @@ from aiogpu.halo._shares import Share, is_a_field
 
 
 def hear(name: str, operands: list[tuple[Any, Axes]], out: Any) -> Callable[[Any], Any]:
-    step: Any = KERNEL_OBSERVER.get()
-    for array, axes in operands:
-        if name in ALONG_LINES:
-            if step is not None and step.is_first:
-                lines = axes or ({0} if array.ndim == 1 else set())
-                step.working_along(name, array, lines, name == "gradient")
-            # Integers in a row may be places in a list of particles, which is each rank's own.
-            gives_places = array.dtype.kind in "biu" or name == "argsort"
-            if name == "gradient" or (gives_places and (axes is None or array.ndim == 1)):
-                continue
-        if layers := _split_along(array, axes):
-            return Share(layers, users_line()).claim(out)
-    return lambda result: result
+    if name in ALONG_LINES and operands:
+        ((array, axes),) = operands
+        step: Any = KERNEL_OBSERVER.get()
+        if step is not None and step.is_first:
+            lines = axes or ({0} if array.ndim == 1 else set())
+            step.working_along(name, array, lines, name == "gradient")
+        # Integers in a row may be places in a list of particles, which is each rank's own.
+        gives_places = array.dtype.kind in "biu" or name == "argsort"
+        if name == "gradient" or (gives_places and (axes is None or array.ndim == 1)):
+            return _unchanged
+    found = [along for operand in operands if (along := _along(*operand))]
+    # A matrix that is applied along a whole axis may happen to have the shape of a field.
+    if found and all(axes & layers.splittable for layers, axes in found):
+        return Share(found[0][0], users_line()).claim(out)
+    return _unchanged
 
 
-def _split_along(array: Any, axes: Axes) -> Layers | None:
+def _unchanged(result: Any) -> Any:
+    return result
+
+
+def _along(array: Any, axes: Axes) -> tuple[Layers, set[int]] | None:
+    """The array's grid and those of its axes that are combined, if we can tell."""
     layers, spanned = _spanned_by(array)
     if layers and axes is not None and len(axes) < array.ndim:
-        if not (array.ndim == len(spanned) and _has_the_grids_axes(layers, array)):
-            return None
-        spanned = axes
-    return layers if layers and spanned & layers.splittable else None
+        is_aligned = array.ndim == len(spanned) and _has_the_grids_axes(layers, array)
+        spanned = axes if is_aligned else set()
+    return (layers, spanned) if layers and spanned else None
 
 
 def _has_the_grids_axes(layers: Layers, array: Any) -> bool:

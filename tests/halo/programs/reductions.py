@@ -245,7 +245,8 @@ async def check_reductions_that_no_cut_changes():
     own = grid.interior(u)
     own -= (2 * own).mean(axis=1, keepdims=True)
     own += own.T.sum(axis=0)[:, None] - own.sum(axis=1)[:, None]
-    own += own @ xp.zeros((18, 18)) + 0 * xp.einsum("ij,ij->i", own, own)[:, None]
+    u += u @ xp.zeros((20, 20))  # on one rank, it has the shape of a field
+    own += 0 * xp.einsum("ij,ij->i", own, own)[:, None]
     table = xp.asarray(HOST)  # on one rank, it has the shape of the cells
     own += table.max()
     expected = HOST - 2 * HOST.mean(axis=1, keepdims=True) + HOST.max()
