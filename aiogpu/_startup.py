@@ -4,6 +4,7 @@ import ctypes
 import importlib.util
 import os
 import sys
+import sysconfig
 import threading
 import warnings
 
@@ -21,6 +22,8 @@ why_not_cuda = "AIOGPU_BACKEND is 'cpu'"
 def choose() -> Backend:
     """CUDA where it works and the CPU elsewhere, unless `AIOGPU_BACKEND` names one."""
     global why_not_cuda
+    if sysconfig.get_config_var("Py_GIL_DISABLED"):
+        raise AiogpuError("aiogpu relies on the GIL: use a Python that is not free-threaded")
     wanted = os.environ.get("AIOGPU_BACKEND", "").strip().lower()
     if wanted not in ("", "cuda", "cpu"):
         raise AiogpuError(f"AIOGPU_BACKEND is {wanted!r}; set it to 'cuda' or 'cpu', or unset it")

@@ -238,3 +238,12 @@ def test_the_pytest_fixture(tmp_path):
     assert re.search(r"PASSED .*test_choice\[cpu\]", output)
     assert re.search(r"PASSED .*test_choice\[cuda\]|SKIPPED .*needs a GPU", output)
     assert re.search(r"FAILED .*test_nobody_awaits - ZeroDivisionError: lost", output)
+
+
+def test_free_threaded_python_is_refused():
+    done = python("""
+        import sysconfig, aiogpu
+        sysconfig.get_config_vars()["Py_GIL_DISABLED"] = 1
+        aiogpu.backend()
+    """)
+    assert "not free-threaded" in done.stderr

@@ -152,7 +152,8 @@ def test_the_cpu_has_the_names_that_cupy_shares_with_numpy(xp):
         *[(getattr(xp, n), getattr(ours, n), getattr(np, n)) for n in ("fft", "linalg", "random")],
     ]:
         shared = {name for name in set(dir(theirs)) & set(dir(numpys)) if name[0] != "_"}
-        assert {name for name in shared if not hasattr(mine, name)} <= {"data"}  # a GPU's pointer
+        # A GPU's pointer, and two names that later versions have dropped.
+        assert {name for name in shared if not hasattr(mine, name)} <= {"data", "in1d", "trapz"}
 
 
 @pytest.mark.backends("cpu")

@@ -18,10 +18,10 @@ import pytest
 
 import aiogpu
 from aiogpu._api.graph import alone
-from aiogpu._cuda.graphs import recording
 from tests.api.graph.both_ways import plain, replayed, seen
 from tests.helpers import python
 
+recording = pytest.importorskip("aiogpu._cuda.graphs.recording")  # which needs CuPy
 pytestmark = [pytest.mark.usefixtures("installed"), pytest.mark.backends("cuda")]
 
 
