@@ -97,7 +97,9 @@ class Operation:
         if name in reductions.ALONG_LINES or (
             name in reductions.NAMES and any(block.watcher or block.share for block, _, _ in uses)
         ):
-            mark = reductions.heir(name, args, kwargs, written[0] if written else None)
+            is_scratch = any(key.startswith("overwrite") for key in kwargs)
+            out = written[0] if written and not is_scratch else None
+            mark = reductions.heir(name, args, kwargs, out)
             if name not in stencils.NAMES:
                 heir = watchers.heir(uses)
                 return mark(heir(self._compute(state, call, uses, written, None, compute)))

@@ -68,6 +68,14 @@ def _several_axes(position: int, count: int = 0) -> _Finder:
     return find
 
 
+def _product(second: int) -> _Finder:
+    def find(args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
+        only_scales = not (_ndim(args[0]) and _ndim(args[1]))
+        return [] if only_scales else [-1, max(second, -_ndim(args[1]))]
+
+    return find
+
+
 def _gradient(args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
     axis = kwargs.get("axis")
     return [range(_ndim(args[0])) if axis is None else axis]
@@ -100,8 +108,8 @@ _FINDERS = _table(
         f"{METHODS} {SUMS} {ORDERS} {PLACES} {MOMENTS} {SCANS} count_nonzero": _axis(1),
         "norm percentile quantile": _axis(2),
         f"{COMPARISONS} vdot": lambda args, _: [None, None],
-        "dot matmul __matmul__": lambda args, _: [-1, -min(_ndim(args[1]), 2)],
-        "inner": lambda args, _: [-1, -1],
+        "dot matmul __matmul__": _product(second=-2),
+        "inner": _product(second=-1),
         "tensordot": _tensordot,
         "einsum": _einsum,
         "gradient": _gradient,

@@ -29,6 +29,7 @@ REDUCTIONS = [
     lambda xp, u: xp.einsum("ij,ij", u, u),
     lambda xp, u: xp.linalg.norm(u),
     lambda xp, u: xp.median(u),
+    lambda xp, u: xp.median(2 * u, overwrite_input=True),
     lambda xp, u: u.mean(0),
     lambda xp, u: xp.sum(2 * u, axis=-1)[:, None],
     lambda xp, u: u[:, 0].mean(),
@@ -251,6 +252,17 @@ async def check_reductions_that_no_cut_changes():
     own += table.max()
     expected = HOST - 2 * HOST.mean(axis=1, keepdims=True) + HOST.max()
     assert_allclose(await whole_of(grid, u), expected)
+
+
+async def check_products_that_combine_no_cells():
+    grid = Grid(HOST.shape)
+    own, f = grid.interior(u := await grid.scatter(HOST)), grid.zeros(components=3) + 1
+    i, j = grid.indices()
+    own[...] = xp.dot(own, xp.asarray(2.0)) + xp.einsum("ij,ij->ij", own, own)
+    own += (1.0 * i) @ (1.0 * j) + xp.einsum("...q,q", grid.interior(f), xp.ones(3))
+    own += grid.interior(f).reshape(-1, 3).dot(xp.ones(3)).reshape(own.shape)
+    own += xp.stack([own - 1, own]).argmax(0)
+    assert_allclose(await whole_of(grid, u), 2 * HOST + HOST**2 + np.outer(*[range(18)] * 2) + 7)
 
 
 async def check_sums_over_components_that_are_as_many_as_the_cells():
