@@ -94,6 +94,11 @@ class Operation:
         if not watchers.exist:
             return self._compute(state, call, uses, written, launch, compute)
         name = traits.name
+
+        def result() -> Any:
+            """The grid has to mark it now, so no launch may put it off."""
+            return self._compute(state, call, uses, written, None, compute)
+
         if name in reductions.ALONG_LINES or (
             name in reductions.NAMES and any(block.watcher or block.share for block, _, _ in uses)
         ):
@@ -101,14 +106,12 @@ class Operation:
             out = written[0] if written and not is_scratch else None
             mark = reductions.heir(name, args, kwargs, out)
             if name not in stencils.NAMES:
-                heir = watchers.heir(uses)
-                return mark(heir(self._compute(state, call, uses, written, None, compute)))
+                return mark(watchers.heir(uses)(result()))
         if name in stencils.NAMES and watchers.among(use[0] for use in uses):
             finish = stencils.heir(name, args, kwargs, uses)
-            return finish(self._compute(state, call, uses, written, None, compute))
+            return finish(result())
         if name in filters.NAMES and (trim := filters.heir(self.function, args, kwargs)):
-            heir = watchers.heir(uses)
-            return trim(heir(self._compute(state, call, uses, written, None, compute)))
+            return trim(watchers.heir(uses)(result()))
         if name == "roll" or (traits.scipys and _reads_neighbours(self.function)):
             watchers.tell(uses, watchers.UNBOUNDED)
         heir = watchers.heir(uses)

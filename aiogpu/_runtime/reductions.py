@@ -6,6 +6,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from aiogpu._runtime.current import current
+from aiogpu._runtime.watchers import unchanged
 
 METHODS = "all any argmax argmin max mean min prod ptp std sum var"
 SUMS = "nanprod nansum prod sum trapezoid"
@@ -28,7 +29,7 @@ _Finder: TypeAlias = Callable[[Sequence[Any], dict[str, Any]], list[Any]]
 
 def listener(name: str, operands: list[tuple[Any, Axes]], out: Any) -> Callable[[Any], Any]:
     """May refuse a call, and gives a function for its result. `halo` replaces it."""
-    return lambda result: result
+    return unchanged
 
 
 def heir(name: str, args: Sequence[Any], kwargs: dict[str, Any], out: Any) -> Callable[[Any], Any]:

@@ -78,8 +78,8 @@ def heir(uses: Sequence[Use]) -> Callable[[T], T]:
     for block, _, _ in uses:
         if block.share is not None:
             return block.share.heir(uses)
-    return _unchanged
+    return unchanged
 
 
-def _unchanged(result: Any) -> Any:
+def unchanged(result: Any) -> Any:
     return result

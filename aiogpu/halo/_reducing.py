@@ -6,6 +6,7 @@ from typing import Any
 
 from aiogpu._runtime.observers import KERNEL_OBSERVER
 from aiogpu._runtime.reductions import ALONG_LINES, Axes
+from aiogpu._runtime.watchers import unchanged
 from aiogpu.halo._halos import inside, view_of
 from aiogpu.halo._layers import Layers
 from aiogpu.halo._refusals import users_line
@@ -22,16 +23,12 @@ def hear(name: str, operands: list[tuple[Any, Axes]], out: Any) -> Callable[[Any
         # Integers in a row may be places in a list of particles, which is each rank's own.
         gives_places = array.dtype.kind in "biu" or name == "argsort"
         if name == "gradient" or (gives_places and (axes is None or array.ndim == 1)):
-            return _unchanged
+            return unchanged
     found = [along for operand in operands if (along := _along(*operand))]
     # A matrix that is applied along a whole axis may happen to have the shape of a field.
     if found and all(axes & layers.splittable for layers, axes in found):
         return Share(found[0][0], users_line()).claim(out)
-    return _unchanged
-
-
-def _unchanged(result: Any) -> Any:
-    return result
+    return unchanged
 
 
 def _along(array: Any, axes: Axes) -> tuple[Layers, set[int]] | None:

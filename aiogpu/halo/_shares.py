@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from aiogpu._runtime.blocks import Block, Use
 from aiogpu._runtime.footprints import uses_of_arrays
 from aiogpu._runtime.layouts import Region, overlap
+from aiogpu._runtime.watchers import unchanged
 from aiogpu._startup import runtime
 from aiogpu.halo._layers import Layers
 from aiogpu.halo._planes import Temporary
@@ -66,7 +67,7 @@ class Share(NamedTuple):
 
     def heir(self, uses: Sequence[Use]) -> Callable[[Any], Any]:
         share = among(uses)
-        return share.give if share else lambda result: result
+        return share.give if share else unchanged
 
     def give(self, result: Any) -> Any:
         backend = runtime().backend

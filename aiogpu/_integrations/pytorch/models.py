@@ -27,7 +27,8 @@ _CONVERT = {"bfloat16", "cpu", "cuda", "double", "float", "half", "to", "to_empt
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
 _GROWING_ROPES = ("dynamic", "longrope")  # Transformers' kinds, which follow the input's length
 
-_tokens: dict[int, Token] = {}  # by id, since a module that is a dataclass has no hash
+# By id, since a module that is a dataclass has no hash, and `WeakIdKeyDictionary` is slow.
+_tokens: dict[int, Token] = {}
 _scripts: WeakKeyDictionary[Module, bool] = WeakKeyDictionary()  # whether each sets attributes
 
 
